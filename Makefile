@@ -11,7 +11,7 @@ lab: .venv/ready  ## open the lessons in JupyterLab
 	$(BIN)/workbook lab $(ARGS)
 
 test: .venv/ready
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

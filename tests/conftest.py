@@ -8,6 +8,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from course_lib.core import ranks
 from course_lib.core.episodes import build_episodes
 from course_lib.core.pretrained import load_language_model
 
@@ -73,6 +74,7 @@ def episodes():
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("WORKBOOK_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(ranks, "workers", None)  # a run that a test left unfinished may have lent them
 
 
 @pytest.fixture

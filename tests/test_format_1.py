@@ -4,12 +4,19 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from course_lib import load_policy
 from course_lib.core.episodes import build_episodes
+from course_lib.methods.ilql.config import ILQLConfig
+from course_lib.methods.ilql.training import ILQLLearner
 from course_lib.methods.preferences.model import RewardModel
 from course_lib.runtime.checkpoints import Checkpoints
+from course_lib.runtime.identity import name_for
+from course_lib.runtime.loop import fit
+from course_lib.runtime.metrics import MetricLog
 from course_lib.runtime.run import Run
+from course_lib.runtime.storage import read_record
 
 STORED = Path(__file__).parent / "format_1"
 
@@ -25,6 +32,25 @@ def test_an_adapter_policy_and_a_reward_adapter():
     assert policy.model.log_probs(move).item() == pytest.approx(-0.6975, abs=1e-3)
     assert policy.base.log_probs(move).item() == pytest.approx(-0.7419, abs=1e-3)
     assert RewardModel.load(STORED / "reward", policy.base).score(move).item() == pytest.approx(0.1858, abs=1e-3)
+
+
+def test_a_checkpoint_is_sound_and_trains_on(tmp_path):
+    folder = shutil.copytree(STORED / "ilql", tmp_path / "run")
+    policy, stored = load_policy(folder), read_record(folder / "run.json")["stages"]["ilql"]
+    config = ILQLConfig().updated({name: stored[name] for name in stored.keys() & ILQLConfig().flat().keys()})
+    walks = build_episodes([[1], [2]], [[5, 0], [5, 0]], eos_id=0).with_scores([-2, -2])
+    learner = ILQLLearner(policy.model, walks, config.updated({"steps": 31, "lr": 1e-6}))
+    checkpoints = Checkpoints(folder / "checkpoints" / "ilql")
+    assert checkpoints.latest_sound_step() == 30
+    checkpoints.load(learner.changing_weights())
+    fit(learner, checkpoints, MetricLog(folder / "metrics.jsonl", "ilql"), lambda step: None)
+    assert learner.policy.value("1") == pytest.approx(-4.3964, abs=1e-3)
+    assert torch.load(checkpoints.path(31) / "optimizer.pt")["state"][0]["step"] == 31
+
+
+def test_a_default_folder_keeps_its_name():
+    later = {"ilql.sharding": None, "ilql.gradient_checkpointing": False, "ilql.keep_every": None}
+    assert name_for({"tau": 0.7} | later) == "4dea174a2a94"
 
 
 def test_a_run(tmp_path):

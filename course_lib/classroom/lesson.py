@@ -69,6 +69,7 @@ class Lesson(Generic[C]):
         self.run = Run(
             name, {"profile": profile, **settings, **digests}, folder, resume=bool(resume), num_processes=processes
         )
+        self.run.lend_workers()
         use_style()
         self._announce(f"Profile {profile}, seed {self.config.seed}, on {processes} × {best_device().type}.")
 

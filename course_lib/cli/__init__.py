@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,9 +21,14 @@ def make_parser() -> argparse.ArgumentParser:
     run.add_argument("lessons", nargs="*", metavar="LESSON", help="such as 03 or sentiment; none means all")
     run.add_argument("--profile", help="smoke, laptop (the default) or full")
     run.add_argument("--processes", metavar="N", help="train on N processes, one for each GPU")
+    run.add_argument("--nodes", metavar="N", help="train on N machines; the others run `workbook join`")
+    run.add_argument("--address", metavar="HOST:PORT", help="where the other machines reach this one")
     run.add_argument("--out", type=Path, metavar="DIR", help="write each lesson to DIR/<notebook name>/")
     run.add_argument(
         "-p", dest="parameters", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"), help="set a parameter"
+    )
+    commands.add_parser("join", help="lend this machine to a run on several nodes, until stopped").add_argument(
+        "address", metavar="HOST:PORT"
     )
     commands.add_parser("init", help="copy the notebooks into a folder").add_argument(
         "folder", type=Path, metavar="DIR"
@@ -40,6 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         rest = [word for word in rest if word.startswith("-")]
     if rest and arguments.command != "lab":
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the kernel is given time to save
     try:
         return dispatch(arguments, rest)
     except WorkbookError as error:
@@ -48,15 +55,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Stopped. The same command goes on from the last checkpoint.", file=sys.stderr)
         return 130
+    finally:
+        signal.signal(signal.SIGTERM, usual)
 
 
 def dispatch(arguments: argparse.Namespace, rest: list[str]) -> int:
     if arguments.command == "run":
         from course_lib.cli.running import run_lessons
 
+        machines = {"WORKBOOK_NODES": arguments.nodes, "WORKBOOK_ADDRESS": arguments.address}
+        os.environ.update({name: value for name, value in machines.items() if value is not None})
         flags = {"profile": arguments.profile, "num_processes": arguments.processes}
         parameters = dict(arguments.parameters) | {name: value for name, value in flags.items() if value is not None}
         return run_lessons(notebooks.choose(arguments.lessons), parameters, arguments.out)
+    if arguments.command == "join":
+        from course_lib.runtime.agent import join
+
+        join(arguments.address)
     if arguments.command == "doctor":
         from course_lib.cli.doctor import examine
 

@@ -20,6 +20,8 @@ from traitlets.config import Config
 from course_lib.core.errors import WorkbookError, first_line, unknown
 from course_lib.runtime.storage import read_record, write_text
 
+SECONDS_TO_SAVE = 1200  # that a kernel is given to finish its step and write a checkpoint, when it is told to stop
+
 
 def run_lessons(paths: Sequence[Path], parameters: Mapping[str, str], out: Path | None) -> int:
     """Each lesson is given the parameters that it has. The first failure stops the rest."""
@@ -83,7 +85,7 @@ def execute(
                 progress_bar=False,
                 stderr_file=sys.stderr,
                 request_save_on_cell_execute=False,
-                config=Config({"KernelManager": kernel}),
+                config=Config({"KernelManager": kernel | {"shutdown_wait_time": SECONDS_TO_SAVE}}),
             )
         except papermill.PapermillExecutionError as error:
             failure = error

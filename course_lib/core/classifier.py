@@ -8,10 +8,10 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
+from course_lib.core import ranks
 from course_lib.core.devices import autocast, has_native_bf16
 from course_lib.core.errors import WorkbookError
 from course_lib.core.pretrained import DTYPES, Precision, load_pretrained
-from course_lib.core.progress import progress_bar
 
 
 class Classifier(nn.Module):
@@ -30,20 +30,18 @@ class Classifier(nn.Module):
     @torch.no_grad()
     def log_odds(self, texts: Sequence[str], label: str | None = None) -> Float[Tensor, "texts"]:
         """log(P(positive) / P(anything else)), or a reward model's one output."""
-        scores, device = torch.empty(len(texts)), self.network.device
-        by_length = torch.tensor([len(text) for text in texts]).argsort(stable=True)  # for little padding
         can_pad = self.tokenizer.pad_token is not None and self.network.config.pad_token_id is not None
-        with progress_bar(label, len(texts)) as bar, autocast(device, self.dtype):
-            for rows in by_length.split(32 if can_pad else 1):
-                batch = [texts[row] for row in rows]
-                inputs = self.tokenizer(
-                    batch, padding=can_pad, truncation=True, max_length=self.limit, return_tensors="pt"
-                )
+
+        def judge(rows: ranks.Rows) -> Float[Tensor, "rows"]:
+            batch, device = [texts[row] for row in rows], self.network.device
+            inputs = self.tokenizer(batch, padding=can_pad, truncation=True, max_length=self.limit, return_tensors="pt")
+            with autocast(device, self.dtype):
                 logits = self.network(**inputs.to(device)).logits.float().cpu()
-                others = logits.index_fill(1, torch.tensor(self.positive), -torch.inf)
-                scores[rows] = logits[:, self.positive] - (others.logsumexp(1) if logits.shape[1] > 1 else 0)
-                bar.update(len(rows))
-        return scores
+            others = logits.index_fill(1, torch.tensor(self.positive), -torch.inf)
+            return logits[:, self.positive] - (others.logsumexp(1) if logits.shape[1] > 1 else 0)
+
+        by_length = torch.tensor([len(text) for text in texts]).argsort(stable=True)  # for little padding
+        return ranks.shared(judge, by_length, 32 if can_pad else 1, label)
 
     def probability(self, texts: Sequence[str], label: str | None = None) -> Float[Tensor, "texts"]:
         return self.log_odds(texts, label).sigmoid()

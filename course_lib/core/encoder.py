@@ -9,8 +9,8 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from transformers import AutoModel
 
+from course_lib.core import ranks
 from course_lib.core.pretrained import load_pretrained
-from course_lib.core.progress import progress_bar
 
 
 class SentenceEncoder(nn.Module):
@@ -23,15 +23,12 @@ class SentenceEncoder(nn.Module):
 
     @torch.no_grad()
     def forward(self, texts: Sequence[str]) -> Float[Tensor, "texts width"]:
-        vectors = torch.empty(len(texts), self.network.config.hidden_size)
+        def encode(rows: ranks.Rows) -> Float[Tensor, "rows width"]:
+            batch = [texts[row] for row in rows]
+            inputs = self.tokenizer(batch, padding=True, truncation=True, max_length=self.limit, return_tensors="pt")
+            states = self.network(**inputs.to(self.network.device)).last_hidden_state
+            return F.normalize((states * inputs.attention_mask[..., None]).sum(1), dim=1)
+
         by_length = torch.tensor([len(text) for text in texts]).argsort(stable=True)  # for little padding
-        with progress_bar("Encoding" if len(texts) > 1000 else None, len(texts)) as bar:
-            for rows in by_length.split(64):
-                batch = [texts[row] for row in rows]
-                inputs = self.tokenizer(
-                    batch, padding=True, truncation=True, max_length=self.limit, return_tensors="pt"
-                )
-                states = self.network(**inputs.to(self.network.device)).last_hidden_state
-                vectors[rows] = F.normalize((states * inputs.attention_mask[..., None]).sum(1), dim=1).cpu()
-                bar.update(len(rows))
-        return vectors
+        vectors = ranks.shared(encode, by_length, 64, "Encoding" if len(texts) > 1000 else None)
+        return vectors.view(len(texts), self.network.config.hidden_size)

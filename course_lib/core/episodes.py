@@ -11,7 +11,7 @@ One alignment rule holds everywhere: position t holds the state after token t, w
 Losses see only the positions where the mask is 1, flattened in order into one axis named "actions".
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -20,6 +20,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from course_lib.core import ranks
 from course_lib.core.errors import WorkbookError
 
 Tokens = Sequence[int]
@@ -150,6 +151,20 @@ def join_episodes(pieces: Sequence[Episodes]) -> Episodes:
         torch.cat([piece.ended for piece in pieces]),
         {name: joined([piece.notes[name] for piece in pieces]) for name in pieces[0].notes},
     )
+
+
+def per_action(
+    work: Callable[[Episodes], Shaped[Tensor, "actions ..."]], episodes: Episodes, size: int | None
+) -> Shaped[Tensor, "batch time-1 ..."]:
+    """`work` of all the episodes, done `size` at a time and shared among the processes. It is 0 at other positions."""
+
+    def padded(rows: ranks.Rows) -> Tensor:
+        values = work(episodes[rows]).cpu()
+        result = values.new_zeros(len(rows), episodes.action_mask.shape[1], *values.shape[1:])
+        result[episodes.action_mask[rows].cpu()] = values
+        return result
+
+    return ranks.shared(padded, episodes.lengths.argsort(stable=True).cpu(), size)
 
 
 def shorten(prompt: Tokens, limit: int) -> list[int]:

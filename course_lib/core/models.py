@@ -37,6 +37,7 @@ class LanguageModel(nn.Module):
         self.tokenizer = tokenizer
         self.register_buffer("allowed", allowed)
         self.dtype = self.output_dtype = torch.float32  # of the trunk, and of the product with the output matrix
+        self.is_sharded = False  # if so, every pass needs every process
         self._centred: tuple[tuple[Any, ...], Tensor] | None = None
         self.eval()
 
@@ -100,6 +101,7 @@ class LanguageModel(nn.Module):
         """For many short passes without gradients: round the matrices to `dtype` once, not in every pass."""
         layers = [layer for layer in self.network.base_model.modules() if type(layer) in (nn.Linear, Conv1D)]
         exact = {layer.weight: layer.weight.data for layer in layers if layer.weight is not self.embeddings}
+        exact = {} if self.is_sharded else exact
         try:
             for weight, data in exact.items():
                 weight.data = data.to(self.dtype)

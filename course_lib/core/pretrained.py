@@ -1,6 +1,7 @@
 """Loading models from the Hub or a folder, and choosing the precision that they compute in."""
 
 import logging
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -48,7 +49,7 @@ def load_pretrained(kind: Any, name: str | Path, bits: int | None = None, **opti
         network, report = kind.from_pretrained(
             name,
             dtype=torch.float32,
-            device_map=best_device(),
+            device_map=best_device() if bits else "cpu",
             output_loading_info=True,
             trust_remote_code=False,
             **options,
@@ -63,7 +64,20 @@ def load_pretrained(kind: Any, name: str | Path, bits: int | None = None, **opti
         # GPT-2 and T5 spell their activation out in eight operations; this is the same in one.
         if isinstance(getattr(module, "act", None), transformers.activations.NewGELUActivation):
             module.act = torch.nn.GELU("tanh")
-    return network.eval().requires_grad_(False), tokenizer
+    return (network if bits else network.to(_home_for(network, name))).eval().requires_grad_(False), tokenizer
+
+
+def _home_for(network: Any, name: str | Path) -> torch.device:
+    """The best device, if it has room for the model and a trainable copy. A larger model waits in main memory."""
+    device, size = best_device(), network.get_memory_footprint()
+    if device.type != "cuda" or 2.2 * size < torch.cuda.mem_get_info()[0]:
+        return device
+    warnings.warn(
+        f"{str(name)!r} takes {size / 2**30:.0f} GB, which is much for this GPU, so outside training it runs on the "
+        "CPU. If training runs out of memory, use several GPUs and set sharding.",
+        stacklevel=2,
+    )
+    return torch.device("cpu")
 
 
 @contextmanager

@@ -13,10 +13,10 @@ import torch
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
+from course_lib.core import ranks
 from course_lib.core.episodes import Episodes, Tokens, build_episodes
 from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
-from course_lib.core.progress import progress_bar
 
 
 class Choices(NamedTuple):
@@ -82,7 +82,6 @@ def sample(
     temperature: float = 1.0,
     top_k: int | None = None,
     seed: int | Sequence[int] = 0,
-    row_ids: Sequence[int] | None = None,
     reshape: Reshape = lambda step, top_k: top_choices(step.logits, top_k),
     observe: Observe = lambda step, choices, taken: {},
     batch_size: int = 256,
@@ -90,8 +89,8 @@ def sample(
 ) -> Episodes:
     """Continue each prompt until EOS or the limit. What `observe` returns becomes the episodes' notes.
 
-    A row's random numbers depend only on `seed` and its id (its index, unless `row_ids` says otherwise), so its
-    sample does not depend on the batch, device or process that it lands in.
+    A row's random numbers depend only on `seed` and its index, so its sample does not depend on the batch, device or
+    process that it lands in.
     """
     check_sampling(max_new_tokens, temperature, top_k)
     contexts = [list(prompt) or [model.eos_id] for prompt in prompts]
@@ -100,29 +99,36 @@ def sample(
     seeds = np.atleast_1d(seed).tolist()
     if any(not isinstance(part, int) or part < 0 for part in seeds):
         raise WorkbookError(f"seed must be a whole number, 0 or more, not {seed!r}.")
-    ids = range(len(contexts)) if row_ids is None else row_ids
-    noise = [1 - np.random.default_rng([row, *seeds]).random(max_new_tokens) for row in ids]
-    uniforms = torch.tensor(np.array(noise), dtype=torch.float32, device=model.device)
+    noise = [1 - np.random.default_rng([row, *seeds]).random(max_new_tokens) for row in range(len(contexts))]
+    uniforms = torch.tensor(np.array(noise), dtype=torch.float32)
 
-    responses: list[list[int]] = [[] for _ in contexts]
-    notes: dict[str, Tensor] = {}
-    by_length = torch.tensor(sorted(range(len(contexts)), key=lambda row: (len(contexts[row]), contexts[row])))
-    with model.rounded_weights(), progress_bar(label, len(contexts) * max_new_tokens) as bar:
-        for batch in by_length.split(batch_size) if contexts else ():
-            steps = _decode(model, [contexts[row] for row in batch], uniforms[batch], temperature, top_k, reshape)
+    def write(batch: Int[Tensor, "batch"]) -> dict[str, Shaped[Tensor, "batch new ..."]]:
+        """Each row's notes, and its tokens plus 1, so that 0 can stand for none."""
+        written: dict[str, Tensor] = {}
+        draws = uniforms[batch].to(model.device)
+        with model.rounded_weights():
+            steps = _decode(model, [contexts[row] for row in batch], draws, temperature, top_k, reshape)
             for index, (alive, step, choices, taken) in enumerate(steps):
-                rows = batch[alive.cpu()]
-                for row, token in zip(rows.tolist(), taken.tolist(), strict=True):
-                    responses[row].append(token)
-                for name, value in observe(step, choices, taken).items():
-                    if name not in notes:
-                        notes[name] = torch.zeros(len(contexts), max_new_tokens, *value.shape[1:], dtype=value.dtype)
-                    notes[name][rows, index] = value.cpu()
-                bar.update(len(batch))
+                for name, value in (observe(step, choices, taken) | {"token": taken + 1}).items():
+                    if name not in written:
+                        written[name] = value.new_zeros(len(batch), max_new_tokens, *value.shape[1:])
+                    written[name][alive, index] = value
+                ranks.tick(len(batch) // max_new_tokens)
+        return {name: value.cpu() for name, value in written.items()}
 
-    episodes = build_episodes(contexts, responses, model.eos_id)
-    written = torch.arange(max_new_tokens) < episodes.action_mask.sum(1, keepdim=True)
-    return episodes.with_notes(**{name: episodes.at_positions(note[written]) for name, note in notes.items()})
+    notes = {"token": torch.zeros(len(contexts), max_new_tokens, dtype=torch.long)}
+    by_length = torch.tensor(sorted(range(len(contexts)), key=lambda row: (len(contexts[row]), contexts[row])))
+    for batch, written in ranks.each_shared(write, by_length, batch_size, label):
+        for name, values in written.items():
+            if name not in notes:
+                notes[name] = values.new_zeros(len(contexts), *values.shape[1:])
+            notes[name][batch] = values
+
+    tokens = notes.pop("token") - 1
+    episodes = build_episodes(
+        contexts, [[token for token in row if token >= 0] for row in tokens.tolist()], model.eos_id
+    )
+    return episodes.with_notes(**{name: episodes.at_positions(note[tokens >= 0]) for name, note in notes.items()})
 
 
 def _decode(
@@ -139,8 +145,6 @@ def _decode(
     rows = torch.arange(len(prompts), device=model.device)
 
     for index in range(uniforms.shape[1]):
-        if index > 0:
-            reader.advance(tokens)
         step = Step(reader.hidden, model.logits(reader.hidden, tokens))
         choices = reshape(step, top_k)
         column = draw(probabilities(choices.scores, temperature), uniforms[rows, index])
@@ -148,8 +152,15 @@ def _decode(
         yield rows, step, choices, tokens
 
         keep = (tokens != model.eos_id).nonzero()[:, 0]
-        if len(keep) == 0:
-            return
+        if len(keep) == 0 or index == uniforms.shape[1] - 1:
+            break
         if len(keep) < len(rows):
             rows, tokens = rows[keep], tokens[keep]
             reader.keep(keep)
+        if model.is_sharded:
+            ranks.anyone(True)
+        reader.advance(tokens)
+
+    # Sharded weights need every process in every pass, so one that has finished idles along with the others.
+    while model.is_sharded and ranks.anyone(False):
+        reader.advance(tokens)

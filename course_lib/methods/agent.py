@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from course_lib.core import ranks
 from course_lib.core.episodes import Tokens
 from course_lib.core.models import LanguageModel
 from course_lib.core.sampler import probabilities
@@ -64,11 +65,14 @@ class Agent(TextPolicy):
         encoded = [prompt or [self.model.eos_id] for prompt in self._encode(prompts)]
         for index, prompt in enumerate(encoded):
             self.model.check_length(len(prompt), max(map(len, self._tokens)), f"Prompt {index}")
-        scores = torch.empty(len(encoded), len(self.actions))
+
+        def score(rows: ranks.Rows) -> Float[Tensor, "rows actions"]:
+            return action_scores(self.model, [encoded[row] for row in rows], self._tokens)
+
         by_length = torch.tensor([len(prompt) for prompt in encoded]).argsort(stable=True)  # for little padding
         with self.model.rounded_weights():
-            for rows in by_length.split(PROMPTS_AT_ONCE[self.model.device.type]) if encoded else ():
-                scores[rows] = action_scores(self.model, [encoded[row] for row in rows], self._tokens).cpu()
+            scores = ranks.shared(score, by_length, PROMPTS_AT_ONCE[self.model.device.type])
+        scores = scores.view(len(encoded), len(self.actions))
         return probabilities(scores, sampling.temperature)
 
     @classmethod

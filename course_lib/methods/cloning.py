@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from course_lib.core.episodes import Episodes
 from course_lib.core.models import LanguageModel, blocks_of
 from course_lib.methods.adapters import Lora, Tuning, adapter_dropout, merged, trainable_copy
+from course_lib.methods.policy import TextPolicy, openings, sample_table
 from course_lib.runtime.config import Count, Positive, Share, TrainingConfig
 from course_lib.runtime.digests import digest
 from course_lib.runtime.learner import Learner, Terms
-from course_lib.runtime.loop import seeded
 from course_lib.runtime.run import Run
+from course_lib.runtime.seeding import seeded
 from course_lib.runtime.training import train
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -77,6 +78,9 @@ class CloningLearner(Learner[Episodes]):
 
     def evaluate(self) -> dict[str, float]:
         return self.evaluator(self.model) if self.evaluator else {}
+
+    def samples(self) -> dict[str, list[Any]]:
+        return sample_table(TextPolicy(self.model), openings(self.episodes))
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"loss": digest(self.loss)}

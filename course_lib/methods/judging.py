@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from course_lib.core.episodes import Episodes
+from course_lib.core.episodes import Episodes, per_action
 from course_lib.core.models import ROWS_AT_ONCE, LanguageModel
 from course_lib.core.sampler import kl_divergence
 from course_lib.methods.policy import TextPolicy, continuations
@@ -67,16 +67,18 @@ def judge(
 @torch.no_grad()
 def with_kl(episodes: Episodes, model: LanguageModel, reference: LanguageModel) -> Episodes:
     """The KL at each state is summed over the whole vocabulary, so it is far less noisy than a sampled log-ratio."""
-    # Filled in place: small results kept between large temporaries would fragment the heap by gigabytes.
-    kl, log_prob, done = torch.zeros(episodes.n_actions), torch.zeros(episodes.n_actions), 0
-    for rows in torch.arange(len(episodes)).split(32):
-        batch = episodes[rows].to(model.device)
+
+    def measure(batch: Episodes) -> Float[Tensor, "actions 2"]:
+        batch = batch.to(model.device)
         states, previous, actions = reference.states(batch), batch.previous, batch.actions
         own_states = None if model is reference else model.states(batch)
+        kl, log_prob = states.new_zeros(2, len(states))
         for some in torch.arange(len(states)).split(ROWS_AT_ONCE):
             logits = reference.logits(states[some], previous[some])
-            log_prob[done + some] = logits.log_softmax(1).gather(1, actions[some, None])[:, 0].cpu()
+            log_prob[some] = logits.log_softmax(1).gather(1, actions[some, None])[:, 0]
             if own_states is not None:
-                kl[done + some] = kl_divergence(model.logits(own_states[some], previous[some]), logits).cpu()
-        done += len(states)
-    return episodes.with_notes(kl=episodes.at_positions(kl), log_prob=episodes.at_positions(log_prob))
+                kl[some] = kl_divergence(model.logits(own_states[some], previous[some]), logits)
+        return torch.stack([kl, log_prob], dim=1)
+
+    kl, log_prob = per_action(measure, episodes, 32).unbind(2)
+    return episodes.with_notes(kl=kl, log_prob=log_prob)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from course_lib.core.episodes import Episodes
+from course_lib.core.episodes import Episodes, Tokens
 from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
 from course_lib.core.pretrained import load_language_model, save_language_model
@@ -16,6 +16,7 @@ from course_lib.methods.turns import conversation_prompt
 from course_lib.runtime.config import Config, Count, NonNegative, Whole
 from course_lib.runtime.storage import atomic_folder, write_record
 
+N_SAMPLES = 8  # in a tracker's table
 DEFAULT: Any = ...  # "as the policy was saved"; None cannot say that, since top_k=None means every token
 
 
@@ -50,7 +51,11 @@ class TextPolicy:
 
     def sample(self, prompts: Sequence[str], *, label: str | None = None, **changes: Any) -> Episodes:
         """Like `generate`, but returns episodes. `label` names a progress bar."""
-        return sample(self.model, self._encode(prompts), **asdict(self.sampling.updated(changes)), label=label)
+        return self.continued(self._encode(prompts), label=label, **changes)
+
+    def continued(self, prompts: Sequence[Tokens], *, label: str | None = None, **changes: Any) -> Episodes:
+        """Like `sample`, for prompts that are tokens already."""
+        return sample(self.model, prompts, **asdict(self.sampling.updated(changes)), label=label)
 
     def save(self, path: str | Path) -> None:
         """Write a self-contained folder of safetensors and JSON. Its `model/` also opens in plain `transformers`."""
@@ -104,6 +109,20 @@ def continuations(model: LanguageModel, episodes: Episodes) -> list[str]:
         return model.decode(episodes.responses)
     texts = zip(whole_texts(model, episodes), prompt_texts(model, episodes), strict=True)
     return [whole[len(prompt) :] for whole, prompt in texts]
+
+
+def openings(episodes: Episodes) -> list[list[int]]:
+    """The prompts of the first few episodes."""
+    some = episodes[:N_SAMPLES]
+    return [row[:length].tolist() for row, length in zip(some.tokens, some.prompt_lengths, strict=True)]
+
+
+def sample_table(policy: TextPolicy, prompts: Sequence[Tokens]) -> dict[str, list[Any]]:
+    """What the policy makes of the first few prompts, for a tracker."""
+    model, prompts = policy.model, prompts[:N_SAMPLES]
+    room = max(1, min(policy.sampling.max_new_tokens, model.context - model.is_causal * max(map(len, prompts))))
+    episodes = policy.continued(prompts, max_new_tokens=room)
+    return {"prompt": prompt_texts(model, episodes), "response": continuations(model, episodes)}
 
 
 def load_saved_model(folder: Path, record: dict[str, Any]) -> LanguageModel:

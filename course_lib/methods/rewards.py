@@ -8,12 +8,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float
-from torch import Tensor
+from torch import Tensor, nn
 
+from course_lib.core import ranks
 from course_lib.core.episodes import Episodes
 from course_lib.core.errors import WorkbookError, first_line
 from course_lib.core.models import LanguageModel
-from course_lib.core.progress import progress_bar
 from course_lib.methods.policy import continuations, prompt_texts, whole_texts
 from course_lib.methods.preferences.model import RewardModel
 
@@ -32,6 +32,11 @@ def score(reward: Reward, model: LanguageModel, episodes: Episodes) -> Float[Ten
     texts = whole_texts(model, episodes)
     arguments = (prompt_texts(model, episodes), continuations(model, episodes)) if _takes_two(reward) else (texts,)
     return _call_in_pieces(reward, arguments, texts)
+
+
+def detached(reward: Callable[..., Any]) -> Callable[..., Any]:
+    """A module as a plain function, so that a learner which holds it does not shard it or save it."""
+    return reward.forward if isinstance(reward, nn.Module) else reward
 
 
 def differences(
@@ -60,13 +65,12 @@ def with_dense_rewards(
 
 
 def _call_in_pieces(reward: Callable[..., Any], arguments: tuple[list[str], ...], texts: list[str]) -> Tensor:
-    scores = torch.empty(len(texts))
-    with progress_bar("Scoring" if len(texts) > TEXTS_AT_ONCE else None, len(texts)) as bar:
-        for first in range(0, len(texts), TEXTS_AT_ONCE):
-            rows = slice(first, first + TEXTS_AT_ONCE)
-            scores[rows] = _checked_call(reward, [argument[rows] for argument in arguments], texts[rows])
-            bar.update(len(texts[rows]))
-    return scores
+    def call(rows: ranks.Rows) -> Tensor:
+        some = [[column[row] for row in rows.tolist()] for column in (texts, *arguments)]
+        return _checked_call(reward, some[1:], some[0])
+
+    label = "Scoring" if len(texts) > TEXTS_AT_ONCE else None
+    return ranks.shared(call, torch.arange(len(texts)), TEXTS_AT_ONCE, label)
 
 
 def _checked_call(reward: Callable[..., Any], arguments: list[list[str]], texts: list[str]) -> Tensor:

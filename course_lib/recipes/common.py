@@ -47,7 +47,9 @@ def open_run(
     """The reward is no part of its name: each stage records a digest of what it was really given."""
     check_processes(processes := parse(num_processes, Count, "num_processes"))
     settings = {"model": str(model), "data_digest": None if data is None else fingerprint(data), **recipe.flat()}
-    return Run(name, settings, output_dir, resume=parse(resume, bool, "resume"), num_processes=processes)
+    run = Run(name, settings, output_dir, resume=parse(resume, bool, "resume"), num_processes=processes)
+    run.lend_workers()
+    return run
 
 
 def steps_for(n_rows: int, batch_size: int, epochs: float, fewest: int, most: int) -> int:

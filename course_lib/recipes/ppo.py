@@ -20,6 +20,7 @@ from course_lib.methods.rewards import score
 from course_lib.recipes import common
 from course_lib.recipes.reward_model import load_reward_function
 from course_lib.runtime.digests import digest
+from course_lib.runtime.seeding import seeded
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ def train_ppo(
 
     # A trial, so that a reward that is broken shows before any training does.
     trial = TextPolicy(base, Sampling(recipe.ppo.response_length[1], seed=recipe.seed))
-    scores = score(scorer, base, trial.sample([prompts[len(prompts) * n // 32] for n in range(32)])).tolist()
+    with seeded(recipe.seed):
+        scores = score(scorer, base, trial.sample([prompts[len(prompts) * n // 32] for n in range(32)])).tolist()
     common.announce(report := report | {"rewards before training": common.spread(scores)})
     # A digest of a function cannot see into every library or file that it uses, but an edit there shows in its scores.
     run.enter_stage("trial", {"rewards": digest([f"{value:.3g}" for value in scores])})

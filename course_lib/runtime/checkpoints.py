@@ -1,9 +1,12 @@
 """Checkpoints of one training stage: `step-N/` with weights, optimiser state and a record.
 
-Batches, dropout and the learning rate are all functions of the seed and the step, so the step restores them.
+Batches, random numbers and the learning rate are all functions of the seed and the step, so the step restores them.
 """
 
 import shutil
+import warnings
+import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -11,20 +14,22 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from course_lib.core import ranks
 from course_lib.core.errors import WorkbookError, first_line
-from course_lib.runtime.storage import atomic_folder, read_record, write_record
+from course_lib.runtime.storage import LaterFormatError, atomic_folder, read_record, unused_path, write_record
+
+WEIGHTS, OPTIMIZER, RECORD = "weights.safetensors", "optimizer.pt", "checkpoint.json"
 
 
 def save_weights(weights: dict[str, Tensor], path: Path) -> None:
     save_file({name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}, path)
 
 
-def load_weights(weights: dict[str, Tensor], path: Path) -> None:
+def read_weights(path: Path) -> dict[str, Tensor]:
     try:
-        stored = load_file(path)
+        return load_file(path)
     except (OSError, SafetensorError) as error:
         raise WorkbookError(f"Cannot read {path}: it is missing or damaged ({first_line(error)}).") from error
-    fill_weights(weights, stored, path)
 
 
 @torch.no_grad()
@@ -41,6 +46,9 @@ class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:07d}"
+
     def steps(self) -> list[int]:
         return sorted(int(path.name.removeprefix("step-")) for path in self.folder.glob("step-*[0-9]"))
 
@@ -48,26 +56,60 @@ class Checkpoints:
         """0 if there is no checkpoint."""
         return max(self.steps(), default=0)
 
-    def save(
-        self, step: int, weights: dict[str, Tensor], optimizer: torch.optim.Optimizer, world_size: int, keep: int
-    ) -> None:
-        with atomic_folder(self._path(step)) as folder:
-            save_weights(weights, folder / "weights.safetensors")
-            torch.save(optimizer.state_dict(), folder / "optimizer.pt")
-            write_record(folder / "checkpoint.json", {"step": step, "world_size": world_size})
-        for old in self.steps()[:-keep]:
-            shutil.rmtree(self._path(old))
+    def latest_sound_step(self) -> int:
+        """Damaged checkpoints after it are set aside, with a warning. What a kill left half done is cleared away."""
+        for leftover in self.folder.glob(".step-*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        while (step := self.latest_step()) and (damage := _damage(self.path(step))):
+            aside = self.path(step).rename(unused_path(self.folder, f"damaged-step-{step}"))
+            before = f"step {self.latest_step()}" if self.latest_step() else "the start"
+            warnings.warn(f"{aside} is damaged ({damage}). Training goes on from {before}.", stacklevel=2)
+        return step
 
-    def load(
-        self, weights: dict[str, Tensor], optimizer: torch.optim.Optimizer | None = None, step: int | None = None
-    ) -> int:
-        """Restore a checkpoint, by default the latest, and return the number of processes that made it."""
-        folder = self._path(step or self.latest_step())
-        record = read_record(folder / "checkpoint.json")
-        load_weights(weights, folder / "weights.safetensors")
-        if optimizer is not None:
-            optimizer.load_state_dict(torch.load(folder / "optimizer.pt", map_location="cpu", weights_only=True))
+    def save(self, step: int, write: Callable[[Path], None], keep: int, keep_every: int | None = None) -> None:
+        """Every process calls this, and `write` on each. The checkpoint appears whole, or not at all."""
+        if ranks.index() > 0:
+            write(ranks.gather(self.folder)[0])
+            return
+        with atomic_folder(self.path(step)) as folder:
+            write(ranks.gather(folder)[0])
+            write_record(folder / RECORD, {"step": step, "world_size": ranks.count(), "checksums": _checksums(folder)})
+        for old in self.steps()[:-keep]:
+            if not keep_every or old % keep_every:
+                shutil.rmtree(self.path(old).rename(self.folder / f".step-{old}.old"))
+
+    def load(self, weights: dict[str, Tensor], step: int | None = None) -> int:
+        """Restore the weights of a checkpoint, by default the latest, and return how many processes made it."""
+        folder = self.path(step or self.latest_step())
+        record, stored = read_record(folder / RECORD), read_weights(folder / WEIGHTS)
+        # Some checkpoints also hold the frozen head of a reward function.
+        kept = {name: tensor for name, tensor in stored.items() if name in weights or not name.startswith("reward.")}
+        fill_weights(weights, kept, folder / WEIGHTS)
         return record["world_size"]
 
-    def _path(self, step: int) -> Path:
-        return self.folder / f"step-{step:07d}"
+
+def _checksums(folder: Path) -> dict[str, int]:
+    checksums = {}
+    for path in sorted(path for path in folder.rglob("*") if path.is_file() and path.name != RECORD):
+        with path.open("rb") as file:
+            checksum = 0
+            while piece := file.read(2**22):
+                checksum = zlib.crc32(piece, checksum)
+        checksums[path.relative_to(folder).as_posix()] = checksum
+    return checksums
+
+
+def _damage(folder: Path) -> str | None:
+    """What is wrong with a checkpoint, if anything. One with no checksums can only be tried."""
+    try:
+        record = read_record(folder / RECORD)
+        if "checksums" not in record:
+            read_weights(folder / WEIGHTS)
+            torch.load(folder / OPTIMIZER, "cpu", weights_only=True, mmap=True)
+            return None
+        found = _checksums(folder)
+        return next((f"{n} is not as it was saved" for n, s in record["checksums"].items() if found.get(n) != s), None)
+    except LaterFormatError:
+        raise
+    except Exception as error:  # torch raises many kinds on a broken file
+        return first_line(error)

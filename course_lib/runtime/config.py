@@ -5,10 +5,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from importlib.util import find_spec
+from pathlib import PurePath
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin, get_type_hints
 
 from course_lib.core.errors import WorkbookError, unknown
+from course_lib.runtime.engines.zero_settings import zero_settings
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,8 @@ def parse(value: Any, kind: Any, name: str) -> Any:
             number = float(value)
             if not isinstance(value, bool) and math.isfinite(number) and (kind is float or number.is_integer()):
                 return kind(value if isinstance(value, int) else number)
+    elif kind is str and isinstance(value, PurePath):
+        return str(value)
     elif isinstance(value, kind):
         return value
     wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}.get(kind)
@@ -141,11 +145,28 @@ class TrainingConfig(Config):
     eval_every: Count = 100
     checkpoint_every: Count = 500
     keep_checkpoints: Count = 2
-    tracker: Literal["tensorboard"] | None = None  # gets a copy of the log
+    keep_every: Count | None = None  # the checkpoint of every such step is kept for good
+    tracker: Literal["tensorboard", "wandb"] | None = None  # gets a copy of the log, and tables of samples
+    sharding: Literal["fsdp", "zero2", "zero3"] | None = None  # None gives each process the whole model
+    deepspeed_config: str | None = None  # a JSON file of DeepSpeed's own settings
+    gradient_checkpointing: bool = False  # saves memory, for a third more time
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if max(self.adam_betas) == 1:
             raise WorkbookError(f"adam_betas must be below 1, not {self.adam_betas}.")
-        if self.tracker and find_spec(self.tracker) is None:
-            raise WorkbookError(f'{self.tracker} is not installed. In the checkout: pip install ".[{self.tracker}]"')
+        for extra in (self.tracker, "deepspeed" if self.uses_deepspeed else None):
+            if extra and find_spec(extra) is None:
+                raise WorkbookError(f'{extra} is not installed. In the checkout: pip install ".[{extra}]"')
+        if self.is_sharded and self.optimizer == "adafactor":
+            raise WorkbookError("Adafactor needs whole matrices, so it cannot be sharded. Set optimizer to 'adamw'.")
+        if self.uses_deepspeed:
+            zero_settings(self)
+
+    @property
+    def uses_deepspeed(self) -> bool:
+        return self.sharding in ("zero2", "zero3") or self.deepspeed_config is not None
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.sharding is not None or self.uses_deepspeed

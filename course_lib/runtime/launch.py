@@ -1,27 +1,32 @@
 """Running a job on several processes, from a kernel that has already used torch.
 
 Forking such a kernel hangs, because its thread pools don't survive the fork. So the job is pickled (with cloudpickle,
-which takes along functions written in a cell) and a fresh process, `worker.py`, calls `notebook_launcher`.
+which takes along functions written in a cell), and a fresh process on each machine, `agent.py`, starts the workers.
+Everything else passes through files in the job's folder.
 """
 
-import contextlib
 import os
-import signal
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from typing import Any, TypeVar
 
 import cloudpickle
 import torch
 
 from course_lib.core.devices import best_device
 from course_lib.core.errors import WorkbookError, first_line
+from course_lib.core.ranks import Report
+from course_lib.runtime import nodes, stopping
+
+T = TypeVar("T")
 
 
 def check_processes(num_processes: int) -> None:
-    if num_processes == 1:
+    if num_processes * nodes.count() == 1:
         return
     device = best_device().type
     if device == "mps" or os.name == "nt":
@@ -30,48 +35,68 @@ def check_processes(num_processes: int) -> None:
         raise WorkbookError(f"num_processes is {num_processes}, but the number of GPUs is {gpus}. Lower it.")
 
 
-def launch(job: Callable[[], object], num_processes: int, poll: Callable[[], None] = lambda: None) -> None:
-    """Call `job` on each of the processes, and `poll` here while they work. Results come back through files."""
+def launch(num_processes: int, where: Path, job: Callable[[Report], T], report: Report = lambda done: None) -> T:
+    """Call `job` on so many processes of each machine, and return the first one's result. What it reports comes here.
+
+    The job's files lie in `where`, which every machine must be able to reach.
+    """
     check_processes(num_processes)
-    with tempfile.TemporaryDirectory() as scratch:
+    where.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".job-", dir=where.resolve(), ignore_cleanup_errors=True) as scratch:
         folder = Path(scratch)
-        try:
-            with (folder / "job.pickle").open("wb") as file:
-                cloudpickle.dump(job, file)
-        except (TypeError, cloudpickle.pickle.PicklingError) as error:
-            raise WorkbookError(
-                f"The job cannot be sent to other processes: {first_line(error)}. "
-                "Make sure that your functions use no open file, connection or widget."
-            ) from error
-        environment = os.environ | {
-            "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // num_processes)),
-            "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path),
-            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # looks for GPUs without starting CUDA, which would spoil the fork
+        _store(job, folder / "job.pickle")
+        order = {
+            "folder": scratch,
+            "num_processes": num_processes,
+            "threads": max(1, torch.get_num_threads() // num_processes),
+            "cwd": os.getcwd(),
+            "path": sys.path,
         }
-        command = [sys.executable, "-m", "course_lib.runtime.worker", scratch, str(num_processes)]
-        with (
-            (folder / "output.txt").open("wb") as output,
-            subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment, start_new_session=True
-            ) as launcher,
-        ):
-            try:
-                while launcher.poll() is None:
-                    poll()
-                    with contextlib.suppress(subprocess.TimeoutExpired):
-                        launcher.wait(timeout=1)
-            finally:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(launcher.pid, signal.SIGKILL)
-        if launcher.returncode:
+        with nodes.working_on(order) as agents:
+            has_failed = _watch(agents, folder, report)
+        if has_failed:
             raise _failure(folder)
+        with (folder / "result.pickle").open("rb") as file:
+            return cloudpickle.load(file)  # written a moment ago, in a folder that only this user can enter
+
+
+def _store(job: Any, path: Path) -> None:
+    """In torch's format, so that the workers can map the weights into memory: one copy then serves a whole machine."""
+    try:
+        path.with_name("room").write_bytes(bytes(2**16))
+        torch.save(job, path, pickle_module=cloudpickle, pickle_protocol=5)
+    except (TypeError, cloudpickle.pickle.PicklingError) as error:
+        raise WorkbookError(
+            f"The job cannot be sent to other processes: {first_line(error)}. "
+            "Make sure that your functions use no open file, connection or widget."
+        ) from error
+    except (OSError, RuntimeError) as error:
+        raise WorkbookError(f"Cannot write {path}: {first_line(error)}. If the disk is full, make room.") from error
+
+
+def _watch(agents: list[Connection], folder: Path, report: Report) -> bool:
+    """Wait until every machine has finished, or until any worker has failed, and say whether one has."""
+    working, reported = list(agents), None
+    while working:
+        for agent in wait(working, timeout=0.1):
+            working.remove(agent)  # type: ignore[arg-type]
+            if not nodes.has_succeeded(agent):  # type: ignore[arg-type]
+                return True
+        if any(folder.glob("failure-*")):
+            return True
+        if stopping.is_requested():
+            (folder / "stop").touch()
+        with suppress(FileNotFoundError):
+            if (done := int((folder / "progress").read_text())) != reported:
+                report(reported := done)
+    return False
 
 
 def _failure(folder: Path) -> Exception:
     """The first worker to fail has the cause; the others only lost their peer."""
-    first = min(folder.glob("failure-*"), default=None)
-    if first is None:
-        output = (folder / "output.txt").read_text(errors="replace")
-        return RuntimeError(f"The workers ended without a word, perhaps for lack of memory.\n{output[-3000:]}")
-    text = first.read_text(encoding="utf-8")
-    return WorkbookError(text) if first.suffix == ".message" else RuntimeError(f"A worker failed.\n{text}")
+    failures = sorted(folder.glob("failure-*"), key=lambda path: (path.suffix == ".lost", path.name))
+    text = failures[0].read_text(encoding="utf-8") if failures else ""
+    if failures and failures[0].suffix != ".lost":
+        return WorkbookError(text) if failures[0].suffix == ".message" else RuntimeError(f"A worker failed.\n{text}")
+    output = "".join(path.read_text(errors="replace")[-2000:] for path in sorted(folder.glob("output-*")))
+    return RuntimeError(f"A worker ended without a word, perhaps for lack of memory.\n{text[-500:]}\n{output}")

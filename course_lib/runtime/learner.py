@@ -1,5 +1,6 @@
 """What a method gives the training loop: its batches and its loss."""
 
+from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, Generic, Protocol, Self, TypeVar
@@ -8,10 +9,10 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
-from course_lib.core.classifier import Classifier
 from course_lib.core.errors import WorkbookError
-from course_lib.core.models import LanguageModel
+from course_lib.core.models import LanguageModel, blocks_of
 from course_lib.runtime.config import TrainingConfig
 from course_lib.runtime.digests import digest
 
@@ -51,8 +52,11 @@ class Learner(nn.Module, Generic[B]):
         """The "loss" of each action, and anything else worth logging. The loop does the averaging."""
         raise NotImplementedError
 
-    def start(self, show_progress: bool, resumed: bool) -> None:
-        """Called on the training device before the first step, unless there is nothing left to train."""
+    def calibrate(self) -> None:
+        """Called once in a stage's life, before its first step, to set weights from the data."""
+
+    def start(self) -> None:
+        """Called on each training process before it takes any step, also when resuming."""
 
     def batches(self, step: int) -> Iterable[B]:
         """The batches of this step, one for each update. Every process must give the same ones."""
@@ -74,6 +78,24 @@ class Learner(nn.Module, Generic[B]):
     def evaluate(self) -> dict[str, float]:
         return {}
 
+    def samples(self) -> dict[str, list[Any]]:
+        """A small table for a tracker, by column."""
+        return {}
+
+    def blocks(self) -> list[nn.Module]:
+        """The transformer blocks of all its language models."""
+        models = [part for part in self.modules() if isinstance(part, LanguageModel)]
+        return list(dict.fromkeys(block for model in models for stack in model.stacks for block in blocks_of(stack)))
+
+    def sharded_units(self) -> list[nn.Module]:
+        """The parts whose weights are gathered only while they run. Blocks that share layers give those layers."""
+        uses: Counter[Any] = Counter(weight for block in self.blocks() for weight in block.parameters())
+        units: list[nn.Module] = []
+        for block in self.blocks():
+            shared = [layer for layer in block.modules() if uses[getattr(layer, "weight", None)] > 1]
+            units += [layer for layer in shared if type(layer) in (nn.Linear, Conv1D)] if shared else [block]
+        return list(dict.fromkeys(units))
+
     def identity(self) -> dict[str, Any]:
         """Everything that decides the result of training."""
         return {**self.config.flat(), "seed": self.seed, "model": digest(self.model), "data": digest(self.episodes)}
@@ -81,9 +103,10 @@ class Learner(nn.Module, Generic[B]):
     def changing_weights(self) -> dict[str, Tensor]:
         """What a checkpoint must hold: all but the frozen parts of pretrained models."""
         modules = self.named_modules(remove_duplicate=False)
-        pretrained = tuple(f"{name}." for name, part in modules if isinstance(part, LanguageModel | Classifier))
+        pretrained = tuple(f"{name}." for name, part in modules if isinstance(part, LanguageModel))
         trained = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
-        return {name: weight for name, weight in self.state_dict().items() if not name.startswith(pretrained)} | trained
+        state = self.state_dict(keep_vars=True)
+        return {name: weight for name, weight in state.items() if not name.startswith(pretrained)} | trained
 
 
 def shuffled_rows(n_rows: int, batch_size: int, step: int, seed: int) -> Int[Tensor, "batch"]:

@@ -1,6 +1,7 @@
 """`metrics.jsonl`: one JSON object a line, each with its `stage` and `step`."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,11 +25,18 @@ class MetricLog:
     def read(self) -> list[Record]:
         return [record for record in self._all() if record["stage"] == self.stage]
 
+    def copy_to(self, path: Path) -> None:
+        for record in self.read():
+            MetricLog(path, self.stage).append(record["step"], record)
+
     def rewind(self, step: int) -> None:
         """Forget what was logged after `step`, since a resumed run will log it again."""
         kept = [record for record in self._all() if record["stage"] != self.stage or record["step"] <= step]
         write_text(self.path, "".join(to_json(record) + "\n" for record in kept))
 
     def _all(self) -> list[Record]:
-        text = self.path.read_text(encoding="utf-8") if self.path.exists() else ""
-        return [json.loads(line) for line in text.split("\n")[:-1]]  # a line without its end is still being written
+        records = []
+        for line in self.path.read_bytes().splitlines() if self.path.exists() else ():
+            with suppress(ValueError):  # it is still being written, or a crash has torn it
+                records.append(json.loads(line))
+        return [record for record in records if isinstance(record, dict)]

@@ -1,36 +1,45 @@
 """A run's folder: who it belongs to, and its results. A folder never holds two different runs."""
 
 import itertools
-import json
 import platform
 import shutil
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import course_lib
+from course_lib.core import ranks
 from course_lib.core.errors import WorkbookError, first_line
-from course_lib.runtime.digests import digest
+from course_lib.runtime import nodes
+from course_lib.runtime.checkpoints import Checkpoints
+from course_lib.runtime.identity import Settings, changes, described, is_adjustment, name_for
+from course_lib.runtime.launch import launch
+from course_lib.runtime.locks import FolderLock
 from course_lib.runtime.metrics import MetricLog, Record
-from course_lib.runtime.storage import read_record, to_json, write_record
+from course_lib.runtime.storage import read_record, unused_path, write_record
 
-CONTENTS = ("run.json", "results.json", "metrics.jsonl", "checkpoints", "policy", "sft", "reward", "tensorboard")
-INCIDENTAL = ("tracker",)  # settings that change no result, and so do not make a run another
+T = TypeVar("T")
+CONTENTS = (
+    *("run.json", "results.json", "metrics.jsonl", "checkpoints"),
+    *("policy", "sft", "reward", "tensorboard", "wandb"),
+)
 
 
 class Run:
     """A lesson's training stages and results, in one folder.
 
     `config` is everything that decides the results. With no `output_dir` the folder is named after it, so a changed
-    setting starts a new run. A named folder that holds another run is refused.
+    setting starts a new run. A named folder that holds another run is refused, and so is one that is in use.
     """
 
     def __init__(
         self,
         lesson: str,
-        config: Mapping[str, Any],
+        config: Settings,
         output_dir: str | Path | None = None,
         *,
         resume: bool = True,
@@ -41,25 +50,50 @@ class Run:
         self.world_size = 1  # the most processes that any stage saw
         self._is_named = output_dir is not None
         self._started = time.monotonic()
-        self._home = (
-            Path("runs", lesson, digest(_decisive(config))) if output_dir is None else Path(output_dir).expanduser()
-        )
+        self._home = Path("runs", lesson, name_for(config)) if output_dir is None else Path(output_dir).expanduser()
         self._open(self._home)
 
-    def enter_stage(self, stage: str, identity: Mapping[str, Any]) -> None:
+    @property
+    def has_workers(self) -> bool:
+        return self.num_processes * nodes.count() > 1
+
+    def launch(self, job: Callable[[ranks.Report], T], report: ranks.Report) -> T:
+        return launch(self.num_processes, self.directory, job, report)
+
+    def lend_workers(self) -> None:
+        """Until the results are written, long sampling and scoring outside training go to the workers too."""
+        ranks.workers = partial(launch, self.num_processes, self.directory) if self.has_workers else None
+
+    def enter_stage(self, stage: str, identity: Settings) -> None:
         """Record what a training stage is made from. If a cell was edited since it last ran, this is another run."""
-        stored = self._record["stages"].get(stage, {})
-        if not self._is_named and _differences(stored, identity):
-            self._branch(self._home.with_name(f"{self._home.name}-{digest(stage, _decisive(identity))}"), stage)
-            stored = self._record["stages"].get(stage, {})
-        self._refuse(_differences(stored, identity, prefix=f"{stage}: "))
+        self._lock.hold()
+        if not self._is_named and self._changes(stage, identity):
+            self._branch(self._home.with_name(f"{self._home.name}-{name_for(identity, stage)}"), stage)
+        if changed := self._changes(stage, identity):
+            self._go_on_with(stage, changed)
         self._record["stages"][stage] = dict(identity)
-        write_record(self.directory / "run.json", self._record)
+        self._record["outdated"] = [name for name in self._record.get("outdated", []) if name != stage]
+        write_record(self.directory / "run.json", self._record | {"config": self.config})
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        with self._lock.exclusively():
+            for leftover in self.directory.glob(".job-*"):  # of a kernel that was killed
+                shutil.rmtree(leftover, ignore_errors=True)
+            yield
+
+    @contextmanager
+    def closing(self) -> Iterator[Self]:
+        try:
+            yield self
+        finally:
+            self._lock.release()
 
     def log(self, stage: str) -> MetricLog:
         return MetricLog(self.directory / "metrics.jsonl", stage)
 
     def write_results(self, metrics: Mapping[str, float], **more: Any) -> None:
+        """This ends the run, and leaves its folder free."""
         versions = {name: version(name) for name in ("torch", "transformers", "accelerate", "datasets")}
         results = {
             "lesson": self.lesson,
@@ -69,7 +103,29 @@ class Run:
             "seconds": round(time.monotonic() - self._started, 1),
             "metrics": {name: float(value) for name, value in metrics.items()},
         }
-        write_record(self.directory / "results.json", results | more)
+        with self.closing():
+            write_record(self.directory / "results.json", results | more)
+        ranks.workers = None
+
+    def _changes(self, stage: str, identity: Settings) -> dict[str, tuple[Any, Any]]:
+        return changes(self._record["stages"].get(stage, {}), identity)
+
+    def _go_on_with(self, stage: str, changed: dict[str, tuple[Any, Any]]) -> None:
+        """Take a new learning rate or more steps, and refuse any other change."""
+        record, checkpoints = self._record, Checkpoints(self.directory / "checkpoints" / stage)
+        others = {name: values for name, values in changed.items() if not is_adjustment(name, *values)}
+        if others and stage in record.get("outdated", []):  # it rested on a stage that has since been trained further
+            aside = self._set_aside([checkpoints.folder] if checkpoints.folder.exists() else [])
+            self.log(stage).copy_to(aside / "metrics.jsonl")
+            self.log(stage).rewind(-1)
+        else:
+            self._refuse(described(others, f"{stage}: "))
+            done = checkpoints.latest_step()
+            if "steps" not in changed and done >= record["stages"][stage]["steps"]:
+                self._refuse(described(changed, f"{stage} is finished, so give more steps too: "))
+            record.setdefault("adjustments", []).append({"stage": stage, "after_step": done, "changes": changed})
+        later = list(record["stages"])[list(record["stages"]).index(stage) + 1 :]
+        record["outdated"] = list(dict.fromkeys([*record.get("outdated", []), *later]))
 
     def _branch(self, directory: Path, stage: str) -> None:
         """Go on in another folder, taking along what the stages before this one made."""
@@ -80,8 +136,7 @@ class Run:
                 for part in (Path("checkpoints", earlier), Path(earlier)):
                     if (old / part).is_dir():
                         shutil.copytree(old / part, directory / part, dirs_exist_ok=True)
-                for record in MetricLog(old / "metrics.jsonl", earlier).read():
-                    self.log(earlier).append(record["step"], record)
+                MetricLog(old / "metrics.jsonl", earlier).copy_to(directory / "metrics.jsonl")
                 self._record["stages"][earlier] = stages[earlier]
 
     def _open(self, directory: Path) -> None:
@@ -90,19 +145,19 @@ class Run:
         present = [directory / name for name in CONTENTS if (directory / name).exists()]
         stored = read_record(directory / "run.json") if (directory / "run.json").exists() else None
         if stored and len(present) == 1:
-            pass  # a run that failed before it made anything, say on a misspelt model, has no claim to the folder
+            stored = None  # a run that failed before it made anything, say on a misspelt model, has no claim
         elif stored:
-            self._refuse(
-                _differences({"lesson": stored["lesson"]}, {"lesson": self.lesson})
-                or _differences(stored["config"], self.config)
-            )
-            if self.resume:
-                self._record["stages"] = stored["stages"]
-            else:
-                _set_aside(present, directory)
+            changed = changes({"lesson": stored["lesson"]}, {"lesson": self.lesson})
+            changed = changed or changes(stored["config"], self.config)
+            self._refuse(described({name: pair for name, pair in changed.items() if not is_adjustment(name, *pair)}))
         elif present:
             self._refuse([f"it has {present[0].name}, but no run.json to say whose"])
         try:
+            self._lock = FolderLock.of(directory)
+            if stored and self.resume:
+                self._record = stored  # its settings stand until a stage has accepted the new ones
+            elif stored:
+                self._set_aside(present)
             write_record(directory / "run.json", self._record)
         except OSError as error:
             raise WorkbookError(
@@ -116,22 +171,11 @@ class Run:
                 "Nothing was overwritten. Choose another output_dir, or go back to that run's settings."
             )
 
-
-def _decisive(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if name.rpartition(".")[2] not in INCIDENTAL}
-
-
-def _differences(stored: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> list[str]:
-    """Only stored names are compared, so that a run stays itself when a later release adds a setting."""
-    stored, now = json.loads(to_json([_decisive(stored), new]))  # so that a tuple equals the list that it is stored as
-    return [
-        f"{prefix}{name} was {old!r}, now {now.get(name)!r}" for name, old in stored.items() if old != now.get(name)
-    ]
-
-
-def _set_aside(paths: list[Path], directory: Path) -> None:
-    """Starting over loses nothing: the earlier attempt moves to `attempt-N/`."""
-    attempt = next(path for n in itertools.count(1) if not (path := directory / f"attempt-{n}").exists())
-    attempt.mkdir()
-    for path in paths:
-        path.rename(attempt / path.name)
+    def _set_aside(self, paths: list[Path]) -> Path:
+        """Starting over loses nothing: the earlier attempt moves to `attempt-N/`."""
+        attempt = unused_path(self.directory, "attempt")
+        attempt.mkdir()
+        for path in paths:
+            (attempt / path.relative_to(self.directory)).parent.mkdir(exist_ok=True)
+            path.rename(attempt / path.relative_to(self.directory))
+        return attempt

@@ -1,5 +1,6 @@
 """Writing files so that a crash leaves the old version or the new one, and reading them back with care."""
 
+import itertools
 import json
 import math
 import os
@@ -12,6 +13,10 @@ from typing import Any
 from course_lib.core.errors import WorkbookError, first_line
 
 FORMAT = 1
+
+
+class LaterFormatError(WorkbookError):
+    """A file that is not damaged, but newer than this release."""
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -27,11 +32,26 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(clean(value), indent=indent)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str, durable: bool = True) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+    try:
+        partial.write_text(text, encoding="utf-8")
+        if durable:
+            _flush(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    """Onto the disk, so that a power cut cannot leave the new name with no content."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def unused_path(folder: Path, stem: str) -> Path:
+    return next(path for n in itertools.count(1) if not (path := folder / f"{stem}-{n}").exists())
 
 
 def write_record(path: Path, record: Mapping[str, Any]) -> None:
@@ -46,7 +66,7 @@ def read_record(path: Path) -> dict[str, Any]:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise WorkbookError(f"Cannot read {path}: it is missing or damaged ({first_line(error)}).") from error
     if is_newer:
-        raise WorkbookError(f"{path} has format {record['format']}, from a later release. Upgrade to open it.")
+        raise LaterFormatError(f"{path} has format {record['format']}, from a later release. Upgrade to open it.")
     return record
 
 
@@ -58,6 +78,8 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     partial.mkdir(parents=True)
     try:
         yield partial
+        for file in filter(Path.is_file, partial.rglob("*")):
+            _flush(file)
         if path.exists():
             shutil.rmtree(old, ignore_errors=True)
             path.rename(old)

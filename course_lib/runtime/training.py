@@ -3,13 +3,19 @@
 import tempfile
 from functools import partial
 
+import torch
+
+from course_lib.core.errors import WorkbookError
 from course_lib.core.progress import progress_bar
+from course_lib.runtime import stopping
 from course_lib.runtime.checkpoints import Checkpoints
-from course_lib.runtime.launch import launch
+from course_lib.runtime.digests import digest
+from course_lib.runtime.engines.zero_settings import users_settings
 from course_lib.runtime.learner import Learner
 from course_lib.runtime.loop import fit
-from course_lib.runtime.metrics import Record
+from course_lib.runtime.metrics import MetricLog, Record
 from course_lib.runtime.run import Run
+from course_lib.runtime.seeding import seeded
 
 
 def train(learner: Learner, run: Run | None, stage: str, at_step: int | None = None) -> list[Record]:
@@ -18,32 +24,56 @@ def train(learner: Learner, run: Run | None, stage: str, at_step: int | None = N
     It is left with the weights of the checkpoint `at_step`, by default the last.
     """
     if run is None:
-        with tempfile.TemporaryDirectory() as scratch:
-            return train(learner, Run(stage, {}, scratch), stage, at_step)
+        with tempfile.TemporaryDirectory() as scratch, Run(stage, {}, scratch).closing() as own:
+            return train(learner, own, stage, at_step)
 
-    run.enter_stage(stage, learner.identity())
-    checkpoints = Checkpoints(run.directory / "checkpoints" / stage)
-    log = run.log(stage)
-    config, device, done = learner.config, learner.model.device, checkpoints.latest_step()
+    config = learner.config
+    check_sharding(learner)
+    theirs = {"deepspeed_settings": digest(users_settings(config))} if config.deepspeed_config else {}
+    run.enter_stage(stage, learner.identity() | theirs)
+    checkpoints, log = Checkpoints(run.directory / "checkpoints" / stage), run.log(stage)
 
-    if done < config.steps:
+    if (done := checkpoints.latest_sound_step()) < config.steps:
         log.rewind(done or -1)
-        with progress_bar(f"Training {stage}", config.steps, done) as bar:
+        if done:
+            checkpoints.load(learner.changing_weights())
+        else:
+            with torch.no_grad(), seeded(learner.seed):
+                learner.calibrate()
+        with run.training(), stopping.deferred():
+            _fit(learner, run, checkpoints, log, done)
+        if checkpoints.latest_step() < config.steps:
+            raise WorkbookError(f"Training was told to stop, and saved step {checkpoints.latest_step()} of {stage}.")
 
-            def report(step: int) -> None:
-                bar.update(step - bar.n)
-                if step % config.log_every == 0:
-                    run.monitor(log.read())
-
-            if run.num_processes == 1:
-                fit(learner, checkpoints, log, report)
-            else:
-                job = partial(fit, learner.cpu(), checkpoints, log)
-                try:
-                    launch(job, run.num_processes, lambda: report(max((r["step"] for r in log.read()), default=0)))
-                finally:
-                    learner.to(device)
-
-    run.world_size = max(run.world_size, checkpoints.load(learner.changing_weights(), step=at_step))
+    run.world_size = max(run.world_size, checkpoints.load(learner.changing_weights(), at_step))
     run.monitor(log.read())
     return log.read()
+
+
+def _fit(learner: Learner, run: Run, checkpoints: Checkpoints, log: MetricLog, done: int) -> None:
+    config, device = learner.config, learner.model.device
+    with progress_bar(f"Training {log.stage}", config.steps, done) as bar:
+
+        def report(step: int) -> None:
+            nonlocal done
+            bar.update(step - done)
+            has_news, done = step // config.log_every > done // config.log_every, step
+            if has_news:
+                run.monitor(log.read())
+
+        if not (run.has_workers or config.is_sharded):
+            fit(learner, checkpoints, log, report)
+            return
+        try:
+            learner.cpu()
+            torch.cuda.empty_cache()  # the first worker needs the kernel's GPU
+            run.launch(partial(fit, learner, checkpoints, log), report)
+        finally:
+            learner.to(device)
+
+
+def check_sharding(learner: Learner) -> None:
+    if learner.config.is_sharded and learner.model.bits:
+        raise WorkbookError("An 8-bit or 4-bit model cannot be sharded. Choose one of the two.")
+    if learner.config.uses_deepspeed and learner.model.dtype == torch.float16:
+        raise WorkbookError("DeepSpeed is not supported in fp16. Set precision to bf16, or sharding to fsdp.")

@@ -1,47 +1,61 @@
-"""The fresh process that `launch` starts. It forks the workers before torch has done any work."""
+"""What each of a job's processes does: find its peers and its device, open the job, and leave a result or a failure."""
 
 import os
-import pickle
-import select
-import signal
-import socket
-import sys
-import threading
 import time
 import traceback
+from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 
+import cloudpickle
 import torch
-from accelerate import notebook_launcher
+import torch.distributed as dist
+from accelerate import PartialState
 
+from course_lib.core import ranks
 from course_lib.core.errors import WorkbookError
+from course_lib.runtime import stopping
+from course_lib.runtime.storage import write_text
+
+PATIENCE = timedelta(hours=2)  # with a peer that is writing a large checkpoint, or waiting for a slow reward
 
 
 def work(folder: Path) -> None:
+    def report(done: int) -> None:
+        if ranks.index() == 0:
+            with suppress(OSError):  # a full disk is better explained by the next checkpoint
+                write_text(folder / "progress", str(done), durable=False)
+
     try:
-        with (folder / "job.pickle").open("rb") as file:
-            job = pickle.load(file)  # written a moment ago by `launch`, in a folder that only this user can read
-        job()
+        stopping.listen_in_worker(folder / "stop")
+        device = _join_peers()
+        # What lay on the kernel's GPU goes to this worker's. The rest stays in the file until it is moved or sharded.
+        devices = {f"cuda:{index}": str(device) for index in range(torch.cuda.device_count())}
+        job = torch.load(folder / "job.pickle", devices, weights_only=False, mmap=True)  # the kernel has just made it
+        result = job(report)
+        if ranks.index() == 0:
+            (folder / "result.pickle").write_bytes(cloudpickle.dumps(result))
+        dist.barrier()
+        dist.destroy_process_group()
     except Exception as error:
-        kind, text = ("message", str(error)) if isinstance(error, WorkbookError) else ("trace", traceback.format_exc())
-        (folder / f"failure-{time.time_ns()}.{kind}").write_text(text, encoding="utf-8")
+        kind = "message" if isinstance(error, WorkbookError) else "lost" if ranks.is_lost_peer(error) else "trace"
+        text = str(error) if kind == "message" else traceback.format_exc()
+        # Room was set aside for it, since the cause may be a full disk.
+        (folder / "room").unlink(missing_ok=True)
+        write_text(folder / f"failure-{time.time_ns()}.{kind}", text)
         raise
-    if torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
 
 
-def end_with_the_kernel(pipe: int) -> None:
-    """The kernel holds the other end of this pipe and never writes to it, so it turns readable when the kernel dies."""
-    select.select([pipe], [], [])
-    os.killpg(0, signal.SIGKILL)
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-if __name__ == "__main__":
-    threading.Thread(target=end_with_the_kernel, args=(os.dup(0),), daemon=True).start()
-    notebook_launcher(work, (Path(sys.argv[1]),), num_processes=int(sys.argv[2]), use_port=str(free_port()))
+def _join_peers() -> torch.device:
+    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+    has_gpu = torch.cuda.is_available()
+    if has_gpu:
+        local_rank = int(os.environ["LOCAL_RANK"])
+        if local_rank >= torch.cuda.device_count():
+            raise WorkbookError(
+                f"num_processes is {os.environ['LOCAL_WORLD_SIZE']}, but the number of GPUs on one node is "
+                f"{torch.cuda.device_count()}. Lower it."
+            )
+        torch.cuda.set_device(local_rank)
+    dist.init_process_group("nccl" if has_gpu else "gloo", timeout=PATIENCE)
+    return PartialState(cpu=not has_gpu).device  # without `cpu`, each CPU worker believes that it is alone

@@ -25,7 +25,7 @@ def test_greedy_matches_a_plain_loop_without_a_cache(any_model):
 
 def test_a_sample_does_not_depend_on_its_batch(any_model):
     together = sample(any_model, PROMPTS, max_new_tokens=8, seed=3).responses
-    alone = [sample(any_model, [p], max_new_tokens=8, seed=3, row_ids=[i]).responses[0] for i, p in enumerate(PROMPTS)]
+    alone = sample(any_model, PROMPTS, max_new_tokens=8, seed=3, batch_size=1).responses
     assert together == alone
     assert together[0] != together[3]
     assert together != sample(any_model, PROMPTS, max_new_tokens=8, seed=4).responses

@@ -63,7 +63,8 @@ def test_cached_states_give_the_loss_of_fresh_ones(model, episodes):
     losses = []
     for n_layers in (0, 1):
         learner = ILQLLearner(model, episodes, ILQLConfig(n_layers_unfrozen=n_layers, awac_scale=0))
-        learner.start(show_progress=False, resumed=False)
+        learner.calibrate()
+        learner.start()
         scrambled(learner.heads)
         losses.append(learner(learner.episodes[[3, 1]])["loss"])
     assert_close(*losses, atol=0.02, rtol=0.02)

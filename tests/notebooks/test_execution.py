@@ -61,17 +61,13 @@ def run(name, folder, last_cell="", **parameters):
 
 
 @pytest.mark.parametrize("name", lesson_names())
-def test_it_runs_and_leaves_its_results(name, tmp_path):
-    results = run(name, tmp_path, MOVE_CONTROLS)
-    assert (results["format"], results["lesson"], results["world_size"]) == (1, name, 1)
+def test_it_runs_on_two_processes_and_leaves_its_results(name, tmp_path):
+    results = run(name, tmp_path, MOVE_CONTROLS, num_processes=2)
+    assert (results["format"], results["lesson"], results["world_size"]) == (1, name, 2)
     assert all(isinstance(results["metrics"][metric], float) for metric in METRICS[name])
     assert (tmp_path / "metrics.jsonl").stat().st_size
     assert list((tmp_path / "checkpoints").iterdir())
     assert load_policy(tmp_path / "policy").generate(["5"])[0]
-
-
-def test_a_lesson_runs_on_two_processes(tmp_path):
-    assert run("02_ilql", tmp_path, num_processes=2)["world_size"] == 2
 
 
 def test_papermills_unknown_parameter_is_an_error(tmp_path):
@@ -88,13 +84,13 @@ def test_sentiment_on_a_file_with_dense_heads_and_another_family(tiny, tmp_path)
     assert {path.name for path in (tmp_path / "out" / "checkpoints").iterdir()} == {"cloning", "ilql"}
 
 
-def test_cloning_a_causal_model_from_arrays_on_two_processes(tiny, tmp_path):
+def test_cloning_a_causal_model_from_arrays(tiny, tmp_path):
     prompts = [f"Goal of the agent: go {n // 2} \n Observation 0: \n Action 0: " for n in range(20)]
     write_arrays(prompts, ["go forward", "turn left"] * 10, tmp_path / "data", "mine")
     network = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tiny / "llama", max_position_embeddings=1024))
     network.save_pretrained(shutil.copytree(tiny / "llama", tmp_path / "model"))
     given = {"data": str(tmp_path / "data"), "model": str(tmp_path / "model"), "overrides": {"history": 2}}
-    assert run("06_behavioral_cloning", tmp_path / "out", num_processes=2, **given)["world_size"] == 2
+    assert run("06_behavioral_cloning", tmp_path / "out", **given)["world_size"] == 1
     agent = load_policy(tmp_path / "out")
     assert agent.action_probabilities(prompts[:2]).sum(1).tolist() == pytest.approx([1, 1])
     assert agent.prompt_format["history"] == 1

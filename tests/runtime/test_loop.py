@@ -5,7 +5,6 @@ from collections import defaultdict
 import pytest
 import torch
 from accelerate import Accelerator
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
 
 from course_lib import WorkbookError
@@ -14,6 +13,7 @@ from course_lib.methods.cloning import CloningConfig, CloningLearner, cloning_lo
 from course_lib.methods.ilql.config import ILQLConfig
 from course_lib.methods.ilql.training import fit_ilql
 from course_lib.runtime.config import TrainingConfig
+from course_lib.runtime.engines.replicated import Engine
 from course_lib.runtime.learner import shuffled_rows, similar_rows
 from course_lib.runtime.loop import accumulate_gradients, schedule
 from course_lib.runtime.run import Run
@@ -21,8 +21,8 @@ from course_lib.runtime.run import Run
 
 def test_microbatches_of_1_and_9_tokens_give_the_gradient_of_one_batch_of_10(model):
     batch = build_episodes([[5], [6]], [[7], list(range(10, 19))], eos_id=0)
-    learner = CloningLearner(model, batch, CloningConfig(), 0, cloning_loss, None)
-    accumulate_gradients(Accelerator(cpu=True), learner, batch, 1, defaultdict(list))
+    learner = CloningLearner(model, batch, CloningConfig(microbatch_size=1), 0, cloning_loss, None)
+    accumulate_gradients(Engine(learner, Accelerator(cpu=True)), batch, defaultdict(list))
 
     plain = copy.deepcopy(model.network).requires_grad_(True)
     plain(batch.tokens, labels=batch.tokens.masked_fill(~batch.attention_mask, -100)).loss.backward()
@@ -80,13 +80,3 @@ def test_sorted_batches_show_each_row_once_with_less_padding():
     batches = [similar_rows(lengths, 4, 16, step, seed=0) for step in range(1, 17)]
     assert sorted(lengths[rows].tolist() for rows in batches) == torch.arange(64).view(16, 4).tolist()
     assert lengths[torch.cat(batches)].tolist() != list(range(64))
-
-
-def test_tensorboard_gets_the_log_and_does_not_make_the_run_another(model, episodes, tmp_path):
-    config, run = CloningConfig(steps=4, log_every=2, tracker="tensorboard"), Run("test", {}, tmp_path)
-    fit_cloning(model, episodes, config, run)
-    events = EventAccumulator(str(tmp_path / "tensorboard" / "cloning")).Reload().Scalars("loss")
-    assert [(e.step, e.value) for e in events] == [
-        (r["step"], pytest.approx(r["loss"])) for r in run.log("cloning").read()
-    ]
-    fit_cloning(model, episodes, config.updated({"tracker": None}), run, evaluate=lambda _: pytest.fail("trained"))

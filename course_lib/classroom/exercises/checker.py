@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from course_lib.classroom.text import Html, source_of
-from course_lib.runtime.loop import seeded
+from course_lib.runtime.seeding import seeded
 
 Function = Callable[..., Any]
 Status = Literal["not attempted", "not yet", "solved"]

@@ -7,9 +7,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from course_lib.core import ranks
 from course_lib.core.episodes import Episodes
 from course_lib.core.models import LanguageModel
-from course_lib.core.progress import progress_bar
 from course_lib.runtime.storage import cache_folder
 
 MAX_BYTES_IN_MEMORY = 2**30
@@ -22,11 +22,12 @@ def cache_states(
     """The episodes with each action's `cache_row` in their notes, and the cache: the state before each action."""
     episodes = episodes.with_notes(cache_row=episodes.at_positions(torch.arange(episodes.n_actions)))
     cache = _empty(episodes.n_actions, model.embeddings.shape[1])
-    with progress_bar(label, len(episodes)) as bar:
-        for rows in episodes.lengths.argsort(stable=True).split(64):
-            batch = episodes[rows]
-            cache[batch.at_actions(batch.notes["cache_row"])] = model.states(batch.to(model.device)).half().cpu()
-            bar.update(len(rows))
+
+    def states_of(rows: ranks.Rows) -> Float[Tensor, "some width"]:
+        return model.states(episodes[rows].to(model.device)).half().cpu()
+
+    for rows, states in ranks.each_shared(states_of, episodes.lengths.argsort(stable=True), 64, label):
+        cache[episodes.notes["cache_row"][rows][episodes.action_mask[rows]]] = states
     return episodes, cache
 
 

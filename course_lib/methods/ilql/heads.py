@@ -84,7 +84,8 @@ class ValueHeads(nn.Module):
     @torch.no_grad()
     def move_targets(self, alpha: float) -> None:
         for target, weight in zip(self.target_heads.parameters(), self.q_heads.parameters(), strict=True):
-            target.lerp_(weight, alpha)
+            # Sharded alike, each process moves its own slice. DeepSpeed keeps that in `ds_tensor`.
+            getattr(target, "ds_tensor", target).lerp_(getattr(weight, "ds_tensor", weight), alpha)
 
     @torch.no_grad()
     def calibrate(

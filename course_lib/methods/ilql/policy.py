@@ -10,13 +10,14 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from course_lib.core.episodes import Episodes, build_episodes
+from course_lib.core import ranks
+from course_lib.core.episodes import Episodes, Tokens, build_episodes
 from course_lib.core.models import LanguageModel
 from course_lib.core.sampler import Choices, Step, kl_divergence, probabilities, sample, top_choices
 from course_lib.methods.ilql.config import Order, Steering
 from course_lib.methods.ilql.heads import ValueHeads
 from course_lib.methods.policy import DEFAULT, TextPolicy, load_saved_model
-from course_lib.runtime.checkpoints import load_weights, save_weights
+from course_lib.runtime.checkpoints import fill_weights, read_weights, save_weights
 
 Advantage = Callable[[Int[Tensor, "rows k"] | None], Float[Tensor, "rows k"]]  # of these tokens; of all, given None
 
@@ -72,12 +73,13 @@ class ILQLPolicy(TextPolicy):
     @torch.no_grad()
     def predicted_scores(self, episodes: Episodes) -> Float[Tensor, "batch"]:
         """Q̄ of each episode's last action: the reward that it expects a finished text to get."""
-        scores = torch.empty(len(episodes))
-        for rows in episodes.lengths.argsort(stable=True).split(32):
+
+        def predict(rows: ranks.Rows) -> Float[Tensor, "rows"]:
             batch = episodes[rows].to(self.model.device)
             states, actions = self.model.states(batch)[batch.is_last], batch.actions[batch.is_last]
-            scores[rows] = self.heads.target_q(states, self.model.embeddings, actions[:, None])[:, 0].cpu()
-        return scores
+            return self.heads.target_q(states, self.model.embeddings, actions[:, None])[:, 0]
+
+        return ranks.shared(predict, episodes.lengths.argsort(stable=True), 32)
 
     @torch.no_grad()
     def next_tokens(self, prompt: str, **changes: Any) -> dict[int, float]:
@@ -90,7 +92,7 @@ class ILQLPolicy(TextPolicy):
         probs = probabilities(choices.scores, steering.temperature)
         return dict(zip(choices.tokens[0].tolist(), probs[0].tolist(), strict=True))
 
-    def sample(self, prompts: Sequence[str], *, label: str | None = None, **changes: Any) -> Episodes:
+    def continued(self, prompts: Sequence[Tokens], *, label: str | None = None, **changes: Any) -> Episodes:
         """Episodes whose notes hold, for each action, its `advantage`, its `log_prob` under the language model, and
         the `kl` of that step's choice from the choice at β = 0, both at temperature 1.
         """
@@ -112,14 +114,14 @@ class ILQLPolicy(TextPolicy):
                 "kl": kl,
             }
 
-        return sample(self.model, self._encode(prompts), **settings, reshape=reshape, observe=observe, label=label)
+        return sample(self.model, prompts, **settings, reshape=reshape, observe=observe, label=label)
 
     @classmethod
     def load(cls, folder: Path, record: dict[str, Any]) -> Self:
         model, shape = load_saved_model(folder, record), record["heads"]
         vocab, width = model.embeddings.shape
         heads = ValueHeads(vocab, width, shape["kind"], shape["n_q_heads"], shape["rank"])
-        load_weights(heads.state_dict(), folder / "heads.safetensors")
+        fill_weights(heads.state_dict(), read_weights(folder / "heads.safetensors"), folder / "heads.safetensors")
         return cls(model, heads.to(model.device), Steering(**record["sampling"]))
 
     def _about_to_continue(self, prompt: str) -> Episodes:

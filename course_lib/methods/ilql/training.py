@@ -17,10 +17,11 @@ from course_lib.methods.ilql.config import ILQLConfig, Steering
 from course_lib.methods.ilql.heads import ValueHeads
 from course_lib.methods.ilql.losses import conservative_loss, expectile_loss, q_targets
 from course_lib.methods.ilql.policy import ILQLPolicy
+from course_lib.methods.policy import openings, sample_table
 from course_lib.runtime.digests import digest
 from course_lib.runtime.learner import Learner, Terms, shuffled_rows
-from course_lib.runtime.loop import seeded
 from course_lib.runtime.run import Run
+from course_lib.runtime.seeding import seeded
 from course_lib.runtime.training import train
 
 Evaluate = Callable[[ILQLPolicy], dict[str, float]]
@@ -87,16 +88,21 @@ class ILQLLearner(Learner[Episodes]):
             return self.model.states(batch)
         return self._cache[batch.at_actions(batch.notes["cache_row"]).cpu()].to(self.model.device).float()
 
-    @torch.no_grad()
-    def start(self, show_progress: bool, resumed: bool) -> None:
+    def calibrate(self) -> None:
+        some = self.episodes[shuffled_rows(len(self.episodes), 128, 1, self.seed)]
+        states = [self.model.states(some[first : first + 32].to(self.model.device)) for first in range(0, 128, 32)]
+        returns = self.episodes.at_actions(returns_to_go(self.episodes.rewards))
+        self.heads.calibrate(torch.cat(states), self.model.embeddings, returns)
+
+    def start(self) -> None:
         if self.is_frozen:  # its states never change, so they are computed once
-            label = "Caching hidden states" if show_progress else None
-            self.episodes, self._cache = cache_states(self.model, self.episodes, label)
-        if not resumed:
-            some = self.episodes[shuffled_rows(len(self.episodes), 128, 1, self.seed)]
-            pieces = (some[first : first + 32].to(self.model.device) for first in range(0, len(some), 32))
-            returns = self.episodes.at_actions(returns_to_go(self.episodes.rewards))
-            self.heads.calibrate(torch.cat([self.states_of(piece) for piece in pieces]), self.model.embeddings, returns)
+            self.episodes, self._cache = cache_states(self.model, self.episodes, "Caching hidden states")
+
+    def sharded_units(self) -> list[nn.Module]:
+        return [*super().sharded_units(), *self.heads.q_heads, *self.heads.target_heads]
+
+    def samples(self) -> dict[str, list[Any]]:
+        return sample_table(self.policy, openings(self.episodes))
 
     def learning_rates(self) -> dict[nn.Module, float]:
         return {self.heads: self.config.lr, self.model: self.config.trunk_lr or self.config.lr}

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from accelerate import PartialState
-from accelerate.utils import gather_object
 from torch import Tensor
 
+from course_lib.core import ranks
 from course_lib.core.episodes import Episodes, build_episodes, join_episodes
 from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
@@ -18,11 +17,11 @@ from course_lib.methods.adapter_policy import AdapterPolicy
 from course_lib.methods.adapters import adapter_dropout, trainable_copy
 from course_lib.methods.lhts import maths
 from course_lib.methods.lhts.config import LHTSConfig
-from course_lib.methods.policy import Sampling, TextPolicy
+from course_lib.methods.policy import N_SAMPLES, Sampling, TextPolicy, sample_table
 from course_lib.runtime.digests import digest
 from course_lib.runtime.learner import Learner, Terms, shuffled_rows
-from course_lib.runtime.loop import seeded
 from course_lib.runtime.run import Run
+from course_lib.runtime.seeding import seeded
 from course_lib.runtime.training import train
 
 Evaluate = Callable[[TextPolicy], dict[str, float]]
@@ -108,35 +107,38 @@ class LHTSLearner(Learner[Episodes]):
 
         Each process scores the rows that it will train on, and keeps the scorer's states of them for the KL term.
         """
-        config, process, scorer = self.config, PartialState(), self.scorer
-        shares = [
-            torch.arange(config.batch_size)[rank :: process.num_processes] for rank in range(process.num_processes)
-        ]
-        mine, pieces = shares[process.process_index].tolist(), []
-        texts = self._texts(step, mine or [0])  # the loop has a process with no rows run row 0, to no effect
-        self._states = scorer.embeddings.new_zeros(texts.n_actions, scorer.embeddings.shape[1])
-        done = 0
-        for rows in torch.arange(len(texts)).split(config.microbatch_size or len(texts)):
+        scorer, texts, pieces, done = self.scorer, self._texts(step), [], 0
+        dealt = ranks.deal(torch.arange(len(texts)), self.config.microbatch_size)
+        self._states = scorer.embeddings.new_zeros(
+            sum(texts[rows].n_actions for rows, _ in dealt), scorer.embeddings.shape[1]
+        )
+        for rows, counts in dealt:
             piece = texts[rows].to(scorer.device)
             places = torch.arange(done, done := done + piece.n_actions, device=scorer.device)
             self._states[places] = states = scorer.states(piece)
             notes = {"log_prob": scorer.log_probs(piece, states), "state_row": places}
-            pieces.append(piece.with_notes(**{name: piece.at_positions(n) for name, n in notes.items()}).to("cpu"))
-        return join_episodes(gather_object(pieces if mine else []))[torch.cat(shares).argsort()]
+            if counts:
+                noted = piece.with_notes(**{name: piece.at_positions(note) for name, note in notes.items()})
+                pieces.append((rows, noted.to("cpu")))
+        every_row, every_piece = zip(*(pair for theirs in ranks.gather(pieces) for pair in theirs), strict=True)
+        return join_episodes(every_piece)[torch.cat(every_row).argsort()]
 
-    def _texts(self, step: int, rows: list[int]) -> Episodes:
+    def _texts(self, step: int) -> Episodes:
         config, size = self.config, self.config.batch_size
         n_sampled, place = divmod(step, config.sample_every) if config.source == "mix" else (0, 1)
         if self.passages is not None and place > 0:
-            return self.passages.take((step - 1 - n_sampled) * size, size)[rows]
-        prompts = [self.prompts[row] for row in shuffled_rows(len(self.prompts), size, step, self.seed)[rows]]
+            return self.passages.take((step - 1 - n_sampled) * size, size)
+        prompts = [self.prompts[row] for row in shuffled_rows(len(self.prompts), size, step, self.seed)]
         writer = self.scorer if config.sample_from == "scorer" else self.model
         length = self.policy.sampling.max_new_tokens
         at_once = 8 * (config.microbatch_size or size)  # a cache of keys and values is far smaller than activations
-        return sample(writer, prompts, max_new_tokens=length, seed=(self.seed, step), row_ids=rows, batch_size=at_once)
+        return sample(writer, prompts, max_new_tokens=length, seed=(self.seed, step), batch_size=at_once)
 
     def evaluate(self) -> dict[str, float]:
         return self.evaluator(self.policy) if self.evaluator else {}
+
+    def samples(self) -> dict[str, list[Any]]:
+        return sample_table(self.policy, self.prompts * N_SAMPLES)
 
     def identity(self) -> dict[str, Any]:
         corpus = self.passages.corpus.fingerprint if self.passages else None

@@ -4,12 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from accelerate import PartialState
-from accelerate.utils import gather_object
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from course_lib.core.episodes import Episodes, build_episodes, join_episodes
+from course_lib.core.episodes import Episodes, build_episodes, per_action
 from course_lib.core.heads import ScalarHead
 from course_lib.core.models import LanguageModel
 from course_lib.core.sampler import sample
@@ -53,25 +51,21 @@ def roll_out(
 ) -> Episodes:
     """Scored episodes, with `log_prob`, `reference_log_prob` and `value` in their notes.
 
-    Each process makes a share, and all of them get the whole, which does not depend on how many they are.
+    The processes share each part of the work, and all get the whole, which does not depend on how many they are.
     """
-    process = PartialState()
+    policy = actor.policy
     limits = np.random.default_rng([*seed, 2]).integers(*config.response_length, len(prompts), endpoint=True)
-    mine = np.array_split(np.arange(len(prompts)), process.num_processes)[process.process_index].tolist()
-    pieces = []
-    if mine:
-        # No temperature and no top-k: the ratio and the KL are only right for samples of the policy itself.
-        asked, policy = [prompts[row] for row in mine], actor.policy
-        sampled = sample(policy, asked, max_new_tokens=int(limits.max()), seed=seed, row_ids=mine)
-        responses = [response[: limits[row]] for row, response in zip(mine, sampled.responses, strict=True)]
-        episodes = build_episodes(asked, responses, policy.eos_id)
-        episodes = episodes.with_scores(score(reward, policy, episodes))
+    # No temperature and no top-k: the ratio and the KL are only right for samples of the policy itself.
+    sampled = sample(policy, prompts, max_new_tokens=int(limits.max()), seed=seed)
+    responses = [response[:limit] for response, limit in zip(sampled.responses, limits, strict=True)]
+    episodes = build_episodes(prompts, responses, policy.eos_id)
 
-        for rows in torch.arange(len(mine)).split(config.microbatch_size or config.minibatch_size or len(mine)):
-            piece = episodes[rows].to(policy.device)
-            log_probs, values = actor(piece)
-            notes = {"log_prob": log_probs, "reference_log_prob": reference.log_probs(piece), "value": values}
-            pieces.append(
-                piece.with_notes(**{name: piece.at_positions(note) for name, note in notes.items()}).to("cpu")
-            )
-    return join_episodes(gather_object(pieces))
+    def read(batch: Episodes) -> Float[Tensor, "actions 3"]:
+        batch = batch.to(policy.device)
+        return torch.stack([*actor(batch), reference.log_probs(batch)], dim=1)
+
+    log_probs, values, reference_log_probs = per_action(
+        read, episodes, config.microbatch_size or config.minibatch_size
+    ).unbind(2)
+    scored = episodes.with_scores(score(reward, policy, episodes))
+    return scored.with_notes(log_prob=log_probs, reference_log_prob=reference_log_probs, value=values)

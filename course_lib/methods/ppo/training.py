@@ -5,24 +5,25 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from course_lib.core import ranks
 from course_lib.core.episodes import Episodes, build_episodes
 from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
 from course_lib.core.sampler import sample
 from course_lib.methods.adapter_policy import AdapterPolicy
-from course_lib.methods.policy import Sampling, TextPolicy
+from course_lib.methods.policy import N_SAMPLES, Sampling, TextPolicy, continuations, prompt_texts
 from course_lib.methods.ppo import maths
 from course_lib.methods.ppo.config import PPOConfig
 from course_lib.methods.ppo.rollouts import ActorCritic, roll_out
-from course_lib.methods.rewards import Reward, score
+from course_lib.methods.preferences.model import RewardModel
+from course_lib.methods.rewards import Reward, detached, score
 from course_lib.runtime.digests import digest
 from course_lib.runtime.learner import Learner, Terms, shuffled_rows
-from course_lib.runtime.loop import seeded
 from course_lib.runtime.run import Run
+from course_lib.runtime.seeding import seeded
 from course_lib.runtime.training import train
 
 Evaluate = Callable[[TextPolicy], dict[str, float]]
@@ -61,7 +62,9 @@ class PPOLearner(Learner[Episodes]):
         with seeded(seed):
             actor = ActorCritic(base, reward, config)
         super().__init__(actor.policy, longest, config, seed)
-        self.actor, self.reference, self.reward = actor, base, reward
+        self.actor, self.reference = actor, base
+        self.reward = reward if isinstance(reward, RewardModel) else detached(reward)
+        self._reward_digest = digest(reward)
         self.policy = (
             AdapterPolicy(self.model, base, sampling) if config.tuning == "lora" else TextPolicy(self.model, sampling)
         )
@@ -81,7 +84,7 @@ class PPOLearner(Learner[Episodes]):
             self._moved = []
             yield episodes[shuffled_rows(config.batch_size, size, update, self.seed + step)]
             self.step_metrics["updates"] = update
-            if config.target_kl and torch.cat(gather_object(self._moved)).mean() > config.target_kl:
+            if config.target_kl and self._update_kl() > config.target_kl:
                 break  # the mean is over all processes, so they all stop together
 
         if config.kl_control == "adaptive":
@@ -109,7 +112,7 @@ class PPOLearner(Learner[Episodes]):
 
         log_ratio = log_probs.detach() - old["log_prob"]
         update_kl = maths.kl_estimate(-log_ratio)
-        self._moved.append(update_kl.cpu())
+        self._moved.append(update_kl)
         return {
             "loss": policy_loss + config.value_coef * value_loss,
             "policy_loss": policy_loss,
@@ -118,10 +121,14 @@ class PPOLearner(Learner[Episodes]):
             "clipped_share": (log_ratio.expm1() * old["advantage"].sign() > config.clip).float(),
         }
 
-    @torch.no_grad()
-    def start(self, show_progress: bool, resumed: bool) -> None:
-        if resumed:
-            return
+    def _update_kl(self) -> float:
+        pieces = ranks.deal(
+            torch.arange(self.config.minibatch_size or self.config.batch_size), self.config.microbatch_size
+        )
+        mine = [moved.cpu() for moved, (_, counts) in zip(self._moved, pieces, strict=True) if counts]
+        return float(torch.cat([moved for theirs in ranks.gather(mine) for moved in theirs]).mean())
+
+    def calibrate(self) -> None:
         head = self.actor.value_head
         if not self.actor.starts_from_reward:
             prompts = [self.prompts[row] for row in shuffled_rows(len(self.prompts), 16, 1, self.seed)]
@@ -137,14 +144,23 @@ class PPOLearner(Learner[Episodes]):
     def evaluate(self) -> dict[str, float]:
         return self.evaluator(self.policy) if self.evaluator else {}
 
+    def samples(self) -> dict[str, list[Any]]:
+        episodes = self.policy.continued(self.prompts[:N_SAMPLES])
+        texts = {"prompt": prompt_texts(self.model, episodes), "response": continuations(self.model, episodes)}
+        return texts | {"score": score(self.reward, self.model, episodes).tolist()}
+
     def identity(self) -> dict[str, Any]:
         parts = (
             self.parts
             if self.config.kl_control == "adaptive"
             else replace(self.parts, adapted_kl_coef=Parts.adapted_kl_coef)
         )
-        made_from = {"data": self.prompts, "reward": self.reward, "loss": parts, "judge": self.evaluator}
-        return super().identity() | {name: digest(value) for name, value in made_from.items()}
+        made_from = {"data": self.prompts, "loss": parts, "judge": self.evaluator}
+        return (
+            super().identity()
+            | {name: digest(value) for name, value in made_from.items()}
+            | {"reward": self._reward_digest}
+        )
 
 
 def describe(episodes: Episodes, returns: Float[Tensor, "batch time"]) -> dict[str, float]:

@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
+from course_lib.core import ranks
 from course_lib.core.episodes import Episodes
 from course_lib.core.errors import WorkbookError
 from course_lib.core.heads import ScalarHead
@@ -38,10 +39,8 @@ class RewardModel(nn.Module):
     @torch.no_grad()
     def score(self, episodes: Episodes) -> Float[Tensor, "batch"]:
         """For any number of episodes, a few at a time."""
-        scores = torch.empty(len(episodes))
-        for rows in episodes.lengths.argsort(stable=True).split(32):
-            scores[rows] = self(episodes[rows].to(self.model.device)).cpu()
-        return scores
+        by_length = episodes.lengths.argsort(stable=True).cpu()
+        return ranks.shared(lambda rows: self(episodes[rows].to(self.model.device)), by_length, 32)
 
     @torch.no_grad()
     def save(self, folder: Path, base_name: str) -> None:

@@ -4,21 +4,21 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
 from course_lib.core.models import LanguageModel
 from course_lib.methods.adapters import Lora, adapter_dropout, add_adapter
+from course_lib.methods.policy import N_SAMPLES, whole_texts
 from course_lib.methods.preferences.model import RewardModel
 from course_lib.methods.preferences.pairs import Pairs
 from course_lib.methods.rewards import Reward, score
 from course_lib.runtime.config import TrainingConfig
 from course_lib.runtime.digests import digest
 from course_lib.runtime.learner import Learner, Terms, shuffled_rows
-from course_lib.runtime.loop import seeded
 from course_lib.runtime.run import Run
+from course_lib.runtime.seeding import seeded
 from course_lib.runtime.training import train
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -56,13 +56,16 @@ class RewardLearner(Learner[Pairs]):
             chosen, rejected = self.reward(batch.chosen), self.reward(batch.rejected)
         return {"loss": self.loss(chosen, rejected), "accuracy": accuracy(chosen, rejected)}
 
-    @torch.no_grad()
-    def start(self, show_progress: bool, resumed: bool) -> None:
-        if not resumed:
-            some = self.episodes.chosen[shuffled_rows(len(self.episodes), 16, 1, self.seed).unique()].to(
-                self.model.device
-            )
-            self.reward.head.scale.calibrate(self.model.states(some))
+    def calibrate(self) -> None:
+        some = self.episodes.chosen[shuffled_rows(len(self.episodes), 16, 1, self.seed).unique()]
+        self.reward.head.scale.calibrate(self.model.states(some.to(self.model.device)))
+
+    def samples(self) -> dict[str, list[Any]]:
+        pairs = (self.held_out or self.episodes)[:N_SAMPLES]
+        table: dict[str, list[Any]] = {}
+        for name, side in (("chosen", pairs.chosen), ("rejected", pairs.rejected)):
+            table |= {name: whole_texts(self.model, side), f"{name} reward": self.reward.score(side).tolist()}
+        return table
 
     def evaluate(self) -> dict[str, float]:
         return {"held_out_accuracy": pair_accuracy(self.reward, self.model, self.held_out)} if self.held_out else {}

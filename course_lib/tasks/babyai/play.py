@@ -10,7 +10,7 @@ from jaxtyping import Float
 from minigrid.utils.baby_ai_bot import BabyAIBot, DisappearedBoxError
 from torch import Tensor
 
-from course_lib.core.progress import progress_bar
+from course_lib.core import ranks
 from course_lib.core.sampler import draw, probabilities
 from course_lib.methods.agent import Agent
 from course_lib.methods.judging import standard_error
@@ -108,18 +108,22 @@ def play(
     game: Game, player: Player | None, seeds: Sequence[int], advised: bool = False, label: str | None = None
 ) -> list[Played]:
     """An episode for each seed. At each step the player answers all of the levels that are still going, in one call."""
-    results = []
-    with progress_bar(label, len(seeds)) as bar:
-        for first in range(0, len(seeds), LEVELS_AT_ONCE):
-            going = [_Episode(game, seed, advised or player is BOT) for seed in seeds[first : first + LEVELS_AT_ONCE]]
-            results += [episode.played for episode in going]
-            while going:
-                answers = None if player is BOT else player([episode.prompt for episode in going])
-                for row, episode in enumerate(going):
-                    episode.step(None if answers is None else answers[row])
-                bar.update(sum(episode.is_over for episode in going))
-                going = [episode for episode in going if not episode.is_over]
-    return results
+
+    def play_some(rows: ranks.Rows) -> list[Played]:
+        going = [_Episode(game, seeds[row], advised or player is BOT) for row in rows.tolist()]
+        played = [episode.played for episode in going]
+        while going:
+            answers = None if player is BOT else player([episode.prompt for episode in going])
+            for row, episode in enumerate(going):
+                episode.step(None if answers is None else answers[row])
+            ranks.tick(sum(episode.is_over for episode in going))
+            going = [episode for episode in going if not episode.is_over]
+        return played
+
+    results: dict[int, Played] = {}
+    for rows, played in ranks.each_shared(play_some, torch.arange(len(seeds)), LEVELS_AT_ONCE, label):
+        results.update(zip(rows.tolist(), played, strict=True))
+    return [results[row] for row in range(len(seeds))]
 
 
 def replay(game: Game, seed: int, actions: Iterable[int]) -> tuple[BabyAIText, str, float | None]:

@@ -8,12 +8,13 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import Tensor
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
+from course_lib.core import ranks
 from course_lib.core.devices import best_device
 from course_lib.core.episodes import Episodes
 from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
 from course_lib.runtime.config import Config, Count
-from course_lib.runtime.loop import seeded
+from course_lib.runtime.seeding import seeded
 from course_lib.tasks.walks.graph import END, GOAL, Graph
 from course_lib.tasks.walks.solver import Policy
 
@@ -65,14 +66,18 @@ def history_hidden(model: LanguageModel, graph: Graph) -> Float[Tensor, "histori
     """The model's hidden state after every unfinished walk, in the order of `graph.histories`."""
     tree = graph.histories
     hidden = torch.empty(len(tree), model.embeddings.shape[1], device=model.device)
+
+    def read(rows: ranks.Rows) -> Float[Tensor, "tokens width"]:
+        tokens = tree.tokens[rows].to(model.device)
+        return model.hidden(tokens, tokens != GOAL)[tokens != GOAL].cpu()
+
     # One pass over a walk gives the states of all its beginnings, so only walks that go no further are read.
-    for rows in (tree.next == END).all(1).nonzero()[:, 0].split(2048):
+    for rows, states in ranks.each_shared(read, (tree.next == END).all(1).nonzero()[:, 0], 2048, is_cheap=True):
         tokens = tree.tokens[rows]
         path = [tree.starts[tokens[:, 0] - 1]]
         for move in tokens.T[1:]:
             path.append(tree.next[path[-1], move])
-        real = (tokens != GOAL).to(model.device)
-        hidden[torch.stack(path, dim=1).to(model.device)[real]] = model.hidden(tokens.to(model.device), real)[real]
+        hidden[torch.stack(path, dim=1)[tokens != GOAL]] = states.to(model.device)
     return hidden
 
 

@@ -1,0 +1,120 @@
+"""Dividing rows among processes. Every process makes the same call, does its share, and gets the whole result.
+
+With one process, all of this comes down to a loop over batches.
+"""
+
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from jaxtyping import Int, Shaped
+from torch import Tensor
+
+from course_lib.core.progress import progress_bar
+
+T = TypeVar("T")
+Rows = Int[Tensor, "rows"]
+Report = Callable[[int], None]  # is told how much is done
+
+ROWS_WORTH_A_LAUNCH = 256
+# A run on several processes sets this in its kernel: it does a job on the workers, and returns the result.
+workers: Callable[[Callable[[Report], Any], Report], Any] | None = None
+
+_is_alone = ContextVar("is_alone", default=False)  # inside its own share, a process divides nothing further
+_bar: ContextVar[Any] = ContextVar("bar", default=None)
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() and not _is_alone.get() else 1
+
+
+def index() -> int:
+    return dist.get_rank() if count() > 1 else 0
+
+
+def gather(value: T) -> list[T]:
+    """Every process's value. Tensors in it must be on the CPU."""
+    values = [value] * count()
+    if count() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def anyone(flag: bool) -> bool:
+    """Whether it holds on any process, even from inside a share."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return flag
+    votes = torch.tensor(int(flag), device="cuda" if dist.get_backend() == "nccl" else "cpu")
+    dist.all_reduce(votes)
+    return bool(votes)
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    """Whether an error says only that another process has gone."""
+    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "/gloo/" in str(error))
+
+
+def deal(rows: Rows, size: int | None) -> list[tuple[Rows, bool]]:
+    """This process's batches, and whether each counts.
+
+    Gradients and sharded weights are exchanged in every pass, so all processes must make as many passes. One that has
+    run out of rows repeats a row, which counts for nothing.
+    """
+    mine, most = rows[index() :: count()], -(-len(rows) // count())
+    size, spare = size or max(most, 1), (mine if len(mine) else rows)[:1]
+    return [(mine[at : at + size], True) if at < len(mine) else (spare, False) for at in range(0, most, size)]
+
+
+def each_shared(
+    work: Callable[[Rows], T], rows: Rows, size: int | None, label: str | None = None, is_cheap: bool = False
+) -> Iterator[tuple[Rows, T]]:
+    """Each batch of at most `size` rows, with `work` of it, whichever process did that. `label` names a progress bar.
+
+    A kernel that has workers hands them the job, unless it is short or `is_cheap`.
+    """
+    with progress_bar(label, len(rows)) as bar:
+        if workers and len(rows) >= ROWS_WORTH_A_LAUNCH and not is_cheap and not _is_alone.get():
+            yield from workers(partial(_collect, work, rows, size), lambda done: bar.update(done - bar.n))
+            return
+        done = 0
+        for batch, counts in deal(rows, size):
+            was_alone, outer_bar = _is_alone.set(True), _bar.set(bar)
+            try:
+                result = work(batch)
+            finally:
+                _is_alone.reset(was_alone)
+                _bar.reset(outer_bar)
+            for theirs in filter(None, gather((batch, result) if counts else None)):
+                done += len(theirs[0])
+                yield theirs
+            bar.update(done - bar.n)
+
+
+def shared(
+    work: Callable[[Rows], Shaped[Tensor, "rows ..."]], rows: Rows, size: int | None, label: str | None = None
+) -> Shaped[Tensor, "all ..."]:
+    """`work`'s result for rows 0, 1, 2..., on the CPU. `rows` holds each of them once, in the order to batch them."""
+    results = torch.empty(0)
+    for batch, result in each_shared(lambda some: work(some).cpu(), rows, size, label):
+        # Filled in place: small results kept between large temporaries would fragment the heap by gigabytes.
+        results = results if len(results) else result.new_empty(len(rows), *result.shape[1:])
+        results[batch] = result
+    return results
+
+
+def tick(n_rows: int) -> None:
+    """Slow `work` may move the progress bar before its batch is done."""
+    if (bar := _bar.get()) is not None:
+        bar.update(n_rows)
+
+
+@torch.no_grad()
+def _collect(work: Callable[[Rows], T], rows: Rows, size: int | None, report: Report) -> list[tuple[Rows, T]]:
+    results = []
+    for result in each_shared(work, rows, size):
+        results.append(result)
+        report(sum(len(batch) for batch, _ in results))
+    return results

@@ -1,0 +1,1 @@
+"""How weights, gradients and optimiser state are laid out over the processes. Read `replicated` first."""

@@ -1,0 +1,29 @@
+"""Random numbers that depend on a few seeds alone, so that resuming needs no generator's state."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from course_lib.core.devices import best_device
+
+
+@contextmanager
+def seeded(*seeds: int) -> Iterator[None]:
+    """Seed torch, numpy and Python inside the block, and leave the caller's random numbers as they were."""
+    seed = int(np.random.SeedSequence(seeds).generate_state(1)[0])
+    python_state, numpy_state = random.getstate(), np.random.get_state()  # a user's reward may draw on these
+    with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_available() else []):
+        random.seed(seed)
+        np.random.seed(seed)
+        if best_device().type == "cpu":
+            torch.default_generator.manual_seed(seed)  # a hundred times quicker than seeding every kind of device
+        else:
+            torch.manual_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
