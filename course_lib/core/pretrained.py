@@ -70,7 +70,7 @@ def load_pretrained(kind: Any, name: str | Path, bits: int | None = None, **opti
 def _home_for(network: Any, name: str | Path) -> torch.device:
     """The best device, if it has room for the model and a trainable copy. A larger model waits in main memory."""
     device, size = best_device(), network.get_memory_footprint()
-    if device.type != "cuda" or 2.2 * size < torch.cuda.mem_get_info()[0]:
+    if device.type != "cuda" or 2.2 * size < torch.cuda.mem_get_info()[1]:
         return device
     warnings.warn(
         f"{str(name)!r} takes {size / 2**30:.0f} GB, which is much for this GPU, so outside training it runs on the "
@@ -135,7 +135,7 @@ def load_language_model(
             f"{str(name)!r} alters its logits after the output matrix, which is not supported. "
             "Choose a model of the GPT-2, GPT-NeoX, Llama or T5 family."
         )
-    if precision == "auto" and has_native_bf16(model.device):
+    if precision == "auto" and has_native_bf16(best_device()):
         # Pythia's trunk loses its accuracy in bf16, but its output matrix does not.
         choices = [(torch.bfloat16, torch.bfloat16), (torch.float32, torch.bfloat16), (torch.float32, torch.float32)]
         model.dtype, model.output_dtype = next(choice for choice in choices if error_in(*choice) <= TOLERANCE)

@@ -113,8 +113,10 @@ def tick(n_rows: int) -> None:
 
 @torch.no_grad()
 def _collect(work: Callable[[Rows], T], rows: Rows, size: int | None, report: Report) -> list[tuple[Rows, T]]:
+    """Whole batches are dealt, if there are several: a score's last digit then does not depend on the processes."""
+    batches = rows.split(size) if size and len(rows) > size else rows.tensor_split(count())
     results = []
-    for result in each_shared(work, rows, size):
-        results.append(result)
+    for which, result in each_shared(lambda one: work(batches[int(one)]), torch.arange(len(batches)), 1):
+        results.append((batches[int(which)], result))
         report(sum(len(batch) for batch, _ in results))
     return results

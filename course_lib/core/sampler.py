@@ -112,7 +112,7 @@ def sample(
                 for name, value in (observe(step, choices, taken) | {"token": taken + 1}).items():
                     if name not in written:
                         written[name] = value.new_zeros(len(batch), max_new_tokens, *value.shape[1:])
-                    written[name][alive, index] = value
+                    written[name][alive, index] = value[: len(alive)]
                 ranks.tick(len(batch) // max_new_tokens)
         return {name: value.cpu() for name, value in written.items()}
 
@@ -142,25 +142,21 @@ def _decode(
     """For each new position: the rows still writing, their state, their choices, and the tokens that they took."""
     reader = model.read(prompts)
     tokens = torch.tensor([prompt[-1] for prompt in prompts], device=model.device)
-    rows = torch.arange(len(prompts), device=model.device)
+    rows, has_finished = torch.arange(len(prompts), device=model.device), False
 
     for index in range(uniforms.shape[1]):
         step = Step(reader.hidden, model.logits(reader.hidden, tokens))
         choices = reshape(step, top_k)
         column = draw(probabilities(choices.scores, temperature), uniforms[rows, index])
         tokens = choices.tokens.gather(1, column[:, None])[:, 0]
-        yield rows, step, choices, tokens
+        yield rows[:0] if has_finished else rows, step, choices, tokens
 
         keep = (tokens != model.eos_id).nonzero()[:, 0]
-        if len(keep) == 0 or index == uniforms.shape[1] - 1:
-            break
-        if len(keep) < len(rows):
+        has_finished = has_finished or len(keep) == 0 or index == uniforms.shape[1] - 1
+        # Sharded weights need every process in every pass, so one that has finished idles along with the others.
+        if not (ranks.anyone(not has_finished) if model.is_sharded else not has_finished):
+            return
+        if not has_finished and len(keep) < len(rows):
             rows, tokens = rows[keep], tokens[keep]
             reader.keep(keep)
-        if model.is_sharded:
-            ranks.anyone(True)
-        reader.advance(tokens)
-
-    # Sharded weights need every process in every pass, so one that has finished idles along with the others.
-    while model.is_sharded and ranks.anyone(False):
         reader.advance(tokens)

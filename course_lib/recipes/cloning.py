@@ -55,13 +55,13 @@ def train_bc(
     steps = common.steps_for(len(texts), recipe.cloning.batch_size, 2, 30, 5000)
     recipe = recipe.updated({"steps": steps, "sampling.seed": recipe.seed}).updated(settings)
 
-    run = common.open_run("train_bc", model, data, recipe, output_dir, num_processes, resume)
-    base = load_language_model(model, recipe.precision, seq2seq=True)
-    episodes, report = common.episodes_and_report(base, texts, recipe.max_tokens)
-    keys = ["".join(turn.text for turn in row[:-1] or row) for row in texts.rows]  # equal prompts stay together
-    training, held_out = common.split_rows(keys, 0.05, 256, recipe.seed)
-    common.announce(report := report | {"rows held out": len(held_out)})
-    evaluate = partial(held_out_loss, episodes=episodes[held_out]) if held_out else None
-    tuned = fit_cloning(base, episodes[training], recipe.cloning, run, seed=recipe.seed, evaluate=evaluate)
-    policy = TextPolicy(tuned, recipe.sampling) if actions is None else Agent(tuned, actions, recipe.sampling)
-    return common.finish(run, policy, "cloning", report)
+    with common.open_run("train_bc", model, data, recipe, output_dir, num_processes, resume) as run:
+        base = load_language_model(model, recipe.precision, seq2seq=True)
+        episodes, report = common.episodes_and_report(base, texts, recipe.max_tokens)
+        keys = ["".join(turn.text for turn in row[:-1] or row) for row in texts.rows]  # equal prompts stay together
+        training, held_out = common.split_rows(keys, 0.05, 256, recipe.seed)
+        common.announce(report := report | {"rows held out": len(held_out)})
+        evaluate = partial(held_out_loss, episodes=episodes[held_out]) if held_out else None
+        tuned = fit_cloning(base, episodes[training], recipe.cloning, run, seed=recipe.seed, evaluate=evaluate)
+        policy = TextPolicy(tuned, recipe.sampling) if actions is None else Agent(tuned, actions, recipe.sampling)
+        return common.finish(run, policy, "cloning", report)

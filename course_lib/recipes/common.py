@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -43,13 +44,13 @@ def open_run(
     output_dir: str | Path | None,
     num_processes: int,
     resume: bool,
-) -> Run:
+) -> closing[Run]:
     """The reward is no part of its name: each stage records a digest of what it was really given."""
     check_processes(processes := parse(num_processes, Count, "num_processes"))
     settings = {"model": str(model), "data_digest": None if data is None else fingerprint(data), **recipe.flat()}
     run = Run(name, settings, output_dir, resume=parse(resume, bool, "resume"), num_processes=processes)
     run.lend_workers()
-    return run
+    return closing(run)
 
 
 def steps_for(n_rows: int, batch_size: int, epochs: float, fewest: int, most: int) -> int:

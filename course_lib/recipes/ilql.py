@@ -72,11 +72,11 @@ def train_ilql(
     }
     recipe = recipe.updated(steps | {"steering.seed": recipe.seed}).updated(settings)
 
-    run = common.open_run("train_ilql", model, data, recipe, output_dir, num_processes, resume)
-    base = load_language_model(model, recipe.precision)
-    episodes, report = rewarded_episodes(base, texts, reward, recipe)
-    common.announce(report)
-    return common.finish(run, steer(base, episodes, recipe, run), "ilql", report)
+    with common.open_run("train_ilql", model, data, recipe, output_dir, num_processes, resume) as run:
+        base = load_language_model(model, recipe.precision)
+        episodes, report = rewarded_episodes(base, texts, reward, recipe)
+        common.announce(report)
+        return common.finish(run, steer(base, episodes, recipe, run), "ilql", report)
 
 
 def rewarded_episodes(

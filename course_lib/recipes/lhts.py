@@ -39,8 +39,8 @@ def train_lhts(
     if isinstance(prompts, str) or not all(isinstance(prompt, str) for prompt in prompts):
         raise WorkbookError('prompts must be a list of strings, such as ["The film was"].')
     corpus = None if data is None else Corpus(data, text)
-    run = common.open_run("train_lhts", model, data, recipe, output_dir, num_processes, resume)
-    base = load_language_model(model, recipe.precision)
-    common.announce(report := {"text": corpus.report if corpus else "the model's own samples"})
-    policy = fit_lhts(base, recipe.lhts, run, prompts=prompts, corpus=corpus, seed=recipe.seed)
-    return common.finish(run, policy, "lhts", report)
+    with common.open_run("train_lhts", model, data, recipe, output_dir, num_processes, resume) as run:
+        base = load_language_model(model, recipe.precision)
+        common.announce(report := {"text": corpus.report if corpus else "the model's own samples"})
+        policy = fit_lhts(base, recipe.lhts, run, prompts=prompts, corpus=corpus, seed=recipe.seed)
+        return common.finish(run, policy, "lhts", report)

@@ -53,27 +53,27 @@ def train_ppo(
             f"PPO scores new texts, so reward cannot be a column, {reward!r}. For ratings, use train_ilql."
         )
     prompts, report = read_prompts(data, prompt)
-    run = common.open_run("train_ppo", model, data, recipe, output_dir, num_processes, resume)
-    base = load_language_model(model, recipe.precision)
-    scorer: Any = reward
-    if isinstance(reward, str | PathLike):
-        is_ours = (Path(reward).expanduser() / "reward" / "reward.json").exists()
-        scorer = load_reward_function(reward) if is_ours else Classifier(reward, recipe.precision)
+    with common.open_run("train_ppo", model, data, recipe, output_dir, num_processes, resume) as run:
+        base = load_language_model(model, recipe.precision)
+        scorer: Any = reward
+        if isinstance(reward, str | PathLike):
+            is_ours = (Path(reward).expanduser() / "reward" / "reward.json").exists()
+            scorer = load_reward_function(reward) if is_ours else Classifier(reward, recipe.precision)
 
-    # A trial, so that a reward that is broken shows before any training does.
-    trial = TextPolicy(base, Sampling(recipe.ppo.response_length[1], seed=recipe.seed))
-    with seeded(recipe.seed):
-        scores = score(scorer, base, trial.sample([prompts[len(prompts) * n // 32] for n in range(32)])).tolist()
-    common.announce(report := report | {"rewards before training": common.spread(scores)})
-    # A digest of a function cannot see into every library or file that it uses, but an edit there shows in its scores.
-    run.enter_stage("trial", {"rewards": digest([f"{value:.3g}" for value in scores])})
-    if min(scores) == max(scores):
-        warnings.warn(
-            f"All of {len(scores)} trial texts got the reward {scores[0]:g}. While rewards are constant, PPO has "
-            "nothing to learn from. Check the function, or give part of the reward for coming close.",
-            stacklevel=2,
-        )
-    return common.finish(run, fit_ppo(base, prompts, scorer, recipe.ppo, run, seed=recipe.seed), "ppo", report)
+        # A trial, so that a reward that is broken shows before any training does.
+        trial = TextPolicy(base, Sampling(recipe.ppo.response_length[1], seed=recipe.seed))
+        with seeded(recipe.seed):
+            scores = score(scorer, base, trial.sample([prompts[len(prompts) * n // 32] for n in range(32)])).tolist()
+        common.announce(report := report | {"rewards before training": common.spread(scores)})
+        # A digest of a function cannot see into every library or file that it uses, but an edit there shows in its scores.
+        run.enter_stage("trial", {"rewards": digest([f"{value:.3g}" for value in scores])})
+        if min(scores) == max(scores):
+            warnings.warn(
+                f"All of {len(scores)} trial texts got the reward {scores[0]:g}. While rewards are constant, PPO has "
+                "nothing to learn from. Check the function, or give part of the reward for coming close.",
+                stacklevel=2,
+            )
+        return common.finish(run, fit_ppo(base, prompts, scorer, recipe.ppo, run, seed=recipe.seed), "ppo", report)
 
 
 def read_prompts(source: Any, column: str | None) -> tuple[list[str], dict[str, Any]]:

@@ -73,28 +73,28 @@ def train_reward_model(
     steps = common.steps_for(len(training), recipe.reward.batch_size, 1, 30, 5000)
     recipe = recipe.updated({"steps": steps}).updated(settings)
 
-    run = common.open_run("train_reward_model", model, data, recipe, output_dir, num_processes, resume)
-    base = load_language_model(model, recipe.precision)
-    limit = min(recipe.max_tokens, base.context)
-    n_cut = sum(len(tokens) >= limit for tokens in base.encode_prompts([t for pair in training for t in pair]))
-    report |= {
-        "pairs to train on": len(training),
-        "pairs held out": len(held_out),
-        f"texts cut at {limit} tokens": n_cut,
-    }
-    common.announce(report)
+    with common.open_run("train_reward_model", model, data, recipe, output_dir, num_processes, resume) as run:
+        base = load_language_model(model, recipe.precision)
+        limit = min(recipe.max_tokens, base.context)
+        n_cut = sum(len(tokens) >= limit for tokens in base.encode_prompts([t for pair in training for t in pair]))
+        report |= {
+            "pairs to train on": len(training),
+            "pairs held out": len(held_out),
+            f"texts cut at {limit} tokens": n_cut,
+        }
+        common.announce(report)
 
-    def pairs(rows: list[Comparison]) -> Pairs:
-        return Pairs(*(_episodes(base, side, limit) for side in zip(*rows, strict=True)))
+        def pairs(rows: list[Comparison]) -> Pairs:
+            return Pairs(*(_episodes(base, side, limit) for side in zip(*rows, strict=True)))
 
-    trained = fit_reward_model(
-        base, pairs(training), recipe.reward, run, seed=recipe.seed, held_out=pairs(held_out) if held_out else None
-    )
-    with atomic_folder(run.directory / "sft") as folder:  # its base, so that the run needs no other file
-        save_language_model(base, folder)
-    trained.save(run.directory / "reward", str(run.directory.resolve() / "sft"))
-    common.write_results(run, "reward", report)
-    return RewardFunction(trained, limit)
+        trained = fit_reward_model(
+            base, pairs(training), recipe.reward, run, seed=recipe.seed, held_out=pairs(held_out) if held_out else None
+        )
+        with atomic_folder(run.directory / "sft") as folder:  # its base, so that the run needs no other file
+            save_language_model(base, folder)
+        trained.save(run.directory / "reward", str(run.directory.resolve() / "sft"))
+        common.write_results(run, "reward", report)
+        return RewardFunction(trained, limit)
 
 
 def load_reward_function(output_dir: str | Path) -> RewardFunction:

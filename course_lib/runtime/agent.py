@@ -18,6 +18,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # looks for GPUs without star
 
 from accelerate import notebook_launcher
 
+from course_lib.runtime import stopping
 from course_lib.runtime.nodes import kept_alive, split_address
 from course_lib.runtime.worker import work
 
@@ -29,7 +30,9 @@ def join(address: str) -> None:
     host, port = split_address(address)
     while True:
         with suppress(OSError):  # nobody is listening yet
-            serve(Connection(kept_alive(socket.create_connection((host, port), timeout=10)).detach()))
+            link = kept_alive(socket.create_connection((host, port), timeout=10))
+            with stopping.deferred():  # this machine's workers are needed until the kernel has saved and gone
+                serve(Connection(link.detach()))
         time.sleep(0.5)
 
 
@@ -44,6 +47,9 @@ def serve(kernel: Connection) -> None:
             launcher.start()
             try:
                 while launcher.is_alive() and not kernel.poll():
+                    if stopping.is_requested():
+                        with suppress(OSError):
+                            Path(order["folder"], "stop").touch()
                     wait([kernel, launcher.sentinel], timeout=1)
                 kernel.send_bytes(str(launcher.exitcode).encode())
                 kernel.recv_bytes()
@@ -69,6 +75,7 @@ def _launch(order: dict[str, Any], lifeline: Connection, the_agents: list[Connec
         os.dup2(output.fileno(), 2)
     os.environ.update(order["environment"] | {"OMP_NUM_THREADS": str(order["threads"])})
     os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # DeepSpeed builds its kernels with ninja
+    os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = "1200"  # seconds for a last checkpoint, after SIGTERM
     sys.path[:0] = order["path"]
     with suppress(FileNotFoundError):
         os.chdir(order["cwd"])

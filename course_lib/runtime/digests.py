@@ -14,6 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+# Settings that count only when they are set, so that a run which was stored without them is still found.
+OPTIONAL = ("keep_every", "sharding", "deepspeed_config", "gradient_checkpointing")
+
 
 def digest(*values: Any) -> str:
     hasher = hashlib.sha256()
@@ -69,7 +72,8 @@ def _object_pieces(value: Any, seen: set[int]) -> Iterator[bytes]:
     """A user's object by its attributes and methods. A library's may hold caches, so only by its kind and its model."""
     kind = type(value)
     if is_dataclass(kind):
-        yield from _pieces([getattr(value, field.name) for field in fields(kind)], seen)
+        entries = {field.name: getattr(value, field.name) for field in fields(kind)}
+        yield from _pieces([entry for name, entry in entries.items() if name not in OPTIONAL or entry], seen)
     if _is_library(kind):
         yield from _pieces((kind.__name__, getattr(value, "__dict__", {}).get("model")), seen)
     else:

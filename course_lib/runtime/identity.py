@@ -4,14 +4,12 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from course_lib.runtime.digests import digest
+from course_lib.runtime.digests import OPTIONAL, digest
 from course_lib.runtime.storage import to_json
 
 Settings = Mapping[str, Any]
 
 INCIDENTAL = ("tracker",)  # settings that change no result, and so do not make a run another
-# Settings that name a folder only when they are set, so that a run stored without them is still found.
-OPTIONAL = ("keep_every", "sharding", "deepspeed_config", "gradient_checkpointing")
 
 
 def name_for(settings: Settings, *before: str) -> str:

@@ -78,11 +78,11 @@ def _watch(agents: list[Connection], folder: Path, report: Report) -> bool:
     """Wait until every machine has finished, or until any worker has failed, and say whether one has."""
     working, reported = list(agents), None
     while working:
-        for agent in wait(working, timeout=0.1):
-            working.remove(agent)  # type: ignore[arg-type]
-            if not nodes.has_succeeded(agent):  # type: ignore[arg-type]
-                return True
-        if any(folder.glob("failure-*")):
+        answered = wait(working, timeout=0.1)
+        has_died = not all(nodes.has_succeeded(agent) for agent in working if agent in answered)
+        working = [agent for agent in working if agent not in answered]
+        # SIGTERM makes the launcher report a failure, even when its workers have all saved and ended well.
+        if any(folder.glob("failure-*")) or (has_died and not (folder / "result.pickle").exists()):
             return True
         if stopping.is_requested():
             (folder / "stop").touch()

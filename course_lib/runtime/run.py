@@ -4,12 +4,13 @@ import itertools
 import platform
 import shutil
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import course_lib
 from course_lib.core import ranks
@@ -49,6 +50,7 @@ class Run:
         self.monitor: Callable[[list[Record]], None] = lambda log: None  # is shown a stage's log as it grows
         self.world_size = 1  # the most processes that any stage saw
         self._is_named = output_dir is not None
+        self._lent: Callable[..., Any] | None = None
         self._started = time.monotonic()
         self._home = Path("runs", lesson, name_for(config)) if output_dir is None else Path(output_dir).expanduser()
         self._open(self._home)
@@ -62,18 +64,18 @@ class Run:
 
     def lend_workers(self) -> None:
         """Until the results are written, long sampling and scoring outside training go to the workers too."""
-        ranks.workers = partial(launch, self.num_processes, self.directory) if self.has_workers else None
+        ranks.workers = self._lent = partial(launch, self.num_processes, self.directory) if self.has_workers else None
 
     def enter_stage(self, stage: str, identity: Settings) -> None:
         """Record what a training stage is made from. If a cell was edited since it last ran, this is another run."""
         self._lock.hold()
         if not self._is_named and self._changes(stage, identity):
             self._branch(self._home.with_name(f"{self._home.name}-{name_for(identity, stage)}"), stage)
-        if changed := self._changes(stage, identity):
-            self._go_on_with(stage, changed)
+        if (changed := self._changes(stage, identity)) and not self._goes_on_with(stage, changed):
+            return
         self._record["stages"][stage] = dict(identity)
         self._record["outdated"] = [name for name in self._record.get("outdated", []) if name != stage]
-        write_record(self.directory / "run.json", self._record | {"config": self.config})
+        write_record(self.directory / "run.json", self._record)
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -81,13 +83,6 @@ class Run:
             for leftover in self.directory.glob(".job-*"):  # of a kernel that was killed
                 shutil.rmtree(leftover, ignore_errors=True)
             yield
-
-    @contextmanager
-    def closing(self) -> Iterator[Self]:
-        try:
-            yield self
-        finally:
-            self._lock.release()
 
     def log(self, stage: str) -> MetricLog:
         return MetricLog(self.directory / "metrics.jsonl", stage)
@@ -103,14 +98,19 @@ class Run:
             "seconds": round(time.monotonic() - self._started, 1),
             "metrics": {name: float(value) for name, value in metrics.items()},
         }
-        with self.closing():
-            write_record(self.directory / "results.json", results | more)
-        ranks.workers = None
+        write_record(self.directory / "run.json", self._record | {"config": self.config})
+        write_record(self.directory / "results.json", results | more)
+        self.close()
+
+    def close(self) -> None:
+        self._lock.release()
+        if ranks.workers is self._lent:
+            ranks.workers = None
 
     def _changes(self, stage: str, identity: Settings) -> dict[str, tuple[Any, Any]]:
         return changes(self._record["stages"].get(stage, {}), identity)
 
-    def _go_on_with(self, stage: str, changed: dict[str, tuple[Any, Any]]) -> None:
+    def _goes_on_with(self, stage: str, changed: dict[str, tuple[Any, Any]]) -> bool:
         """Take a new learning rate or more steps, and refuse any other change."""
         record, checkpoints = self._record, Checkpoints(self.directory / "checkpoints" / stage)
         others = {name: values for name, values in changed.items() if not is_adjustment(name, *values)}
@@ -122,10 +122,12 @@ class Run:
             self._refuse(described(others, f"{stage}: "))
             done = checkpoints.latest_step()
             if "steps" not in changed and done >= record["stages"][stage]["steps"]:
-                self._refuse(described(changed, f"{stage} is finished, so give more steps too: "))
+                warnings.warn(f"{stage} is finished, and stays as it is ({described(changed)[0]}).", stacklevel=2)
+                return False
             record.setdefault("adjustments", []).append({"stage": stage, "after_step": done, "changes": changed})
         later = list(record["stages"])[list(record["stages"]).index(stage) + 1 :]
         record["outdated"] = list(dict.fromkeys([*record.get("outdated", []), *later]))
+        return True
 
     def _branch(self, directory: Path, stage: str) -> None:
         """Go on in another folder, taking along what the stages before this one made."""
@@ -150,12 +152,14 @@ class Run:
             changed = changes({"lesson": stored["lesson"]}, {"lesson": self.lesson})
             changed = changed or changes(stored["config"], self.config)
             self._refuse(described({name: pair for name, pair in changed.items() if not is_adjustment(name, *pair)}))
+            if self.resume and (directory / "results.json").exists() and not any(n.endswith("steps") for n in changed):
+                self._refuse(described(changed, "it is finished, so give more steps too: "))
         elif present:
             self._refuse([f"it has {present[0].name}, but no run.json to say whose"])
         try:
             self._lock = FolderLock.of(directory)
             if stored and self.resume:
-                self._record = stored  # its settings stand until a stage has accepted the new ones
+                self._record = stored  # its settings stand until the run has ended with the new ones
             elif stored:
                 self._set_aside(present)
             write_record(directory / "run.json", self._record)

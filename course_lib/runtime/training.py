@@ -1,6 +1,7 @@
 """Training one stage of a run: here or on several processes, from the start or from a checkpoint, or not at all."""
 
 import tempfile
+from contextlib import closing
 from functools import partial
 
 import torch
@@ -24,7 +25,7 @@ def train(learner: Learner, run: Run | None, stage: str, at_step: int | None = N
     It is left with the weights of the checkpoint `at_step`, by default the last.
     """
     if run is None:
-        with tempfile.TemporaryDirectory() as scratch, Run(stage, {}, scratch).closing() as own:
+        with tempfile.TemporaryDirectory() as scratch, closing(Run(stage, {}, scratch)) as own:
             return train(learner, own, stage, at_step)
 
     config = learner.config
@@ -61,13 +62,13 @@ def _fit(learner: Learner, run: Run, checkpoints: Checkpoints, log: MetricLog, d
             if has_news:
                 run.monitor(log.read())
 
-        if not (run.has_workers or config.is_sharded):
-            fit(learner, checkpoints, log, report)
-            return
         try:
-            learner.cpu()
-            torch.cuda.empty_cache()  # the first worker needs the kernel's GPU
-            run.launch(partial(fit, learner, checkpoints, log), report)
+            if run.has_workers or config.is_sharded:
+                learner.cpu()
+                torch.cuda.empty_cache()  # the first worker needs the kernel's GPU
+                run.launch(partial(fit, learner, checkpoints, log), report)
+            else:
+                fit(learner, checkpoints, log, report)
         finally:
             learner.to(device)
 

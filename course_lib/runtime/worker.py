@@ -34,12 +34,15 @@ def work(folder: Path) -> None:
         job = torch.load(folder / "job.pickle", devices, weights_only=False, mmap=True)  # the kernel has just made it
         result = job(report)
         if ranks.index() == 0:
-            (folder / "result.pickle").write_bytes(cloudpickle.dumps(result))
+            (folder / "result.partial").write_bytes(cloudpickle.dumps(result))
+            (folder / "result.partial").rename(folder / "result.pickle")
         dist.barrier()
         dist.destroy_process_group()
     except Exception as error:
         kind = "message" if isinstance(error, WorkbookError) else "lost" if ranks.is_lost_peer(error) else "trace"
         text = str(error) if kind == "message" else traceback.format_exc()
+        if kind == "message" and error.__cause__:  # such as the exception of a user's reward function
+            text += "\n\n" + "".join(traceback.format_exception(error.__cause__))
         # Room was set aside for it, since the cause may be a full disk.
         (folder / "room").unlink(missing_ok=True)
         write_text(folder / f"failure-{time.time_ns()}.{kind}", text)

@@ -17,6 +17,7 @@ from course_lib.methods.lhts.config import LHTSConfig
 from course_lib.methods.lhts.evaluation import Samples, lead_at_equal_diversity, measure_samples, repetition
 from course_lib.methods.lhts.training import LHTSLearner, fit_lhts
 from course_lib.methods.policy import Sampling, TextPolicy
+from course_lib.runtime.engines.replicated import Engine
 from course_lib.runtime.loop import accumulate_gradients
 from course_lib.runtime.run import Run
 
@@ -63,7 +64,7 @@ def test_loss_and_gradient_are_those_of_a_plain_double_loop(any_model, settings,
         learner.model.embeddings.mul_(1.2)  # so that there is a KL
     plain, seen, accelerator = copy.deepcopy(learner.model.network), defaultdict(list), Accelerator(cpu=True)
     (batch,) = learner.batches(1)
-    accumulate_gradients(accelerator, learner, batch, 4, seen)
+    accumulate_gradients(Engine(learner, accelerator), batch, seen)
 
     rows = [row[:length] for row, length in zip(batch.tokens.tolist(), batch.lengths, strict=True)]
     loss, clipped = plain_loss(plain, any_model.network, rows, config)

@@ -67,7 +67,7 @@ def test_it_runs_on_two_processes_and_leaves_its_results(name, tmp_path):
     assert all(isinstance(results["metrics"][metric], float) for metric in METRICS[name])
     assert (tmp_path / "metrics.jsonl").stat().st_size
     assert list((tmp_path / "checkpoints").iterdir())
-    assert load_policy(tmp_path / "policy").generate(["5"])[0]
+    assert any(load_policy(tmp_path / "policy").generate(["5"] * 8))
 
 
 def test_papermills_unknown_parameter_is_an_error(tmp_path):

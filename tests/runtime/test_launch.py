@@ -115,6 +115,14 @@ def test_a_workers_error_comes_back_with_its_traceback_and_the_other_ends(tmp_pa
     assert [path.name for path in tmp_path.iterdir()] == ["pids"]
 
 
+def test_a_rewards_error_keeps_its_traceback(model, episodes, tmp_path):
+    def my_reward(texts):
+        return {}["no such key"]
+
+    with pytest.raises(WorkbookError, match=r"(?s)raised KeyError.*in my_reward"):
+        launch(2, tmp_path, lambda report: score(my_reward, model, episodes))
+
+
 def test_what_cannot_be_sent_is_named(model, episodes, tmp_path):
     with socket.socket() as link, pytest.raises(WorkbookError, match=r"cannot be sent.*socket"):
         run = Run("test", {}, tmp_path, num_processes=2)

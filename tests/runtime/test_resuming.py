@@ -164,13 +164,21 @@ def test_a_new_learning_rate_holds_from_the_checkpoint_on(tmp_path):
 )
 def test_other_changes_are_refused_and_leave_the_run_as_it_was(change, cause, tmp_path):
     def attempt(**changes):
-        train("cloning", Run("test", tiny_runs.SMALL | changes, tmp_path), **changes)
+        train("cloning", run := Run("test", tiny_runs.SMALL | changes, tmp_path), **changes)
+        run.write_results({})
 
     attempt()
     before = (tmp_path / "run.json").read_text()
     with pytest.raises(WorkbookError, match=cause):
         attempt(**change)
     assert (tmp_path / "run.json").read_text() == before
+
+
+def test_a_finished_stage_of_an_unfinished_run_stays_at_its_learning_rate(tmp_path):
+    before = train("cloning", run_in(tmp_path))
+    with pytest.warns(UserWarning, match="finished, and stays as it is"):
+        assert_close(train("cloning", run_in(tmp_path), lr=0.5), before)
+    assert json.loads((tmp_path / "run.json").read_text())["stages"]["cloning"]["lr"] == 0.003
 
 
 def test_training_a_stage_further_redoes_only_what_rested_on_it(model, episodes, tmp_path):

@@ -14,6 +14,8 @@ from course_lib.methods.cloning import CloningConfig, cloning_loss, fit_cloning
 from course_lib.methods.ilql.config import ILQLConfig
 from course_lib.methods.ilql.training import fit_ilql
 from course_lib.runtime.run import Run
+from course_lib.tasks.walks.graph import graph_from_edges
+from course_lib.tasks.walks.language import TransformerConfig, walk_transformer
 
 SHARDINGS = ["fsdp", "zero2", "zero3"]
 
@@ -59,6 +61,18 @@ def test_each_process_holds_half_of_a_block_and_of_a_target_head(sharding, model
     fit_ilql(model, episodes, ILQLConfig(steps=1, sharding=sharding), run := on(2, tmp_path), evaluate=held)
     for record in run.log("ilql").read():
         assert (record["block"], record["target"]) == (16 * 64 / 2, pytest.approx(257 * 32 / 2, abs=16))
+
+
+@pytest.mark.parametrize("sharding", ["fsdp", "zero3"])
+def test_steered_sampling_stays_in_step_when_one_process_ends_first(sharding, tmp_path):
+    graph = graph_from_edges([(1, 0), (2, 3), (3, 4), (4, 0)])
+    model, walks = walk_transformer(graph, TransformerConfig(width=16)), graph.random_walks(8)
+
+    def written(policy):
+        return {"is_right": float(policy.generate(["1", "2"], max_new_tokens=9) == [" 0", " 3 4 0"])}
+
+    fit_ilql(model, walks, ILQLConfig(steps=1, sharding=sharding), run := on(2, tmp_path), evaluate=written)
+    assert [record["is_right"] for record in run.log("ilql").read()] == [1, 1]
 
 
 @pytest.mark.parametrize(("family", "sharding"), [("gpt2", "zero3"), ("t5", "fsdp")])

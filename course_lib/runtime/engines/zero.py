@@ -37,6 +37,8 @@ class ZeroEngine(Engine):
             in_units = {weight for unit in learner.sharded_units() for weight in unit.parameters()}
             # A weight at a time, so no device ever holds the whole model.
             deepspeed.zero.Init(module=learner, config_dict_or_path=settings, dtype=torch.float32)
+            for buffer in learner.buffers():
+                buffer.data = buffer.data.to(self.accelerator.device)
         model, optimizer, *_ = deepspeed.initialize(model=learner, config=settings, **given)
         if self.shards_weights:
             # The output matrix and small heads are read outside their own passes, so they are kept whole.
