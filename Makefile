@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run lab test lint notebooks
+.PHONY: run lab test lint notebooks bench
 
 run: .venv/ready  ## run lessons 1 to 3 headless; ARGS="--profile smoke" adds options
 	$(BIN)/workbook run 01 02 03 $(ARGS)
@@ -21,6 +21,9 @@ lint: .venv/ready
 
 notebooks: .venv/ready  ## run the lessons (or LESSONS="01 02") afresh, and store their outputs in notebooks/
 	$(BIN)/python tools/store_notebooks.py $(LESSONS)
+
+bench: .venv/ready  ## time ours against peers and baselines; ARGS="ppo lhts" chooses some
+	$(BIN)/python benchmarks/speed/bench.py $(ARGS)
 
 .venv/ready: pyproject.toml tested-versions.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'

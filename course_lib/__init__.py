@@ -1,5 +1,7 @@
 """Reinforcement learning for language models. The names in `__all__` are the stable interface."""
 
+import os
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -14,6 +16,10 @@ __all__ = [
     "train_ppo",
     "train_reward_model",
 ]
+
+if sys.platform == "linux":
+    # Large tensors on huge pages, which are ten times quicker to get. torch reads this when it makes its first tensor.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 _MODULES = {
     "WorkbookError": "core.errors",

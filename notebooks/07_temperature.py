@@ -42,6 +42,8 @@ model = None  # a Hub id or a folder; None is the profile's, distilbert/distilgp
 data = None  # a corpus: a file, folder or Hub id with a "text" column; None is the model's own samples
 
 # %%
+from functools import cache
+
 import numpy as np
 import torch
 
@@ -387,13 +389,18 @@ print(f"At equal distinct-2 it is {verdict} per-token temperature: {lead:+.2f} Â
 
 
 # %%
+@cache  # the middle column does not change with the slider
+def three_samples(one, prompt, temperature):
+    return measure_samples(one, base, [prompt] * 3, temperature=temperature)
+
+
 def view_samples(prompt, temperature):
     columns = {
         f"Per-token T = {temperature:g}": (plain, temperature),
         "LHTS": (policy, 1),
         "Both": (policy, temperature),
     }
-    samples = {name: measure_samples(one, base, [prompt] * 3, temperature=t) for name, (one, t) in columns.items()}
+    samples = {name: three_samples(one, prompt, t) for name, (one, t) in columns.items()}
     return temperature_views.side_by_side(prompt, samples)
 
 

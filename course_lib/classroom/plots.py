@@ -10,6 +10,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 from IPython import get_ipython
 from IPython.display import DisplayHandle, Image
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from course_lib.core.progress import in_live_notebook
@@ -55,8 +56,10 @@ def panels(count: int = 1, width: float = 3.3, height: float = 2.7, columns: int
 
 
 def png(figure: Figure) -> bytes:
+    """Drawn once. `savefig` would draw it twice, which a slider feels."""
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", facecolor="white")
+    figure.set_facecolor("white")
+    FigureCanvasAgg(figure).print_png(buffer)
     return buffer.getvalue()
 
 

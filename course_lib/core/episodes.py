@@ -13,7 +13,8 @@ Losses see only the positions where the mask is 1, flattened in order into one a
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from functools import cached_property
+from typing import NamedTuple, Self
 
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
@@ -24,6 +25,13 @@ from course_lib.core import ranks
 from course_lib.core.errors import WorkbookError
 
 Tokens = Sequence[int]
+
+
+class Places(NamedTuple):
+    """Indices into a batch's flattened positions. Unlike a mask, they select without asking a GPU how many."""
+
+    acted: Int[Tensor, "actions"]
+    read: Int[Tensor, "read"]  # all that have a next token
 
 
 @dataclass(frozen=True)
@@ -54,8 +62,17 @@ class Episodes:
         )
 
     def to(self, device: torch.device | str) -> "Episodes":
-        moved = {name: value.to(device) for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return Episodes(**moved, notes={name: note.to(device) for name, note in self.notes.items()})
+        def move(tensor: Tensor) -> Tensor:
+            return tensor.to(device, non_blocking=torch.device(device).type == "cuda")
+
+        tensors = {name: move(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
+        moved = Episodes(**tensors, notes={name: move(note) for name, note in self.notes.items()})
+        vars(moved)["places"] = Places(*map(move, self.places))  # found here, where the batch was put together
+        return moved
+
+    @cached_property
+    def places(self) -> Places:
+        return Places(*(mask.flatten().nonzero()[:, 0] for mask in (self.action_mask, self.attention_mask[:, 1:])))
 
     @property
     def attention_mask(self) -> Bool[Tensor, "batch time"]:
@@ -68,7 +85,7 @@ class Episodes:
 
     @property
     def n_actions(self) -> int:
-        return int(self.action_mask.sum())
+        return len(self.places.acted)
 
     @property
     def actions(self) -> Int[Tensor, "actions"]:
@@ -93,13 +110,17 @@ class Episodes:
         return [row[mask].tolist() for row, mask in zip(self.tokens[:, 1:], self.action_mask, strict=True)]
 
     def at_actions(self, values: Shaped[Tensor, "batch time-1 ..."]) -> Shaped[Tensor, "actions ..."]:
-        return values[self.action_mask]
+        if values.shape[:2] != self.action_mask.shape:
+            raise IndexError(
+                f"Values of shape {tuple(values.shape)} do not fit {tuple(self.action_mask.shape)} actions."
+            )
+        return values.flatten(0, 1)[self.places.acted.to(values.device)]
 
     def at_positions(self, values: Shaped[Tensor, "actions ..."]) -> Shaped[Tensor, "batch time-1 ..."]:
         """The inverse of `at_actions`, with zeros where there is no action."""
-        padded = values.new_zeros(*self.action_mask.shape, *values.shape[1:])
-        padded[self.action_mask] = values
-        return padded
+        padded = values.new_zeros(self.action_mask.numel(), *values.shape[1:])
+        padded[self.places.acted.to(values.device)] = values
+        return padded.unflatten(0, self.action_mask.shape)
 
     def by_response(
         self, values: Shaped[Tensor, "actions"]

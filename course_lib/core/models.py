@@ -5,7 +5,7 @@ Keeping them apart lets a method pay for the vocabulary-wide product only where 
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar, Self
 
 import torch
@@ -18,8 +18,10 @@ from course_lib.core.devices import autocast
 from course_lib.core.episodes import Episodes, Tokens
 from course_lib.core.errors import WorkbookError, first_line
 from course_lib.core.readers import CausalReader, Reader
+from course_lib.core.shortcuts import only_at, vocabulary_product
 
-ROWS_AT_ONCE = 128  # of logits: more than this, and they no longer stay in the processor's cache
+ROWS_AT_ONCE = 192  # of logits, on a CPU: fewer multiply slowly, and more no longer stay in its cache
+WIDE = 128  # in a narrower model, skipping positions costs more than it saves
 
 
 class LanguageModel(nn.Module):
@@ -64,6 +66,10 @@ class LanguageModel(nn.Module):
     def context(self) -> int:
         """The most tokens that it can read at once."""
         return getattr(self.network.config, "max_position_embeddings", None) or 2**31
+
+    @property
+    def rows_at_once(self) -> int:
+        return ROWS_AT_ONCE * (1 if self.device.type == "cpu" else 8)
 
     @property
     def stacks(self) -> list[nn.Module]:
@@ -114,30 +120,46 @@ class LanguageModel(nn.Module):
         return CausalReader(self, prompts)
 
     def hidden(
-        self, tokens: Int[Tensor, "batch new"], attention_mask: Bool[Tensor, "batch time"], cache: Any = None
+        self, tokens: Int[Tensor, "batch new"], attention_mask: Bool[Tensor, "batch time"] | None, cache: Any = None
     ) -> Float[Tensor, "batch new width"]:
-        """The state after each token. With a `cache`, `tokens` are those that it has not seen, and it is extended."""
-        # Positions count real tokens only, so that left padding changes nothing.
-        positions = (attention_mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        """The state after each token. With a `cache`, `tokens` are those that it has not seen, and it is extended.
+
+        Padding on the right needs no mask, since no token looks ahead.
+        """
+        padding = {}
+        if attention_mask is not None:  # positions count real tokens only, so that left padding changes nothing
+            positions = (attention_mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+            padding = {"attention_mask": attention_mask.long(), "position_ids": positions}
         with autocast(self.device, self.dtype):
-            output = self.network.base_model(
-                input_ids=tokens,
-                attention_mask=attention_mask.long(),
-                position_ids=positions,
-                cache=cache,
-                use_cache=cache is not None,
-            )
+            output = self.network.base_model(input_ids=tokens, cache=cache, use_cache=cache is not None, **padding)
         return output.last_hidden_state.float()
 
     def states(self, episodes: Episodes) -> Float[Tensor, "actions width"]:
         """The hidden state before each action."""
-        return episodes.at_actions(self.hidden(episodes.tokens[:, :-1], episodes.attention_mask[:, :-1]))
+        tokens = episodes.tokens[:, :-1]
+        with self.computing_only(episodes.places.read, episodes.places.acted, tokens.numel()):
+            return episodes.at_actions(self.hidden(tokens, None))
+
+    def computing_only(self, real: Int[Tensor, "real"], wanted: Int[Tensor, "wanted"], total: int) -> ExitStack:
+        """Feed-forward layers skip the padding, and the last one also whatever only attention needs, such as prompts.
+
+        `real` and `wanted` are places among the `total` of the flattened batch.
+        """
+        skipping, blocks = ExitStack(), blocks_of(self.network.base_model)
+        if self.network.config.model_type in ("gpt2", "gpt_neox", "llama") and self.embeddings.shape[1] >= WIDE:
+            for block in blocks:
+                places = wanted if block is blocks[-1] else real
+                if len(places) < 0.95 * total and "forward" not in vars(block):  # recomputing would not know of it
+                    skipping.enter_context(only_at(block.get_submodule("mlp"), places))
+        return skipping
 
     def logits(self, hidden: Float[Tensor, "n width"], previous: Int[Tensor, "n"]) -> Float[Tensor, "n vocab"]:
         """Next-token scores for states whose latest token is `previous`."""
+        return self.mask_illegal(self._scores(hidden, self._output_matrix()).contiguous(), previous)
+
+    def _scores(self, hidden: Float[Tensor, "n width"], matrix: Tensor) -> Float[Tensor, "n vocab"]:
         with autocast(self.device, self.output_dtype):
-            logits = F.linear(hidden, self._output_matrix(), self.network.get_output_embeddings().bias)
-        return self.mask_illegal(logits.float(), previous)
+            return vocabulary_product(hidden, matrix, self.network.get_output_embeddings().bias).float()
 
     def mask_illegal(
         self, scores: Float[Tensor, "... n vocab"], previous: Int[Tensor, "n"]
@@ -151,19 +173,21 @@ class LanguageModel(nn.Module):
         states = self.states(episodes) if states is None else states
         if self.embeddings.requires_grad and torch.is_grad_enabled():
             return -F.cross_entropy(self.logits(states, episodes.previous), episodes.actions, reduction="none")
-        columns = (column.split(ROWS_AT_ONCE) for column in (states, episodes.previous, episodes.actions))
+        size = self.rows_at_once
+        columns = (column.split(size) for column in (states, episodes.previous, episodes.actions))
         return torch.cat([self._frozen_log_probs(*rows) for rows in zip(*columns, strict=True)])
 
     def _frozen_log_probs(self, states: Tensor, previous: Tensor, actions: Tensor) -> Tensor:
         """With a frozen output matrix W, the gradient is W[action] − E[W]. Taking it now means keeping no logits."""
         with torch.no_grad():
-            every = self.logits(states, previous).log_softmax(1)
-            log_probs = every.gather(1, actions[:, None])[:, 0]
-            if not states.requires_grad:
-                return log_probs
             matrix = self._output_matrix()
-            slope = matrix[actions].float() - (every.exp_().to(matrix.dtype) @ matrix).float()
-        return log_probs + ((states - states.detach()) * slope).sum(1)
+            scores = self.mask_illegal(self._scores(states, matrix), previous)
+            taken = scores.sub_(scores.amax(1, keepdim=True)).gather(1, actions[:, None])[:, 0]
+            total = scores.exp_().sum(1)  # in place: a softmax would make two more tensors of this size
+            if not states.requires_grad:
+                return taken - total.log()
+            slope = matrix[actions].float() - (scores.div_(total[:, None]).to(matrix.dtype) @ matrix).float()
+        return taken - total.log() + ((states - states.detach()) * slope).sum(1)
 
     def losses(
         self,
@@ -179,10 +203,10 @@ class LanguageModel(nn.Module):
         matrix = self._output_matrix().detach().to(self.output_dtype)
         sources = {"states": states, "weight": head.weight, "bias": head.bias}
         slopes = {name: torch.zeros_like(x) for name, x in sources.items() if x is not None and x.requires_grad}
-        for first in range(0, len(states), ROWS_AT_ONCE):
-            rows = slice(first, first + ROWS_AT_ONCE)
-            with torch.no_grad(), autocast(self.device, self.output_dtype):
-                logits = F.linear(states[rows], matrix, head.bias).float()
+        for first in range(0, len(states), self.rows_at_once):
+            rows = slice(first, first + self.rows_at_once)
+            with torch.no_grad():
+                logits = self._scores(states[rows], matrix).contiguous()
             terms = terms_of(self.mask_illegal(logits.requires_grad_(), previous[rows]), rows)
             (slope,) = torch.autograd.grad(terms["loss"].sum(), logits)
             pieces.append({name: term.detach() for name, term in terms.items()})

@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
@@ -14,12 +15,14 @@ from huggingface_hub.utils import enable_progress_bars
 from huggingface_hub.utils import logging as hub_logging
 from jaxtyping import Float
 from torch import Tensor
+from transformers.pytorch_utils import Conv1D
 
 from course_lib.core.devices import best_device, has_native_bf16
 from course_lib.core.episodes import Episodes, build_episodes
 from course_lib.core.errors import WorkbookError, first_line
 from course_lib.core.models import LanguageModel
 from course_lib.core.seq2seq import Seq2SeqModel
+from course_lib.core.shortcuts import linear
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -57,10 +60,15 @@ def load_pretrained(kind: Any, name: str | Path, bits: int | None = None, **opti
     if report["missing_keys"]:
         missing = ", ".join(sorted(report["missing_keys"])[:3])
         raise WorkbookError(f"{str(name)!r} is not a whole {type(network).__name__}: it has no weights for {missing}.")
+    if best_device().type == "cpu" and bits is None:
+        for weight in network.parameters():  # as they lie in their file, at odd addresses, sampling is twice as slow
+            weight.data = weight.data.clone()
     for module in network.modules():
         # bitsandbytes would repack its weights for a kernel that has no gradient.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
+        if type(module) in (torch.nn.Linear, Conv1D) and network.can_generate():
+            module.forward = partial(linear, module)
         # GPT-2 and T5 spell their activation out in eight operations; this is the same in one.
         if isinstance(getattr(module, "act", None), transformers.activations.NewGELUActivation):
             module.act = torch.nn.GELU("tanh")

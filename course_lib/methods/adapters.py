@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -21,6 +22,7 @@ from transformers.pytorch_utils import Conv1D
 
 from course_lib.core.errors import WorkbookError, first_line
 from course_lib.core.models import LanguageModel
+from course_lib.core.shortcuts import fused_lora
 from course_lib.runtime.checkpoints import fill_weights, save_weights
 from course_lib.runtime.config import Config, Count, Positive, Range
 
@@ -70,6 +72,9 @@ def _inject(base: LanguageModel, config: Any) -> LanguageModel:
     model = base.sharing_weights().requires_grad_(False)
     with warnings.catch_warnings(action="ignore"):  # peft announces each default that it corrects
         inject_adapter_in_model(config, model.network)
+    for layer in model.modules():
+        if hasattr(layer, "lora_B") and not layer.lora_variant and not config.lora_bias:
+            layer.forward = partial(fused_lora, layer)
     return model.eval()
 
 

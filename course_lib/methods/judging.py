@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from course_lib.core.episodes import Episodes, per_action
-from course_lib.core.models import ROWS_AT_ONCE, LanguageModel
+from course_lib.core.models import LanguageModel
 from course_lib.core.sampler import kl_divergence
 from course_lib.methods.policy import TextPolicy, continuations
 from course_lib.methods.rewards import Reward, score
@@ -73,7 +73,7 @@ def with_kl(episodes: Episodes, model: LanguageModel, reference: LanguageModel) 
         states, previous, actions = reference.states(batch), batch.previous, batch.actions
         own_states = None if model is reference else model.states(batch)
         kl, log_prob = states.new_zeros(2, len(states))
-        for some in torch.arange(len(states)).split(ROWS_AT_ONCE):
+        for some in torch.arange(len(states)).split(model.rows_at_once):
             logits = reference.logits(states[some], previous[some])
             log_prob[some] = logits.log_softmax(1).gather(1, actions[some, None])[:, 0]
             if own_states is not None:

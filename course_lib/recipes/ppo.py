@@ -65,7 +65,7 @@ def train_ppo(
         with seeded(recipe.seed):
             scores = score(scorer, base, trial.sample([prompts[len(prompts) * n // 32] for n in range(32)])).tolist()
         common.announce(report := report | {"rewards before training": common.spread(scores)})
-        # A digest of a function cannot see into every library or file that it uses, but an edit there shows in its scores.
+        # A function's digest cannot see into every library or file that it uses, but its scores show an edit there.
         run.enter_stage("trial", {"rewards": digest([f"{value:.3g}" for value in scores])})
         if min(scores) == max(scores):
             warnings.warn(

@@ -8,11 +8,15 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from course_lib.core.devices import autocast
 from course_lib.core.heads import Standardise
+from course_lib.core.shortcuts import vocabulary_product
 
 
 class DenseQ(nn.Module):
     """A row of weights for every token, as in the paper: any Q can be learned, but only for tokens seen often."""
+
+    dtype = torch.float32  # of the product that gives every token's Q
 
     def __init__(self, vocab: int, width: int) -> None:
         super().__init__()
@@ -23,7 +27,8 @@ class DenseQ(nn.Module):
     def forward(self, state: Float[Tensor, "n width"], tokens: Int[Tensor, "n k"] | None) -> Float[Tensor, "n k"]:
         features = self.inner(state).relu()
         if tokens is None:
-            return self.outer(features)
+            with autocast(state.device, self.dtype):
+                return vocabulary_product(features, self.outer.weight, self.outer.bias).float()
         rows = F.embedding(tokens, self.outer.weight)
         return (rows @ features[:, :, None])[..., 0] + self.outer.bias[tokens]
 

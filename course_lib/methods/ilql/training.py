@@ -55,6 +55,8 @@ class ILQLLearner(Learner[Episodes]):
         vocab, width = model.embeddings.shape
         with seeded(seed):
             self.heads = ValueHeads(vocab, width, config.heads, config.n_q_heads, config.rank)
+        for head in self.heads.q_heads:
+            head.dtype = model.output_dtype  # type: ignore[assignment]
         self.policy = ILQLPolicy(self.model, self.heads.to(model.device), steering)
         self.parts, self.evaluator = parts or Parts(), evaluate
 

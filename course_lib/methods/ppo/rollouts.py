@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from course_lib.core.episodes import Episodes, build_episodes, per_action
 from course_lib.core.heads import ScalarHead
 from course_lib.core.models import LanguageModel
-from course_lib.core.sampler import sample
+from course_lib.core.sampler import Choices, Step, sample
 from course_lib.methods.adapters import add_adapter, copy_adapter, trainable_copy
 from course_lib.methods.ppo.config import PPOConfig
 from course_lib.methods.preferences.model import RewardModel
@@ -55,17 +55,23 @@ def roll_out(
     """
     policy = actor.policy
     limits = np.random.default_rng([*seed, 2]).integers(*config.response_length, len(prompts), endpoint=True)
+    # In 16 bits the sampler rounds unlike a training pass, and the first ratio would not be 1. So a fresh pass is made.
+    trusts_sampler = policy.dtype == policy.output_dtype == torch.float32 and actor.value_trunk is None
+
+    def observe(step: Step, choices: Choices, taken: Int[Tensor, "rows"]) -> dict[str, Tensor]:
+        log_probs = step.logits.gather(1, taken[:, None])[:, 0] - step.logits.logsumexp(1)
+        return {"log_prob": log_probs, "value": actor.value_head(step.hidden)} if trusts_sampler else {}
+
     # No temperature and no top-k: the ratio and the KL are only right for samples of the policy itself.
-    sampled = sample(policy, prompts, max_new_tokens=int(limits.max()), seed=seed)
+    sampled = sample(policy, prompts, max_new_tokens=int(limits.max()), seed=seed, observe=observe)
     responses = [response[:limit] for response, limit in zip(sampled.responses, limits, strict=True)]
     episodes = build_episodes(prompts, responses, policy.eos_id)
 
-    def read(batch: Episodes) -> Float[Tensor, "actions 3"]:
-        batch = batch.to(policy.device)
-        return torch.stack([*actor(batch), reference.log_probs(batch)], dim=1)
-
-    log_probs, values, reference_log_probs = per_action(
-        read, episodes, config.microbatch_size or config.minibatch_size
-    ).unbind(2)
-    scored = episodes.with_scores(score(reward, policy, episodes))
-    return scored.with_notes(log_prob=log_probs, reference_log_prob=reference_log_probs, value=values)
+    size, mask = config.microbatch_size or config.minibatch_size, episodes.action_mask
+    if trusts_sampler:
+        notes = {name: note[:, : mask.shape[1]] * mask for name, note in sampled.notes.items()}
+    else:
+        both = per_action(lambda batch: torch.stack(actor(batch.to(policy.device)), dim=1), episodes, size)
+        notes = {"log_prob": both[..., 0], "value": both[..., 1]}
+    notes["reference_log_prob"] = per_action(lambda batch: reference.log_probs(batch.to(policy.device)), episodes, size)
+    return episodes.with_scores(score(reward, policy, episodes)).with_notes(**notes)

@@ -30,7 +30,7 @@ class RewardModel(nn.Module):
 
     def last_states(self, episodes: Episodes) -> Float[Tensor, "batch width"]:
         """Only the last token's state has seen the whole text."""
-        hidden = self.model.hidden(episodes.tokens, episodes.attention_mask)
+        hidden = self.model.hidden(episodes.tokens, None)
         return hidden[torch.arange(len(episodes)), last_positions(episodes.attention_mask)]
 
     def forward(self, episodes: Episodes) -> Float[Tensor, "batch"]:

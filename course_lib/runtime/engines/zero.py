@@ -34,7 +34,10 @@ class ZeroEngine(Engine):
             given = {"optimizer": torch.optim.AdamW(groups, config.lr, config.adam_betas)}
 
         if self.shards_weights:
-            in_units = {weight for unit in learner.sharded_units() for weight in unit.parameters()}
+            units = learner.sharded_units()
+            in_units = {weight for unit in units for weight in unit.parameters()}
+            for unit in set(units) - set(learner.blocks()):  # a head reads its layers' weights without calling them
+                deepspeed.utils.set_z3_leaf_module(unit, True)
             # A weight at a time, so no device ever holds the whole model.
             deepspeed.zero.Init(module=learner, config_dict_or_path=settings, dtype=torch.float32)
             for buffer in learner.buffers():

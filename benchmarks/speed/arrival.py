@@ -1,0 +1,76 @@
+"""The seconds of training that ILQL takes to reach a mean P(positive) of 0.9. Judging is not timed."""
+
+import itertools
+import time
+from collections.abc import Iterator
+
+import torch
+from ours import stepping
+from textbook import TextbookILQL
+
+from course_lib.classroom.profiles import SENTIMENT
+from course_lib.core.classifier import Classifier
+from course_lib.core.episodes import Episodes, returns_to_go
+from course_lib.core.models import LanguageModel
+from course_lib.core.pretrained import load_language_model
+from course_lib.methods.ilql.policy import ILQLPolicy
+from course_lib.methods.ilql.training import ILQLLearner
+from course_lib.methods.policy import whole_texts
+from course_lib.runtime.learner import shuffled_rows
+from course_lib.tasks.sentiment.data import log_odds_of, own_samples, repeat_to
+from course_lib.tasks.sentiment.openers import HELD_OUT_OPENERS, TRAINING_OPENERS
+
+LESSON = SENTIMENT["laptop"]
+N_EPISODES, N_SAMPLES, BETAS, GOAL = 1024, 128, (4, 16), 0.9
+
+
+def set_up() -> tuple[LanguageModel, Classifier, Episodes]:
+    model, classifier = load_language_model(LESSON.model), Classifier(LESSON.reward_model)
+    episodes = own_samples(model, repeat_to(TRAINING_OPENERS, N_EPISODES), LESSON.steering)
+    return model, classifier, episodes.with_scores(log_odds_of(model, episodes, classifier))
+
+
+def best_of_betas(policy: ILQLPolicy, classifier: Classifier) -> dict[str, float]:
+    best = {"positive": 0.0}
+    for beta in BETAS:
+        episodes = policy.sample(repeat_to(HELD_OUT_OPENERS, N_SAMPLES), beta=beta)
+        positive = float(classifier.probability(whole_texts(policy.model, episodes)).mean())
+        if positive > best["positive"]:
+            best = {"positive": positive, "beta": beta, "kl": float(episodes.notes["kl"].sum(1).mean())}
+        if positive >= GOAL:
+            break
+    return best
+
+
+def factored() -> Iterator[dict[str, float] | None]:
+    """Each round starts from nothing, with another seed."""
+    model, classifier, episodes = set_up()
+    yield None
+    for seed in itertools.count():
+        seconds, began = 0.0, time.perf_counter()
+        learner = ILQLLearner(model, episodes, LESSON.ilql.updated({"steps": 600}), seed, LESSON.steering)
+        for _ in itertools.islice(stepping(learner, 200), 1, 4):
+            seconds += time.perf_counter() - began
+            if (result := best_of_betas(learner.policy, classifier))["positive"] >= GOAL:
+                break
+            began = time.perf_counter()
+        yield result | {"seconds": seconds}
+
+
+def dense(lr: float, checks: list[float]) -> Iterator[dict[str, float] | None]:
+    """It is judged after each of these numbers of seconds, and stops when it has arrived."""
+    _, classifier, episodes = set_up()
+    trainer = TextbookILQL(LESSON.model, LESSON.ilql.updated({"lr": lr, "alpha": 1, "batch_size": 32}))
+    model, heads = trainer.model, trainer.heads
+    with torch.no_grad():
+        returns = episodes.at_actions(returns_to_go(episodes.rewards))
+        heads.calibrate(model.states(episodes[:128].to(model.device)), model.embeddings, returns)
+    yield None
+    seconds, step = 0.0, 0
+    for check in checks:
+        began = time.perf_counter() - seconds
+        while (seconds := time.perf_counter() - began) < check:
+            trainer.step(episodes[shuffled_rows(len(episodes), trainer.config.batch_size, step := step + 1, 0)])
+        if (result := best_of_betas(ILQLPolicy(model, heads, LESSON.steering), classifier))["positive"] >= GOAL:
+            break
+    yield result | {"seconds": seconds, "steps": step}

@@ -1,0 +1,163 @@
+"""Our speed against peers and textbook baselines, as a table and as JSON. Run nothing else meanwhile.
+
+    make bench ARGS="[--out FILE] [WORK ...]"
+
+TRL's releases are installed from PyPI, each into an environment of its own in the cache folder.
+"""
+
+import argparse
+import json
+import platform
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from arrival import GOAL
+from contest import Contender, contest
+from sliders import slider_times
+
+from course_lib.core.devices import best_device, has_native_bf16
+from course_lib.runtime.storage import cache_folder
+from course_lib.tasks.sentiment.data import repeat_to
+from course_lib.tasks.sentiment.openers import HELD_OUT_OPENERS
+
+Row = dict[str, Any]
+DISTILGPT2, PYTHIA = "distilbert/distilgpt2", "EleutherAI/pythia-70m"
+HAS_BF16 = has_native_bf16(best_device())  # without it, our default precision is fp32, and is not timed twice
+PEERS = {
+    "0.11.4": ["transformers==4.45.2", "peft==0.13.2", "accelerate==1.0.1", "rich"],
+    "1.12.0": [f"{name}=={version(name)}" for name in ("transformers", "peft", "accelerate")],
+}
+
+
+def peer(release: str, name: str = "", **settings: Any) -> Contender:
+    folder = cache_folder() / "peers" / f"trl-{release}"
+    if not (folder / "ready").exists():
+        wanted = [f"trl=={release}", f"torch=={version('torch').split('+')[0]}", *PEERS[release]]
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([folder / "bin" / "python", "-m", "pip", "install", "--quiet", *wanted], check=True)
+        (folder / "ready").touch()
+    function = "peers:trl_" + "_".join(release.split(".")[:2])
+    return Contender(f"TRL {release}{name}", function, settings, folder / "bin" / "python")
+
+
+def with_settings(contender: Contender, **settings: Any) -> Contender:
+    return replace(contender, settings=contender.settings | settings, rounds=[])
+
+
+def at_its_best(contender: Contender, sizes: tuple[int, ...] = (4, 2, 1)) -> Contender:
+    """With the quickest number of episodes in a pass, by a trial of one epoch. The updates stay the same."""
+    sizes = (16, 8, 4) if best_device().type == "cuda" else sizes
+    trials = [contest([with_settings(contender, microbatch=size, epochs=1)], 1, False)[0] for size in sizes]
+    return with_settings(contender, microbatch=min(trials, key=lambda one: one.seconds).settings["microbatch"])
+
+
+def row(work: str, ours: Contender, baseline: Contender, has_share: bool = True) -> Row:
+    result = {"work": work, "ours": ours.summary(), "baseline": baseline.summary()}
+    if has_share:
+        counter = Contender("count", "ours:counted", ours.settings | {"function": ours.function.split(":")[1]})
+        flops = contest([counter], 1, False)[0].rounds[0]["flops"]
+        peak = min(contest([Contender("peak", "ours:products")], 5)[0].rounds, key=lambda one: one["seconds"])
+        result["peak_gflops"] = peak["flops"] / peak["seconds"] / 1e9
+        result["share_of_peak"] = flops / ours.seconds / 1e9 / result["peak_gflops"]
+    return result | {"ratio": baseline.seconds / ours.seconds}
+
+
+def ppo() -> Iterator[Row]:
+    for model, precision in [(PYTHIA, "fp32"), (DISTILGPT2, "fp32"), *[(DISTILGPT2, "auto")] * HAS_BF16]:
+        ours = at_its_best(Contender("ours", "ours:ppo", {"model": model, "precision": precision}), (8, 4))
+        peers = [at_its_best(peer(release, model=model, bf16=precision == "auto")) for release in PEERS]
+        toy = replace(with_settings(peers[1], toy_critic=True), name="TRL 1.12.0 with a toy critic")
+        contest([ours, *peers, toy], 1, False)
+        faster, slower = sorted(peers, key=lambda one: one.seconds)
+        contest([ours, faster], 2, False)
+        work = f"PPO iteration, {model.split('/')[1]}, {precision}"
+        yield from (row(work, ours, other, has_share=other is faster) for other in (faster, slower, toy))
+
+
+def ilql() -> Iterator[Row]:
+    for precision in ["fp32", *["auto"] * HAS_BF16]:
+        ours = Contender("ours", "ours:ilql", {"model": DISTILGPT2, "precision": precision})
+        yield row(
+            f"ILQL step, {precision}",
+            *contest([ours, Contender("textbook", "textbook:ilql", {"model": DISTILGPT2})], 3),
+        )
+
+
+def arrival() -> Iterator[Row]:
+    (ours,) = contest([Contender("ours", "arrival:factored")], 3, False)
+    textbook = Contender("textbook", "arrival:dense", {"checks": [3 * ours.seconds]})
+    trials = [contest([with_settings(textbook, lr=lr)], 1, False)[0] for lr in (3e-4, 1e-3, 3e-3)]
+    best = max(trials, key=lambda one: one.rounds[0]["positive"])
+    if best.rounds[0]["positive"] < GOAL:
+        (best,) = contest([with_settings(best, checks=[n * ours.seconds for n in (6, 12, 20)])], 1, False)
+    reached = [min(one["positive"] for one in side.rounds) for side in (ours, best)]
+    yield row(f"ILQL to P(positive) 0.9 (reached: {reached[0]:.2f} and {reached[1]:.2f})", ours, best, False)
+
+
+def sampling() -> Iterator[Row]:
+    settings = {"model": DISTILGPT2, "prompts": repeat_to(HELD_OUT_OPENERS, 128), "max_new_tokens": 20, "top_k": 20}
+    sides = [Contender("ours", "ours:steered", settings), Contender("generate", "textbook:generate", settings)]
+    yield row("ILQL sampling, 128 × 20 tokens", *contest(sides, 3))
+
+
+def cloning() -> Iterator[Row]:
+    settings = {"model": "google/flan-t5-small", "batch": 8, "steps": 8}
+    sides = [Contender("ours", "ours:cloning", settings), Contender("Trainer", "textbook:seq2seq_trainer", settings)]
+    yield row("Cloning, 64 examples", *contest(sides, 4))
+
+
+def lhts() -> Iterator[Row]:
+    settings = {"model": "openai-community/gpt2", "batch": 2, "length": 1024}
+    sides = [Contender("ours", "ours:lhts", settings), Contender("textbook", "textbook:lhts", settings)]
+    yield row("LHTS step, 2 × 1,024 tokens", *contest(sides, 3, False))
+
+
+def growth() -> Iterator[Row]:
+    small = Contender(
+        "as it was", "ours:ppo", {"model": PYTHIA, "batch": 4, "prompt": 12, "response": 4, "n_prompts": 2000}
+    )
+    changes = {"data": {"n_prompts": 20_000}, "batch": {"batch": 40}, "length": {"prompt": 120, "response": 40}}
+    larger = [replace(with_settings(small, **change), name=name) for name, change in changes.items()]
+    contest([small, *larger], 3)
+    yield from (row(f"PPO with ten times the {one.name}", one, small, False) for one in larger)
+
+
+def sliders() -> Iterator[Row]:
+    for work, times in slider_times().items():
+        yield {
+            "work": work,
+            "ours": {"seconds": statistics.median(times), "fastest": min(times), "slowest": max(times)},
+        }
+
+
+def line(result: Row) -> str:
+    ours, baseline = result["ours"], result.get("baseline", {})
+    times = [f"{s['seconds']:.3g} ({s['fastest']:.3g}–{s['slowest']:.3g})" if s else "" for s in (ours, baseline)]
+    memory = f"{ours['peak_gb']:.1f} / {baseline['peak_gb']:.1f}" if baseline else ""
+    ratio = f"{result['ratio']:.2f}" if baseline else ""
+    share = f"{result['share_of_peak']:.0%}" if "share_of_peak" in result else ""
+    return f"| {' | '.join([result['work'], times[0], baseline.get('name', ''), times[1], ratio, memory, share])} |"
+
+
+if __name__ == "__main__":
+    works = {work.__name__: work for work in (ppo, ilql, arrival, sampling, cloning, lhts, growth, sliders)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("works", nargs="*", metavar="WORK", help=f"of {', '.join(works)}; none means all")
+    parser.add_argument("--out", type=Path, default=Path("runs/bench.json"))
+    arguments = parser.parse_args()
+    if unknown := set(arguments.works) - set(works):
+        parser.error(f"unknown work: {', '.join(unknown)}")
+    arguments.out.parent.mkdir(parents=True, exist_ok=True)
+    report = {"machine": platform.platform(), "device": best_device().type, "has_bf16": HAS_BF16, "rows": []}
+    print("| Work | Ours, s | Baseline | Its s | Ratio | Peak GB, ours / its | Share of peak |\n" + "|---" * 7 + "|")
+    for name in arguments.works or works:
+        for result in works[name]():
+            report["rows"].append(result)
+            arguments.out.write_text(json.dumps(report, indent=2))
+            print(line(result), flush=True)

@@ -1,0 +1,89 @@
+"""Timing contenders against each other. Each has a process of its own, and they take turns, never running at once.
+
+A contender is a generator function, named as "module:function". It sets itself up and yields, and then yields again
+after each round of work. It may yield a dict of facts about the round. This file needs nothing but Python and torch,
+since it also runs in the peers' environments.
+"""
+
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+
+@dataclass
+class Contender:
+    name: str
+    function: str
+    settings: dict[str, Any] = field(default_factory=dict)
+    python: str | Path = sys.executable
+    rounds: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(one["seconds"] for one in self.rounds)
+
+    def summary(self) -> dict[str, Any]:
+        times = [one["seconds"] for one in self.rounds]
+        measured = {"seconds": self.seconds, "fastest": min(times), "slowest": max(times), "rounds": len(times)}
+        return {"name": self.name, "settings": self.settings, **self.rounds[-1], **measured}
+
+
+def contest(contenders: list[Contender], n_rounds: int, warm_up: bool = True) -> list[Contender]:
+    with ExitStack() as stack:
+        players = [stack.enter_context(_started(contender)) for contender in contenders]
+        for turn in range(-warm_up, n_rounds):
+            for contender, player in zip(contenders, players, strict=True):
+                result = _ask(player, "play")
+                contender.rounds += [result] * (turn >= 0)
+                print(f"  {contender.name} {str(contender.settings)[:100]}: {result}", file=sys.stderr)
+    return contenders
+
+
+@contextmanager
+def _started(contender: Contender) -> Iterator[subprocess.Popen]:
+    command = [contender.python, __file__, contender.function, json.dumps(contender.settings)]
+    # course_lib turns huge pages on. The textbook baselines import it too, but a peer runs as its users get it.
+    environment = {name: value for name, value in os.environ.items() if name != "THP_MEM_ALLOC_ENABLE"}
+    environment |= {"THP_MEM_ALLOC_ENABLE": "1"} if contender.python == sys.executable else {}
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment) as player:
+        _ask(player, "set up")
+        yield player
+
+
+def _ask(player: subprocess.Popen, order: str) -> dict[str, Any]:
+    print(order, file=player.stdin, flush=True)
+    if not (answer := player.stdout.readline()):
+        sys.exit(f"{player.args[2]} failed.")
+    return json.loads(answer)
+
+
+def _play(function: str, settings: dict[str, Any]) -> None:
+    import torch
+
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # what libraries print is no answer
+    module, name = function.split(":")
+    rounds = getattr(import_module(module), name)(**settings)
+    for _ in sys.stdin:
+        began = time.perf_counter()
+        facts = next(rounds) or {}
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+            peak = torch.cuda.max_memory_allocated()
+        measured = {"seconds": time.perf_counter() - began, "peak_gb": peak / 2**30}
+        print(json.dumps(measured | facts), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    _play(sys.argv[1], json.loads(sys.argv[2]))

@@ -1,0 +1,109 @@
+"""Our side of each contest: the library's own training step, and its sampler."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from workloads import LORA, PPO, ilql_rows, reward, token_rows
+
+from course_lib.core.devices import best_device
+from course_lib.core.episodes import Episodes, build_episodes
+from course_lib.core.pretrained import load_language_model
+from course_lib.data.corpus import Corpus
+from course_lib.methods.cloning import CloningConfig, CloningLearner, cloning_loss
+from course_lib.methods.ilql.config import ILQLConfig, Steering
+from course_lib.methods.ilql.heads import ValueHeads
+from course_lib.methods.ilql.policy import ILQLPolicy
+from course_lib.methods.ilql.training import ILQLLearner
+from course_lib.methods.lhts.config import LHTSConfig
+from course_lib.methods.lhts.training import LHTSLearner
+from course_lib.methods.ppo.config import PPOConfig
+from course_lib.methods.ppo.training import PPOLearner
+from course_lib.methods.text_examples import example_episodes
+from course_lib.runtime.engines.replicated import Engine
+from course_lib.runtime.learner import Learner
+from course_lib.runtime.loop import train_step
+from course_lib.tasks.babyai.demonstrations import demonstrations
+from course_lib.tasks.babyai.environment import Game
+
+
+def stepping(learner: Learner, steps_a_round: int = 1) -> Iterator[None]:
+    with torch.no_grad():
+        learner.calibrate()
+        learner.start()
+    engine = Engine(learner, Accelerator(cpu=best_device().type == "cpu"))
+    for step in itertools.count():
+        if step % steps_a_round == 0:
+            yield
+        train_step(engine, step + 1, defaultdict(list))
+
+
+def ppo(model: str, precision: str = "auto", **changes: int) -> Iterator[None]:
+    work, base = PPO | changes, load_language_model(model, precision)
+    config = PPOConfig(batch_size=work["batch"], microbatch_size=work.get("microbatch"), epochs=work["epochs"])
+    config = config.updated({"lr": work["lr"], "response_length": [work["response"]] * 2, "rank": LORA["r"]})
+    learner = PPOLearner(base, ["a"], reward, config)
+    learner.prompts = token_rows([work["prompt"]] * work.get("n_prompts", work["batch"]))
+    return stepping(learner)
+
+
+def ilql_episodes() -> Episodes:
+    rows = ilql_rows(16, 48)
+    episodes = build_episodes([row[:1] for row in rows], [row[1:] for row in rows], eos_id=0)
+    return episodes.with_scores(torch.linspace(-1, 1, len(rows)))
+
+
+def ilql(model: str, precision: str = "auto") -> Iterator[None]:
+    episodes, config = ilql_episodes(), ILQLConfig(batch_size=16, lr=1e-5)
+    return stepping(ILQLLearner(load_language_model(model, precision), episodes, config))
+
+
+def babyai_examples() -> list:
+    """As lesson 6 learns from at `laptop`."""
+    return demonstrations(Game(history=1, list_actions=False), 1024, range(10**6))
+
+
+def cloning(model: str, batch: int, steps: int, precision: str = "auto") -> Iterator[None]:
+    base = load_language_model(model, precision, seq2seq=True)
+    config = CloningConfig(batch_size=batch, sort_batches=steps, lr=1e-5)
+    episodes = example_episodes(base, babyai_examples())
+    return stepping(CloningLearner(base, episodes, config, 0, cloning_loss, None), steps)
+
+
+def lhts_corpus(length: int) -> list[str]:
+    return [" ".join(["the", "of", "and", "to", "in"][token % 5] for token in row) for row in token_rows([length] * 8)]
+
+
+def lhts(model: str, batch: int, length: int, precision: str = "auto") -> Iterator[None]:
+    config = LHTSConfig(batch_size=batch, context=length, tuning="full", lr=1e-5)
+    corpus = Corpus(lhts_corpus(length - 2))  # with a start and an end, each fills the context
+    return stepping(LHTSLearner(load_language_model(model, precision), config, corpus=corpus))
+
+
+def steered(model: str, prompts: list[str], max_new_tokens: int, top_k: int) -> Iterator[None]:
+    base = load_language_model(model)
+    heads = ValueHeads(*base.embeddings.shape, "factored", 2, ILQLConfig.rank).to(base.device)
+    policy = ILQLPolicy(base, heads, Steering(max_new_tokens, top_k=top_k))
+    while True:
+        yield
+        policy.generate(prompts)
+
+
+def products(size: int = 3072) -> Iterator[dict[str, int]]:
+    """The machine's peak, as near as one large product comes to it."""
+    a, b, out = torch.randn(3, size, size, device=best_device())
+    while True:
+        yield {"flops": 2 * size**3}
+        torch.mm(a, b, out=out)
+
+
+def counted(function: str, **settings: Any) -> Iterator[dict[str, int] | None]:
+    """A round of one of the above, with the floating-point operations of its matrix products."""
+    rounds = globals()[function](**settings)
+    yield next(rounds)
+    with torch.profiler.profile(with_flops=True) as profile:
+        next(rounds)
+    yield {"flops": sum(event.flops for event in profile.key_averages() if "mm" in event.key)}

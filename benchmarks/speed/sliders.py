@@ -1,0 +1,43 @@
+"""From a control's change to the new output, in the kernel. Training is cut short, but sampling is as at `laptop`."""
+
+import json
+import tempfile
+
+import nbformat
+
+from course_lib.cli.notebooks import choose
+from course_lib.cli.running import execute, read_notebook
+
+LESSONS = {
+    "02": {},
+    "03": {"max_new_tokens": 20},
+    "04": {"ppo.response_length": [20, 20]},
+    "07": {"other_walk_temperatures": [0.75, 2], "max_new_tokens": 24, "lhts.context": 28},
+}
+MOVE = """
+import json, time
+timings = {}
+for explorer in [shown for shown in Out.values() if isinstance(shown, Explorer)]:
+    explorer.output
+    control = next(control for control in explorer.inputs.values() if hasattr(control, "options"))
+    kind = "text" if any(isinstance(control.value, str) for control in explorer.inputs.values()) else "walks"
+    for value in [value for _, value in control.options if value != control.value][:5]:
+        began = time.perf_counter()
+        control.value = value
+        timings.setdefault(f"{kind}: {explorer.view.__name__}", []).append(time.perf_counter() - began)
+print(json.dumps(timings))
+"""
+
+
+def slider_times() -> dict[str, list[float]]:
+    times = {}
+    for lesson, overrides in LESSONS.items():
+        notebook = read_notebook(choose([lesson])[0])
+        notebook.cells.append(nbformat.v4.new_code_cell(MOVE))
+        with tempfile.TemporaryDirectory() as scratch:
+            executed, failure = execute(notebook, {"profile": "smoke", "output_dir": scratch, "overrides": overrides})
+        if failure:
+            raise failure
+        found = json.loads(executed.cells[-1].outputs[-1].text)
+        times |= {f"Slider in lesson {int(lesson)}, {name}": seconds for name, seconds in found.items()}
+    return times

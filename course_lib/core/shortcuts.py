@@ -1,0 +1,94 @@
+"""Quicker ways to the same numbers. No method needs them to be understood, and each is tested against the plain way."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from transformers.cache_utils import DynamicLayer
+from transformers.pytorch_utils import Conv1D
+
+SPARE_POSITIONS = 32
+FEW = 16  # rows of input
+LONG = 4096  # rows of a matrix
+
+
+def vocabulary_product(
+    rows: Float[Tensor, "n width"], matrix: Float[Tensor, "vocab width"], bias: Float[Tensor, "vocab"] | None = None
+) -> Float[Tensor, "n vocab"]:
+    """`F.linear`, perhaps stored by column. A CPU multiplies up to three times faster with the long side first."""
+    if rows.device.type != "cpu" or torch.is_autocast_enabled("cpu") or len(matrix) < LONG:
+        return F.linear(rows, matrix, bias)
+    return (matrix @ rows.T if bias is None else torch.addmm(bias[:, None], matrix, rows.T)).T
+
+
+def linear(layer: Any, inputs: Float[Tensor, "*n width"]) -> Float[Tensor, "*n out"]:
+    """What `layer` computes. For a few rows, as in sampling, a CPU's usual product reads the weights at half speed."""
+    weight, is_by_input = layer.weight, isinstance(layer, Conv1D)
+    is_plain_cpu = inputs.is_cpu and not torch.is_autocast_enabled("cpu") and not torch.is_grad_enabled()
+    if not is_plain_cpu or inputs.shape[:-1].numel() > FEW or weight.numel() < LONG * 64 or len(weight) % 4:
+        return F.linear(inputs, weight.T if is_by_input else weight, layer.bias)
+    rows = inputs.flatten(0, -2)
+    if is_by_input:  # a quarter of the weights for each of four products, which the threads share
+        output = torch.bmm(rows.unflatten(1, (4, -1)).transpose(0, 1), weight.unflatten(0, (4, -1))).sum(0)
+    else:
+        output = (weight @ rows.T).T.contiguous()
+    return (output if layer.bias is None else output.add_(layer.bias)).unflatten(0, inputs.shape[:-1])
+
+
+@contextmanager
+def only_at(layer: nn.Module, positions: Int[Tensor, "some"]) -> Iterator[None]:
+    """A layer that treats each position alone skips all but these of its flattened input, and gives 0 for the rest."""
+    shape: list[int] = []
+
+    def gather(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        shape[:] = inputs[0].shape
+        return inputs[0].flatten(0, 1).index_select(0, positions)
+
+    def scatter(_: nn.Module, __: object, output: Tensor) -> Tensor:
+        return output.new_zeros(shape[0] * shape[1], shape[2]).index_copy_(0, positions, output).view(shape)
+
+    with layer.register_forward_pre_hook(gather), layer.register_forward_hook(scatter):
+        yield
+
+
+def fused_lora(layer: Any, inputs: Float[Tensor, "*n width"]) -> Float[Tensor, "*n out"]:
+    """What a `peft` layer computes, with the adapter's part added in place: that saves three passes over the output."""
+    base = layer.base_layer
+    if type(base) not in (nn.Linear, Conv1D) or base._forward_pre_hooks:  # quantised, or sharded
+        return type(layer).forward(layer, inputs)
+    rows = inputs.flatten(0, -2)
+    output = linear(base, rows)
+    low = layer.lora_A["default"](layer.lora_dropout["default"](rows))
+    output.addmm_(low, layer.lora_B["default"].weight.T.to(output.dtype), alpha=layer.scaling["default"])
+    return output.unflatten(0, inputs.shape[:-1])
+
+
+class RoomyLayer(DynamicLayer):
+    """One layer's cache of keys and values, with room to spare, so that a new token does not copy all the old ones."""
+
+    _room: list[Tensor]
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        old = self.get_seq_length()
+        if old == 0:  # a prompt's rows are often chosen anew right after it, so room would be wasted
+            self.device, self.is_initialized, self._room = keys.device, True, []
+            self.keys, self.values = keys, values
+            return keys, values
+        length = old + keys.shape[2]
+        if not self._room or length > self._room[0].shape[2]:
+            self._room = [F.pad(held, (0, 0, 0, length - old + SPARE_POSITIONS)) for held in (self.keys, self.values)]
+        for room, new in zip(self._room, (keys, values), strict=True):
+            room[:, :, old:length] = new
+        self.keys, self.values = (room[:, :, :length] for room in self._room)
+        return self.keys, self.values
+
+    def batch_select_indices(self, rows: Tensor) -> None:
+        if not self._room:
+            super().batch_select_indices(rows)
+            return
+        length, self._room = self.get_seq_length(), [room.index_select(0, rows) for room in self._room]
+        self.keys, self.values = (room[:, :, :length] for room in self._room)

@@ -1,0 +1,173 @@
+"""Each fast path against the plain one, in values and gradients."""
+
+import copy
+from collections import defaultdict
+
+import pytest
+import textbook
+import torch
+import torch.nn.functional as F
+from accelerate import Accelerator
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.pytorch_utils import Conv1D
+
+from course_lib.core import models, shortcuts
+from course_lib.core.devices import has_native_bf16
+from course_lib.core.pretrained import load_language_model
+from course_lib.data.corpus import Corpus
+from course_lib.methods.adapters import Lora, add_adapter
+from course_lib.methods.cloning import CloningConfig, CloningLearner, cloning_loss
+from course_lib.methods.ilql.config import ILQLConfig
+from course_lib.methods.ilql.training import ILQLLearner
+from course_lib.methods.lhts.config import LHTSConfig
+from course_lib.methods.lhts.training import LHTSLearner
+from course_lib.methods.ppo.config import PPOConfig
+from course_lib.methods.ppo.training import PPOLearner
+from course_lib.runtime.engines.replicated import Engine
+from course_lib.runtime.loop import accumulate_gradients
+
+
+@pytest.fixture(autouse=True)
+def shortcuts_even_for_tiny_models(monkeypatch):
+    monkeypatch.setattr(models, "WIDE", 0)
+    monkeypatch.setattr(shortcuts, "SPARE_POSITIONS", 2)
+    monkeypatch.setattr(shortcuts, "LONG", 0)
+
+
+def scrambled(module):
+    torch.manual_seed(0)
+    for weight in module.parameters():
+        if weight.requires_grad:
+            weight.data.normal_(std=0.2)
+    return module
+
+
+def assert_same_gradients(ours, plain):
+    weights = [[w for w in model.parameters() if w.requires_grad] for _, model in (ours, plain)]
+    assert_close(ours[0], plain[0], atol=1e-4, rtol=1e-4)
+    gradients = [torch.autograd.grad(side[0].sum(), own) for side, own in zip((ours, plain), weights, strict=True)]
+    assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_the_vocabulary_product(has_bias):
+    layer, rows = torch.nn.Linear(3, 7, has_bias), torch.randn(5, 3)
+    assert_same_gradients(
+        (shortcuts.vocabulary_product(rows, layer.weight, layer.bias) ** 2, layer), (layer(rows) ** 2, layer)
+    )
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("layer", [torch.nn.Linear(8, 12), torch.nn.Linear(8, 12, bias=False), Conv1D(12, 8)])
+def test_the_product_for_a_few_rows(layer):
+    inputs = torch.randn(3, 2, 8)
+    assert_close(shortcuts.linear(scrambled(layer), inputs), layer(inputs))
+
+
+@pytest.mark.parametrize("tuning", ["lora", "full"])
+def test_skipped_positions_and_fused_adapters_change_nothing(any_model, episodes, tuning):
+    model = scrambled(add_adapter(any_model, Lora()) if tuning == "lora" else any_model.requires_grad_(True))
+    plain = copy.deepcopy(model.network)
+    for layer in plain.modules():
+        vars(layer).pop("forward", None)
+    logits = plain(episodes.tokens, attention_mask=episodes.attention_mask).logits[:, :-1][episodes.action_mask]
+    expected = -F.cross_entropy(logits, episodes.actions, reduction="none")
+
+    rows_seen = []
+    for block in models.blocks_of(model.network.base_model):
+        block.mlp.register_forward_hook(lambda _, inputs, __: rows_seen.append(len(inputs[0])))
+    assert_same_gradients((model.log_probs(episodes), model), (expected, plain))
+    assert rows_seen == [int(episodes.lengths.sum()) - len(episodes), episodes.n_actions]
+
+
+@torch.no_grad()
+def test_a_cache_that_outgrows_its_room_and_loses_rows(any_model):
+    texts = [[5, 6, 7], [8], [5, 6, 7], [9, 10]]
+    reader = any_model.read(texts)
+    for token in range(20, 29):
+        if token in (21, 25):
+            reader.keep(torch.tensor([2, 1, 1]))
+            texts = [texts[row] for row in (2, 1, 1)]
+        reader.advance(token + torch.arange(len(texts)))
+        texts = [[*text, token + row] for row, text in enumerate(texts)]
+        plain = [any_model.network.base_model(torch.tensor([text])).last_hidden_state[0, -1] for text in texts]
+        assert_close(reader.hidden, torch.stack(plain), atol=1e-4, rtol=1e-4)
+
+
+def test_the_samplers_notes_are_those_of_a_fresh_pass(any_model):
+    config = PPOConfig(batch_size=6, response_length=(1, 9))
+    learner = PPOLearner(any_model, ["a", "longer one"], lambda texts: list(map(len, texts)), config)
+    scrambled(learner.actor)
+    batch = next(learner.batches(1))
+    fresh = [batch.at_positions(values.detach()) for values in learner.actor(batch)]
+    assert_close([batch.notes["log_prob"], batch.notes["value"]], fresh, atol=1e-3, rtol=1e-3)
+
+
+def test_ilql_is_the_benchmarks_textbook(model, episodes):
+    learner = ILQLLearner(model, episodes, ILQLConfig(gamma=0.9))
+    scrambled(learner.heads)
+    learner.heads.move_targets(0.5)
+    with torch.no_grad():
+        learner.calibrate()
+    plain = textbook.ilql_loss(learner.model.network, learner.heads, episodes, learner.config)
+    assert_same_gradients((learner(episodes)["loss"].mean(), learner), (plain, learner))
+
+
+def test_lhts_is_the_benchmarks_textbook(model):
+    learner = LHTSLearner(
+        model, LHTSConfig(batch_size=2, context=12, tuning="full"), corpus=Corpus(["ten tokens", "also ten!!"])
+    )
+    scrambled(learner.model)
+    (batch,) = learner.batches(1)
+    plain = textbook.lhts_loss(learner.model.network, model.network, batch.tokens, learner.config)
+    assert_same_gradients((learner(batch)["loss"].mean(), learner), (plain, learner))
+
+
+class Waits(TorchDispatchMode):
+    """Notes each operation whose result the host needs, for which it would have to wait for a GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        name = operation.overloadpacket.__name__
+        by_mask = name.startswith("index") and any(getattr(x, "dtype", None) == torch.bool for x in _indices(arguments))
+        if name in ("_local_scalar_dense", "nonzero", "masked_select", "is_nonzero", "equal") or by_mask:
+            self.found.append(name)
+        return operation(*arguments, **options or {})
+
+
+def _indices(arguments):
+    return arguments[1] if isinstance(arguments[1], list | tuple) else []
+
+
+@pytest.mark.parametrize("method", ["cloning", "ilql", "ppo", "lhts"])
+def test_the_passes_of_a_step_wait_for_the_device_only_once(any_model, episodes, method):
+    learner = {
+        "cloning": lambda: CloningLearner(any_model, episodes, CloningConfig(), 0, cloning_loss, None),
+        "ilql": lambda: ILQLLearner(any_model, episodes, ILQLConfig()),
+        "ppo": lambda: PPOLearner(any_model, ["a"], lambda texts: list(map(len, texts)), PPOConfig(batch_size=2)),
+        "lhts": lambda: LHTSLearner(any_model, LHTSConfig(batch_size=2)),
+    }[method]()
+    batch = next(iter(learner.batches(1))).to("cpu")
+    with Waits() as waits:
+        learner(batch)["loss"].sum().backward()
+    assert waits.found == ["_local_scalar_dense"]  # transformers asks once whether texts are packed together
+
+
+def test_bf16_gives_nearly_the_gradient_of_fp32(tiny, episodes):
+    gradients = []
+    for precision in ("fp32", "bf16"):
+        learner = ILQLLearner(load_language_model(tiny / "gpt2", precision), episodes, ILQLConfig())
+        scrambled(learner.heads)
+        accumulate_gradients(Engine(learner, Accelerator(cpu=True)), episodes, defaultdict(list))
+        gradients.append(torch.cat([weight.grad.flatten() for weight in learner.heads.q_heads.parameters()]))
+    assert 0 < (gradients[1] - gradients[0]).norm() < 0.1 * gradients[0].norm()
+
+
+def test_without_native_bf16_the_default_is_fp32(tiny, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    model = load_language_model(tiny / "gpt2")
+    assert has_native_bf16(model.device) or model.dtype == model.output_dtype == torch.float32
