@@ -133,7 +133,7 @@ exercises.RETURNS_TO_GO.check(my_returns_to_go)
 #
 # $$Q(s, a) = r + \gamma\, V(s') \qquad\qquad V(s) = \sum_a \pi(a \mid s)\, Q(s, a).$$
 #
-# These are the *Bellman equations*. The discount $\gamma$ can make later rewards count for less; we leave it at 1.
+# These are the *Bellman equations*. The **discount** $\gamma$ can make later rewards count for less; we leave it at 1.
 #
 # What can still happen on the graph depends only on the node and the moves left, so there are few states that matter.
 # When a walk is over, $V = 0$. That gives $Q$ and $V$ with one move left, which gives them with two moves left, and so
@@ -143,8 +143,9 @@ exercises.RETURNS_TO_GO.check(my_returns_to_go)
 show_source(solver.backup, solver.policy_values)
 
 # %% [markdown]
-# Only the `summary` says whose values these are. Average a state's $Q$s under a policy, and you get that policy's
-# values. Take their maximum, and you get $V^*$, the values of the best possible policy.
+# The `summary` turns a state's $Q$s into its $V$, and it alone says whose values these are. Average a state's $Q$s
+# under a policy, and you get that policy's values. Take their maximum, and you get $V^*$, the values of the best
+# possible policy.
 #
 # ### Exercise 2: the best move (easy, 5 minutes)
 #
@@ -177,7 +178,8 @@ walk_plots.plot_values(
 # On the right, a node's value is minus its distance from the goal. On the left, most nodes are darker: the random
 # walker dawdles, and sometimes never arrives.
 #
-# We can now grade any policy with one number. A walk that never arrives costs 10, so let
+# We can now grade any policy with one number. A walk's *cost* is minus its return. One that never arrives costs 10, so
+# let
 #
 # $$\text{optimality} = \frac{10 - \text{mean cost}}{10 - \text{least possible mean cost}},$$
 #
@@ -216,8 +218,8 @@ cloning_loss = exercises.CLONING_LOSS.check(my_cloning_loss)
 cloning_loss
 
 # %% [markdown]
-# A method gives the shared training loop just this: a loss for each action of a batch. (Adapters come in lesson 4;
-# without one, the `with` line does nothing.)
+# All the lessons share one training loop. A method gives it just this: a loss for each action of a batch. (Ignore the
+# `with` line. It does nothing until lesson 4 brings in adapters.)
 
 # %%
 from course_lib.methods.cloning import CloningLearner, fit_cloning

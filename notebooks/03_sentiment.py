@@ -67,12 +67,12 @@ config, steering = lesson.config, lesson.config.steering
 # "The movie was"   " a"  " joy"  " from"  " start"  " to"  …  ─▶  classifier  ─▶  +8.1
 # ```
 #
-# The prompt is the opening of a film review, and the policy adds up to 20 tokens. A second model, a sentiment
+# The prompt is the opening of a film review, and the policy writes at most 20 more tokens. A second model, a sentiment
 # classifier, reads the result and scores it. This **reward model** speaks only once, at the end. Which tokens deserve
 # the credit is for $Q$ to work out.
 #
-# We train on one set of openers, and judge on others that training never sees. The built-in ones are neutral. If you
-# give `data`, the openers are the first three words of your texts.
+# We train on one set of these *openers*, and judge on *held-out* ones, which training never sees. The built-in ones
+# are neutral. If you give `data`, the openers are the first three words of your texts.
 
 # %%
 from course_lib.core.classifier import Classifier
@@ -172,8 +172,8 @@ episodes = replace(episodes, rewards=score_rewards.function(scores, episodes.act
 #
 # $$Q(s, a) = b(s) + f(s) \cdot g\big(e(a)\big),$$
 #
-# where $f$ and $g$ each give a short vector. Think of $f$ as what this state calls for, and $g$ as what this token
-# offers.
+# where $b$ gives one number for the state, and $f$ and $g$ each give a short vector. All three are learned. Think of
+# $f$ as what this state calls for, and $g$ as what this token offers.
 
 # %%
 from course_lib.methods.ilql.heads import FactoredQ
@@ -187,7 +187,8 @@ show_source(FactoredQ.forward)
 # - We **freeze the trunk**. Hidden states then never change, so each is computed once, and the language-model term has
 #   nothing to do.
 # - We **steer among the model's own top 20 tokens**. A wild $Q$ for an absurd token then does no harm, so we can drop
-#   the conservative term. This is the second of the two orders below.
+#   the conservative term. The code below can steer first and then keep the top k, as in lesson 2, or keep the top k
+#   first, as we do here.
 
 # %%
 show_source(steer)
@@ -227,7 +228,7 @@ with plots.live_curves(lesson.run, q_loss="Q term", v_loss="V term", **labels):
 # the same for every setting, so only your change alters the text. Try these:
 #
 # 1. At β = 0, find the token at which a review turns sour. Most other tokens hardly matter.
-# 2. Make β negative. The same heads now write pans.
+# 2. Make β negative. The same heads now write scathing reviews.
 # 3. Give a hostile prompt, such as "This film is a boring mess", and see how the policy digs itself out.
 
 
@@ -254,12 +255,13 @@ Explorer(
 # A policy that answered every prompt with "great great great" would earn a fine reward. So reward is never reported
 # alone. We measure three costs.
 #
-# **KL divergence** says how far the steered policy $q$ has moved from the unsteered one, $p$. At one position it is
+# **KL divergence** (Kullback-Leibler) says how far the steered policy $q$ has moved from the unsteered one, $p$, which
+# we call the **reference**. (This $q$ is a probability, and has nothing to do with $Q$.) At one position it is
 #
 # $$\mathrm{KL}(q \,\|\, p) = \sum_a q(a) \log \frac{q(a)}{p(a)},$$
 #
-# and we add that up along a continuation. Its unit is the nat. For a sense of scale: keeping only one sample in $n$
-# costs $\log n$ nats, so 7 nats is like keeping one in a thousand.
+# and we add that up along a continuation. It is 0 if the two agree, and its unit is the nat. For a sense of scale: a
+# filter that passes only one sample in $n$ costs $\log n$ nats, so 7 nats is like keeping one in a thousand.
 #
 # ### Exercise 2: KL divergence (medium, 10 minutes)
 
@@ -310,7 +312,8 @@ table(["β", "Sample"], [(f"{beta:g}", text) for beta in shown for text in sweep
 # %% [markdown]
 # With too much β, the language model has no say among its 20 candidates. The policy piles up whatever words the heads
 # like best, whatever the prompt, and the classifier goes on applauding. This is **reward hacking**: the reward was a
-# stand-in for what we wanted, and we pushed until the two came apart. Every later lesson guards against it.
+# stand-in for what we wanted, and we pushed until the two came apart. Lesson 4 builds a guard against it into the
+# training itself.
 #
 # ## Going further
 #
@@ -348,7 +351,8 @@ table(["β", "Sample"], [(f"{beta:g}", text) for beta in shown for text in sweep
 #
 # ## What we showed
 #
-# The final figures come from a larger set of samples than the sweep's.
+# The final figures come from a larger set of samples than the charts above. A mean of samples is noisy: its **standard
+# error** says by how much, and two of them either way make a 95% interval.
 
 # %%
 prompts = repeat_to(held_out, config.n_samples)

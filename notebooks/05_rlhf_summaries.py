@@ -120,8 +120,8 @@ print(f"{cut} of {len(responses)} demonstrations and compared summaries are cut 
 # RL can only reinforce what the model sometimes does, and a small pretrained model never writes a summary. So we first
 # clone the demonstrations, as in lesson 1. The post is the prompt: only the summary's tokens are actions.
 #
-# The result, the **SFT model**, is saved and frozen. It is the base under every later adapter, and the reference for
-# the KL penalty.
+# The result of this *supervised fine-tuning*, the **SFT model**, is saved and frozen. It is the base under every later
+# adapter, and the reference for the KL penalty.
 
 # %%
 from course_lib.methods.cloning import fit_cloning
@@ -150,7 +150,8 @@ del pretrained
 table(["Post", "Chosen", "Rejected"], summaries.comparisons.training[:3])
 
 # %% [markdown]
-# The **Bradley-Terry** model supposes that each summary has a hidden score $r$, and that
+# The **Bradley-Terry** model supposes that each summary has a hidden score $r$, one number for the whole text, and
+# that
 #
 # $$P(\text{chosen is preferred}) = \sigma\big(r_{\text{chosen}} - r_{\text{rejected}}\big),$$
 #
@@ -221,10 +222,11 @@ table(["Judge", "Accuracy on held-out comparisons"], accuracies.items())
 # ## Stage 3: PPO, on a loose rein
 #
 # This is lesson 4's code. One frozen base now carries four models: the reference, and an adapter each for the policy,
-# the reward and the values. The value adapter starts as a copy of the reward's.
+# the reward and the values. (In lesson 4, $V$ was only a head on the policy.) The value adapter starts as a copy of
+# the reward's.
 #
-# First we set the KL coefficient to almost nothing. Every few steps, we sample the policy's summaries of some held-out
-# posts, and show them to both judges.
+# First comes the *weak* run, in which the KL coefficient $c$ is almost nothing. Every few steps, we sample the
+# policy's summaries of some held-out posts, and show them to both judges: the reward model and gold.
 #
 # **Predict.** The reward will rise. What will gold do?
 
@@ -269,19 +271,21 @@ if has_weak_run:
 
 # %% [markdown]
 # By its training reward, this run is a success throughout. By gold, it improves for a few steps and then gets worse.
-# This is **overoptimisation**, a case of Goodhart's law: a measure that becomes a target stops being a good measure.
+# This is lesson 3's reward hacking, which for a learned reward is called **overoptimisation**. It is a case of
+# Goodhart's law: a measure that becomes a target stops being a good measure.
 #
 # ## Stage 3 again, on a firm rein
 #
 # The reward model can be trusted near the summaries that it was trained on, and those are like the SFT model's. The KL
-# penalty is what keeps the policy there.
+# penalty is what keeps the policy there, so our second, *sound* run has a larger $c$.
 #
-# A good coefficient depends on the size of the rewards, so it is often easier to name the KL that you want, and let a
-# controller find $c$. After each step it sets
+# A good coefficient depends on the size of the rewards, so it is often easier to name the KL that you want, the
+# *goal*, and let a controller find $c$. After each step it sets
 #
 # $$c \leftarrow c \cdot \exp\Big(\text{rate} \cdot \operatorname{clip}\big(\mathrm{KL} / \text{goal} - 1,\; -0.2,\; 0.2\big)\Big).$$
 #
-# The rate is `batch_size / kl_horizon`: the longer the horizon, the calmer the controller.
+# So $c$ grows while the KL is over the goal, and shrinks while it is under. The rate is `batch_size / kl_horizon`.
+# That horizon is a number of episodes: the longer it is, the calmer the controller.
 #
 # ### Exercise 3: an adaptive coefficient (easy, 5 minutes)
 #

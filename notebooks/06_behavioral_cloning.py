@@ -26,7 +26,7 @@
 #
 # - turn a language model into an agent with a fixed set of actions;
 # - explain why a low loss does not promise success, and measure how mistakes compound;
-# - run DAgger, and compare it fairly with more of the same data.
+# - have the expert label the agent's own mistakes (DAgger), and compare that fairly with more of the same data.
 #
 # Running it all takes about 24 minutes on two cores without bf16, which speeds up most of the work, and 3 GB. It
 # downloads `google/flan-t5-small`. Reading, with the exercises, takes about an hour.
@@ -74,8 +74,8 @@ base = load_language_model(config.model, config.precision, seq2seq=True)
 # ## The game, and the game in words
 #
 # In **BabyAI** the agent is the red triangle. It gets a mission, such as *go to the blue box*, which here means: stand
-# next to that box, facing it. It sees only the lit cells. A success returns $1 - 0.9 \times$ the share of the 64
-# allowed steps that were used, and a failure returns 0.
+# next to that box, facing it. It sees only the lit cells. A *level* is one layout with its mission. A success returns
+# $1 - 0.9 \times$ the share of the 64 allowed steps that were used, and a failure returns 0.
 #
 # A language model never sees the picture. **BabyAI-Text** gives it the prompt below instead, and it answers with one of
 # six actions. Play a level. Then choose another, press *restart*, and try it from the words alone: it is harder than it
@@ -126,9 +126,10 @@ figure
 #
 # Our model, Flan-T5, has two halves. An *encoder* reads the prompt, and a *decoder* writes the answer. Left to write
 # freely it might say anything, so we ask it a narrower question: how likely is each of the six answers? An action's
-# **score** is the sum of its tokens' log-probabilities, and the agent samples from the softmax of the six scores.
+# **score** $z_a$ is the sum of the log-probabilities that the model, $p$, gives its tokens $a_i$. The agent samples
+# from the softmax of the six scores, at a temperature $T$.
 #
-# $$s_a = \sum_i \log p(a_i \mid \text{prompt}, a_{<i}), \qquad \pi(a \mid \text{prompt}) \propto e^{s_a / T}.$$
+# $$z_a = \sum_i \log p(a_i \mid \text{prompt}, a_{<i}), \qquad \pi(a \mid \text{prompt}) \propto e^{z_a / T}.$$
 #
 # ### Exercise 1: six scores (easy, 5 minutes)
 #
@@ -168,8 +169,8 @@ show_source(action_scores)
 # ## Training
 #
 # The loss is lesson 1's: $-\log p$ of each token of the expert's answer, its end-of-text token included. No reward is
-# involved. On held-out examples we also report the **perplexity**, $e^{\text{loss}}$: the model is as unsure as if it
-# chose each token among that many equal options.
+# involved. On held-out examples we also report lesson 3's **perplexity**, now of the expert's tokens,
+# $e^{\text{loss}}$: the model is as unsure as if it chose each token among that many equal options.
 #
 # ### Exercise 2: perplexity (easy, 5 minutes)
 
@@ -184,7 +185,7 @@ exercises.PERPLEXITY.check(my_perplexity)
 # %% [markdown]
 # Nearly all of the work is in reading prompts, so three things save time. A batch holds prompts of similar length. The
 # lower half of the encoder stays frozen. And the first steps see only the shorter prompts, which are cheaper, and have
-# fewer objects to confuse. (The encoder has the most to learn, so it has a rate of its own, `encoder_lr`.)
+# fewer objects to confuse. (The encoder has the most to learn, so it has a learning rate of its own, `encoder_lr`.)
 #
 # **Predict before you run.** The perplexity will end close to 1, its least possible value. What share of the levels
 # will the agent solve?
@@ -204,7 +205,8 @@ clone = Agent(cloned, ACTIONS, prompt_format=asdict(game))
 # ## Low loss is not success
 #
 # Now they play, on levels that training never saw. Beside the clone we put a *blind* player, who ignores the prompt and
-# takes each action as often as the bot does. It has learned to spell the actions, and nothing else.
+# takes each action as often as the bot does. It has learned to spell the actions, and nothing else. The clone plays
+# twice: once by sampling, and once *greedily*, always taking its likeliest action.
 
 # %%
 frequencies = (counts + 1) / (counts + 1).sum()
@@ -236,8 +238,8 @@ table(
 # The blind player's perplexity would be a triumph for any language model. Most tokens are simply easy: after *go* comes
 # *forward*. Nearly all of the fall in the loss was spelling, and the skill is in the last few tenths.
 #
-# The last two rows are stranger. They are one model, with one loss. Always taking its likeliest action is the best way to
-# match the bot on held-out examples, and yet it solves fewer levels. Here are some of its failures.
+# The last two rows are stranger. They are one model, with one loss. Greedy play is the best way to match the bot on
+# held-out examples, and yet it solves fewer levels. Here are some of its failures.
 
 # %%
 worst = sorted(played["Clone, greedy"], key=lambda episode: episode.reward)[:4]
@@ -321,10 +323,12 @@ table(
 )
 
 # %% [markdown]
-# At this size the honest answer is a draw: the two cannot be told from each other, nor from the clone. Why? DAgger's
-# guarantee assumes that the learner *can* do what the expert advises, and ours cannot always. The bot remembers, so it
-# may tell a lost agent to turn back to what it saw before, and the prompt holds no trace of that. And a few hundred
-# new labels cover only a handful of the levels on which the agent gets stuck. Try more rounds, or `{"history": 3}`.
+# At this size the honest answer is a draw: the two cannot be told from each other, nor from the clone. Why? In theory
+# DAgger brings the cost down from $\epsilon H^2$ to about $\epsilon H$. But that assumes that the learner *can* do
+# what the expert advises, and ours cannot always. The bot remembers, so it may tell a lost agent to turn back to what
+# it saw before, and the prompt holds no trace of that. And a few hundred new labels cover only a handful of the levels
+# on which the agent gets stuck. Try more rounds, or `overrides = {"history": 3}`, which puts three observations in
+# each prompt.
 #
 # ## The use of doubt
 #
@@ -381,14 +385,14 @@ babyai_views.plot_outcomes(transfer, play(other, BOT, few_levels))
 babyai_views.plot_paths(other, transfer["DAgger"][:4])
 
 # %% [markdown]
-# It walks toward the object, and then dithers beside it. *Pick up* hardly occurs in the bot's go-to games, so cloning has
-# trained that action away, and the agent does worse than random play. It learned the expert's habits, not its aims.
-# `overrides = {"level": "BabyAI-PickupLoc-v0"}` teaches it this level instead.
+# It walks toward the object, and then dithers beside it. *Pick up* hardly occurs in the bot's go-to games, so cloning
+# has trained that action away, and the agent does worse than random play. It learned the expert's habits, not its
+# aims. `overrides = {"level": "BabyAI-PickupLoc-v0"}` teaches it this level instead.
 #
 # ## How this differs from the papers
 #
 # - Carta et al. clone 400,000 examples into `flan-t5-large`, with three observations and the list of actions in each
-#   prompt. That is our `full` profile. Their main subject is PPO in this game, with cloning as a baseline.
+#   prompt. That is our `full` profile. Their main subject is PPO in this game, with cloning for comparison.
 # - We freeze the embeddings and half of the encoder, and begin with short prompts.
 # - Ross et al. train anew on the whole aggregate in each round, and may let the expert take a share of the moves. We go
 #   on from the last weights, give the new labels more weight, and let the agent take every move.

@@ -85,8 +85,8 @@ if corpus:
 #
 # The likeliest first word is *very*. The likeliest sentence is *fine today*, by a factor of two.
 #
-# A temperature $T$ raises each probability to the power $1/T$, and normalises. We could do that to whole sentences,
-# which gives the **target** of this lesson:
+# A temperature $T$ raises each probability to the power $1/T$, and normalises. We could do that to the probability
+# $p(x)$ of each whole sentence $x$, which gives the **target** of this lesson:
 #
 # $$p_T(x) \;\propto\; p(x)^{1/T}.$$
 #
@@ -164,9 +164,11 @@ temperature_views.plot_whole_walks(walks, clearest, cold)
 #
 # $$\mathbb{E}_{x \sim p_T}[-\log q(x)] \;\propto\; \mathbb{E}_{x \sim p}\big[\,p(x)^{1/T - 1} \cdot -\log q(x)\,\big].$$
 #
-# Now look at one token $x_t$. What $q$ learns after a given beginning depends only on how the weights *compare* among
-# the texts with that beginning. Any factor that they all share can go. That lets us drop the likelihood of the tokens
-# before $t$, and subtract a **baseline** $b_t$, the mean at that position:
+# Here $\mathbb{E}_{x \sim p}$ is the mean over samples of $p$. Now look at one token $x_t$. What $q$ learns after a
+# given beginning depends only on how the weights *compare* among the texts with that beginning. Any factor that they
+# all share can go. That lets us drop the likelihood of the tokens before $t$, and keep the **suffix sum** $S_t$, the
+# log-likelihood from $t$ on. We can also subtract a **baseline** $b_t$, the mean of $S_t$ over the texts. The token's
+# weight is then
 #
 # $$w_t = \exp\big((1/T - 1)(S_t - b_t)\big), \qquad S_t = \sum_{i \ge t} \log p(x_i \mid x_{<i}).$$
 #
@@ -202,8 +204,8 @@ importance_weights = exercises.IMPORTANCE_WEIGHTS.check(my_importance_weights)
 importance_weights
 
 # %% [markdown]
-# Here is the rest of the method. The loss can also pull $q$ back toward the scorer at every position, which we leave
-# off on the walks.
+# Here is the rest of the method. The loss also has a KL term, which pulls $q$ back toward the scorer at every
+# position. We leave it off on the walks.
 
 # %%
 from course_lib.methods.lhts.maths import centred_suffixes, lhts_terms
@@ -260,8 +262,8 @@ temperature_views.plot_weights(walks, config.walks)
 # And these walks have at most nine moves. The log-weight is a sum, so its variance grows with the length, and the
 # weights themselves spread exponentially. For a page of text, one sample would outweigh all the others.
 #
-# Three settings tame the weights. On the graph we can compute what each would converge to after endless training, and so its
-# **bias**: how far that is from the target.
+# Three settings tame the weights: the baseline, the horizon and the clip. On the graph we can compute what each would
+# converge to after endless training, and so its **bias**: how far that is from the target.
 #
 # **Predict.** One of the three adds no bias. Which?
 
@@ -278,18 +280,19 @@ temperature_views.plot_trade_offs(walks, config.walks, remedies)
 # - The **horizon** is a dial. At 1, the weight is the token's own $p^{1/T-1}$, and LHTS *is* per-token temperature.
 #   Each further token buys foresight, and pays in variance.
 # - The **clip** trims the largest weights. Those belong to the likeliest texts, so it falls short just where the target
-#   is heaviest. Training logs the share of the weights that it touched.
+#   is heaviest. Training logs the share of the weights that it touched, as the *clipped share*.
 #
 # ## You have met this before
 #
-# Lesson 4's objective, $\mathbb{E}[R] - c\,\mathrm{KL}(q \,\|\, p)$, has the optimum $q^* \propto p\, e^{R/c}$. Take the
-# scorer's own log-likelihood as the reward, $R = \log p(x)$. Then
+# Lesson 4's objective, $\mathbb{E}[R] - c\,\mathrm{KL}(q \,\|\, p)$, has the optimum $q^* \propto p\, e^{R/c}$. Take
+# the scorer's own log-likelihood as the reward, $R = \log p(x)$. Then
 #
 # $$q^*(x) \;\propto\; p(x)^{1 + 1/c}, \qquad \text{which is } p_T \text{ for } c = \frac{T}{1 - T}.$$
 #
-# So below $T = 1$, LHTS is KL-regularised reinforcement learning. $S_t$ is the return to go, $b_t$ is a crude value
-# function, and the horizon is a discount with a hard edge. PPO would climb to this optimum with its own samples; LHTS
-# jumps at it, by reweighting the reference's. We can check that with lesson 4's solver, against the definition.
+# So below $T = 1$, LHTS is RL with a KL penalty, or *KL-regularised* RL. $S_t$ is the return to go $G_t$, $b_t$ is a
+# crude $V$, and the horizon is a discount with a hard edge. PPO would climb to this optimum with its own samples; LHTS
+# jumps at it, by reweighting the reference's. We can check that with the solver that drew lesson 4's frontier, against
+# the definition.
 
 # %%
 log_p = torch.where(walks.scorer > 0, walks.scorer.log(), 0.0)
@@ -307,8 +310,8 @@ print(f"Over all {len(powers)} walks, the largest difference in probability is {
 # of a few everyday openings, fresh at every step. English tokens vary far more in likelihood than moves do, so we use a
 # mild $T$, a short horizon, a clip, and a little of the KL term.
 #
-# Any fine-tuning might change the samples a little. So we also train a **control**, in the same way but at $T = 1$,
-# where every weight is 1.
+# Any fine-tuning might change the samples a little. So, as in lesson 6, we also train a **control**: in the same way,
+# but at $T = 1$, where every weight is 1.
 
 # %%
 options = {"prompts": TRAINING_OPENINGS, "corpus": corpus, "seed": config.seed, "parts": parts}
@@ -325,9 +328,9 @@ policy.sampling = policy.sampling.updated({"max_new_tokens": config.max_new_toke
 
 # %% [markdown]
 # Likelihood alone is easy to win: a model that writes one dull text for ever has plenty. So we plot it against
-# diversity, on held-out openings. Each model can be given a per-token temperature as well, which traces out a curve.
-# Distinct-2 looks at words, and cannot see a run of blank lines. So we add **repetition**: the share of a text's pairs
-# of tokens that it has used before.
+# diversity, on held-out openings. (`loglik` is the scorer's log-likelihood of a sample, for each token.) Each model
+# can be given a per-token temperature as well, which traces out a curve. Distinct-2 looks at words, and cannot see a
+# run of blank lines. So we add **repetition**: the share of a text's pairs of tokens that it has used before.
 #
 # **Predict.** At the same diversity, will LHTS be above per-token temperature?
 
@@ -382,8 +385,8 @@ print(f"At equal distinct-2 it is {verdict} per-token temperature: {lead:+.2f} Â
 # is *behind*.
 #
 # The samples show why. Once `distilgpt2` has written a few blank lines, more of them are almost certain. A method with
-# foresight finds that cheap stretch, and steers toward it, just as it found the two-move walk. It is doing what we
-# asked: the likeliest text is not the best, and likelihood can be hacked like any other reward.
+# foresight finds that cheap stretch, and steers toward it, just as it favoured short walks on the graph. It is doing
+# what we asked: the likeliest text is not the best, and likelihood can be hacked like any other reward.
 #
 # All three columns use the same random numbers.
 
@@ -415,8 +418,8 @@ Explorer(
 #
 # The derivation needed samples of the frozen $p$. Two other sources are on offer, and each changes the target.
 #
-# - A **corpus** (`data=`) is cheap, since nothing is sampled. Its texts come from people, and not from $p$, so $q$ learns
-#   the corpus reweighted by $p^{1/T-1}$. `{"source": "mix"}` makes one batch in five a sample.
+# - A **corpus** (`data=`) is cheap, since nothing is sampled. Its texts come from people, and not from $p$, so $q$
+#   learns the corpus reweighted by $p^{1/T-1}$. `{"source": "mix"}` makes one batch in five a sample.
 # - Samples of the **moving** $q$ (`{"sample_from": "model"}`) get the same weights again and again. Each round sharpens
 #   the last, and $q$ slides toward its single likeliest text.
 #
@@ -424,7 +427,8 @@ Explorer(
 #
 # - Shih et al. tell one model its temperature through an embedding, and train it for many at once. We train one for
 #   each temperature.
-# - They fine-tune all of GPT-2 on a web corpus, as our `full` profile does. We train an adapter on some thousand samples.
+# - They fine-tune all of GPT-2 on a web corpus, as our `full` profile does. We train an adapter on some thousand
+#   samples.
 # - They also temper diffusion models, which have no tokens to be myopic about.
 #
 # ## References

@@ -19,8 +19,8 @@
 # **You have a spreadsheet of rated texts, or a function that scores them. How do you get a steered model, and how do
 # you know that it worked?**
 #
-# The training is lesson 2's ILQL, unchanged. What is new is where the reward comes from: first from a column of
-# ratings, then from a critic that you instruct in English, and last from a cell of your own.
+# The training is ILQL, as in lesson 3. What is new is where the reward comes from: a column of ratings, then a critic
+# that you instruct in English, and then a cell of your own.
 #
 # By the end you will be able to
 #
@@ -99,10 +99,11 @@ table(["Rating", "Text"], zip(rated.ratings[:4], rated.whole, strict=False))
 
 # %% [markdown]
 # With no reward model there is also no judge, so we must set rows aside to make one. We split the table three ways: for
-# the policy, for a judge, and for testing both. Equal texts stay on one side.
+# the policy, for a judge, and for testing both. Copies of a text stay in the same part.
 #
 # Training has two stages. The model first *clones* the texts, since ILQL only chooses among what the model might say.
-# Then the value heads learn. Ratings are standardised on the way, so that one β suits any scale.
+# Then the value heads learn. Ratings are standardised on the way, to mean 0 and deviation 1, so that one β suits any
+# scale.
 
 # %%
 from course_lib.recipes.common import split_rows
@@ -144,7 +145,8 @@ rank_correlation = exercises.RANK_CORRELATION.check(my_rank_correlation)
 rank_correlation
 
 # %% [markdown]
-# **Predict before you run.** Suppose that the heads had learned the raters' tastes perfectly. Would the correlation be 1?
+# **Predict before you run.** Suppose that the heads had learned the raters' tastes perfectly. Would the correlation be
+# 1?
 
 # %%
 truth, predicted = torch.tensor(rated[testing].ratings), captioner.predicted_scores(episodes[testing])
@@ -157,13 +159,14 @@ views.plot_ranking(predicted, truth, correlation)
 #
 # ### The second test: a separate judge
 #
-# Ranking old texts is not writing good new ones. And the policy cannot mark its own work: steering seeks out exactly the
-# texts that its Q overrates. So we fit a judge that shares nothing with it: another model's sentence vectors, other rows,
-# and a linear regression.
+# Ranking old texts is not writing good new ones. And the policy cannot mark its own work: steering seeks out exactly
+# the texts that its Q overrates. So we fit a judge that shares nothing with it: a linear regression, on other rows.
+# Its inputs come from a **sentence encoder**, another model, which turns a text into one vector.
 #
 # ### Exercise 2: ridge regression (medium, 10 minutes)
 #
-# Find the weights $w$ that minimise $\lVert Xw - y \rVert^2 + \text{penalty} \cdot \lVert w \rVert^2$.
+# Each row of $X$ is a text's vector, and $y$ holds the ratings. Find the weights $w$ that minimise
+# $\lVert Xw - y \rVert^2 + \text{penalty} \cdot \lVert w \rVert^2$.
 
 
 # %%
@@ -199,9 +202,10 @@ Explorer(
 #
 # ## A critic that you instruct in English
 #
-# Often there are no ratings, only a wish. A **dual encoder** turns a story and a review sentence each into a vector, and
-# their cosine says how well they go together. Change `review` in the first cell, and you have a new reward, with no
-# labels at all.
+# Often there are no ratings, only a wish. So let the sentence encoder turn a story into one vector, and a *review*,
+# such as "a happy ending", into another. Their cosine says how well they go together. We call this **dual encoder**
+# our **critic**. (Elsewhere in RL that word means a learned value function. Here it is a reward.) Change `review` in
+# the parameters at the top, and you have a new reward, with no labels at all.
 #
 # It is a crude critic. It measures what a text is *about*, more than how it turns out.
 
@@ -216,7 +220,8 @@ table([f"Score for {config.review!r}", "Story"], zip(critic(trials).tolist(), tr
 # ### Dense rewards
 #
 # So far a text got one score, at its end, and the value heads had to work out which tokens earned it. But this critic
-# can score an unfinished story. So we can pay each token the *change* that it makes:
+# can score an unfinished story. So we can give **dense** rewards, and pay each token the *change* that it makes. With
+# $x_{\le t}$ for the text up to token $t$,
 #
 # $$r_t = \text{score}(x_{\le t+1}) - \text{score}(x_{\le t}).$$
 #
@@ -225,8 +230,8 @@ table([f"Score for {config.review!r}", "Story"], zip(critic(trials).tolist(), tr
 #
 # ### Exercise 3: differences (easy, 10 minutes)
 #
-# Column `t` of `prefix_scores` scores the text up to token `t`. Action `t` writes token `t + 1`. Where the mask is false
-# the reward is 0. Once your function is right, the training below uses it.
+# Column `t` of `prefix_scores` scores the text up to token `t`. Action `t` writes token `t + 1`. Where the mask is
+# false the reward is 0. Once your function is right, the training below uses it.
 
 
 # %%
@@ -375,7 +380,8 @@ Explorer(
 )
 
 # %% [markdown]
-# **6. Take it with you.** Training saved the policy, in a folder that needs nothing else. A new Python process opens it.
+# **6. Take it with you.** Training saved the policy, in a folder that needs nothing else. A new Python process opens
+# it.
 
 # %%
 import json
@@ -391,12 +397,15 @@ there, here = json.loads(output.splitlines()[-1]), mine.generate(["Once upon a t
 table(["In the new process", "Here"], zip(there, here, strict=True))
 
 # %% [markdown]
-# `train_ppo`, `train_bc`, `train_lhts` and `train_reward_model` are called in the same way.
+# `train_ppo`, `train_bc` (behavioral cloning), `train_lhts` and `train_reward_model` are called in the same way. Which
+# method should you choose? Lesson 9 compares the main ones, and some new ones, on one chart of reward against KL.
 #
 # ## How this differs from the papers
 #
-# - CARP is trained on stories and their real critiques. Our encoder was trained for sentence similarity in general.
-# - Simulacra Aesthetic Captions holds people's ratings of real images. `data=` reads its SQLite file as it is.
+# - Our critic follows CARP (Matiana et al.), which is trained on stories and their real critiques. Our encoder was
+#   trained for sentence similarity in general.
+# - Our ratings stand in for Simulacra Aesthetic Captions, which holds people's ratings of real images. `data=` reads
+#   its SQLite file as it is.
 # - As in lesson 3, the trunk is frozen and the heads are factored, which is a smaller model of Q than the paper's.
 #
 # ## References
