@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run lab test lint notebooks bench
+.PHONY: run lab test lint notebooks bench book
 
 run: .venv/ready  ## run lessons 1 to 3 headless; ARGS="--profile smoke" adds options
 	$(BIN)/workbook run 01 02 03 $(ARGS)
@@ -24,6 +24,9 @@ notebooks: .venv/ready  ## run the lessons (or LESSONS="01 02") afresh, and stor
 
 bench: .venv/ready  ## time ours against peers and baselines; ARGS="ppo lhts" chooses some
 	$(BIN)/python benchmarks/speed/bench.py $(ARGS)
+
+book: .venv/ready  ## build the stored notebooks and docs/ into a site: open build/book/index.html
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs --doctree-dir build/doctrees . build/book
 
 .venv/ready: pyproject.toml tested-versions.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'

@@ -5,6 +5,8 @@ import random
 from torch import Tensor
 
 from course_lib.methods.cloning import CloningConfig, fit_cloning
+from course_lib.methods.dpo import DPOConfig, fit_dpo
+from course_lib.methods.grpo import GRPOConfig, fit_grpo
 from course_lib.methods.ilql.config import ILQLConfig
 from course_lib.methods.ilql.training import fit_ilql
 from course_lib.methods.lhts.config import LHTSConfig
@@ -25,6 +27,8 @@ CONFIGS = {
     "ppo": PPOConfig(epochs=2, response_length=(9, 9), kl_control="adaptive", kl_horizon=20, value="adapter"),
     "lhts": LHTSConfig(context=10, temperature=0.7),
     "reward": RewardConfig(),
+    "dpo": DPOConfig(),
+    "grpo": GRPOConfig(batch_size=5, group_size=5, epochs=2, max_new_tokens=9),
 }
 # Five walks of uneven length, two at a time: on two processes, one makes a pass more than the other has rows for.
 SMALL = {"steps": 4, "batch_size": 5, "microbatch_size": 2, "lr": 3e-3, "log_every": 1, "weight_decay": 0.1}
@@ -47,5 +51,7 @@ def train(method: str, run: Run, is_noisy: bool = False, **changes: object) -> d
         "ppo": lambda: fit_ppo(model, prompts, reward, config, run),
         "lhts": lambda: fit_lhts(model, config, run, prompts=prompts),
         "reward": lambda: fit_reward_model(model, pairs, config, run, held_out=pairs[:5]),
+        "dpo": lambda: fit_dpo(model, pairs, config, run, held_out=pairs[:5]),
+        "grpo": lambda: fit_grpo(model, prompts, reward, config, run),
     }[method]()
     return read_weights(Checkpoints(run.directory / "checkpoints" / method).path(config.steps) / WEIGHTS)

@@ -8,9 +8,12 @@ from typing import Any
 __version__ = "0.1.0"
 __all__ = [
     "WorkbookError",
+    "compare_runs",
     "load_policy",
     "load_table",
     "train_bc",
+    "train_dpo",
+    "train_grpo",
     "train_ilql",
     "train_lhts",
     "train_ppo",
@@ -23,12 +26,15 @@ if sys.platform == "linux":
 
 _MODULES = {
     "WorkbookError": "core.errors",
+    "compare_runs": "classroom.comparing",
     "load_policy": "methods.loading",
     "load_table": "data.tables",
     "train_bc": "recipes.cloning",
+    "train_dpo": "recipes.dpo",
+    "train_grpo": "recipes.online",
     "train_ilql": "recipes.ilql",
     "train_lhts": "recipes.lhts",
-    "train_ppo": "recipes.ppo",
+    "train_ppo": "recipes.online",
     "train_reward_model": "recipes.reward_model",
 }
 

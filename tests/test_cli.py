@@ -1,4 +1,6 @@
+import json
 import os
+import re
 import subprocess
 import sys
 
@@ -33,6 +35,10 @@ def test_run_prints_results_and_then_refuses_another_run_in_the_folder(tmp_path,
         (["run", "01", "-p", "modle", "x"], "Unknown parameter 'modle'"),
         (["run", "01", "02", "-p", "output_dir", "x"], "--out"),
         (["lab"], "workbook init"),
+        (["sweep", "02", "-g", "tau", "0.7", "7"], "tau must be"),
+        (["sweep", "02", "-g", "tua", "0.7"], "Did you mean 'tau'"),
+        (["sweep", "02"], "with its values"),
+        (["check", "nothing.ipynb"], "Cannot read nothing.ipynb"),
     ],
 )
 def test_bad_input_gets_a_short_message(arguments, cause, capsys):
@@ -62,3 +68,35 @@ def test_doctor_reports_an_unreachable_model(monkeypatch, capsys):
 def test_the_command_starts_without_torch():
     code = "import sys, course_lib.cli.running; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_sweep_goes_past_a_failure_and_then_skips_what_is_finished(tmp_path, capsys):
+    (tmp_path / "out" / "steps=2").mkdir(parents=True)
+    (tmp_path / "out" / "steps=2" / "results.json").write_text("a stranger's")
+    command = ["sweep", "01", "--profile", "smoke", "--out", "out", "-g", "steps"]
+    assert main([*command, "2", "3"]) == 1
+    assert "Failed: steps=2." in capsys.readouterr().err
+    results = tmp_path / "out" / "steps=3" / "results.json"
+    written = results.stat().st_mtime_ns
+    assert json.loads(results.read_text())["config"]["cloning.steps"] == 3
+    assert main([*command, "3"]) == 0
+    assert "bc_optimality" in capsys.readouterr().out
+    assert results.stat().st_mtime_ns == written
+
+
+def test_check_reports_each_exercise_of_a_learners_copy(tmp_path, capsys):
+    text = (notebooks.SHIPPED / "01_random_walks.py").read_text(encoding="utf-8")
+    for answer in ("return rewards.flip(1).cumsum(1).flip(1)", "return q.amax(1)"):
+        text = text.replace("raise NotImplementedError", answer, 1)
+    (tmp_path / "mine.py").write_text(
+        text.replace("# %% [markdown]", "# %%\n1 / 0\n\n# %% [markdown]", 1), encoding="utf-8"
+    )
+    assert main(["check", "mine.py"]) == 1
+    report = capsys.readouterr().out
+    assert re.findall(r"Exercise \d, .*?: (solved|not yet|not attempted)", report) == [
+        "solved",
+        "not yet",
+        "not attempted",
+    ]
+    assert "ZeroDivisionError" in report
+    assert [path.name for path in tmp_path.iterdir() if path.name != "cache"] == ["mine.py"]

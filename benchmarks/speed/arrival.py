@@ -66,11 +66,12 @@ def dense(lr: float, checks: list[float]) -> Iterator[dict[str, float] | None]:
         returns = episodes.at_actions(returns_to_go(episodes.rewards))
         heads.calibrate(model.states(episodes[:128].to(model.device)), model.embeddings, returns)
     yield None
-    seconds, step = 0.0, 0
+    seconds, step, too_few = 0.0, 0, 0.0
     for check in checks:
         began = time.perf_counter() - seconds
         while (seconds := time.perf_counter() - began) < check:
             trainer.step(episodes[shuffled_rows(len(episodes), trainer.config.batch_size, step := step + 1, 0)])
         if (result := best_of_betas(ILQLPolicy(model, heads, LESSON.steering), classifier))["positive"] >= GOAL:
             break
-    yield result | {"seconds": seconds, "steps": step}
+        too_few = seconds
+    yield result | {"seconds": seconds, "steps": step, "seconds_that_were_too_few": too_few}

@@ -6,6 +6,7 @@ TRL's releases are installed from PyPI, each into an environment of its own in t
 """
 
 import argparse
+import itertools
 import json
 import platform
 import statistics
@@ -43,14 +44,14 @@ def peer(release: str, name: str = "", **settings: Any) -> Contender:
         subprocess.run([folder / "bin" / "python", "-m", "pip", "install", "--quiet", *wanted], check=True)
         (folder / "ready").touch()
     function = "peers:trl_" + "_".join(release.split(".")[:2])
-    return Contender(f"TRL {release}{name}", function, settings, folder / "bin" / "python")
+    return Contender(f"TRL {release}{name}", function, settings, folder / "bin" / "python", has_huge_pages=False)
 
 
 def with_settings(contender: Contender, **settings: Any) -> Contender:
     return replace(contender, settings=contender.settings | settings, rounds=[])
 
 
-def at_its_best(contender: Contender, sizes: tuple[int, ...] = (4, 2, 1)) -> Contender:
+def at_its_best(contender: Contender, sizes: tuple[int, ...] = (8, 4, 2)) -> Contender:
     """With the quickest number of episodes in a pass, by a trial of one epoch. The updates stay the same."""
     sizes = (16, 8, 4) if best_device().type == "cuda" else sizes
     trials = [contest([with_settings(contender, microbatch=size, epochs=1)], 1, False)[0] for size in sizes]
@@ -71,13 +72,15 @@ def row(work: str, ours: Contender, baseline: Contender, has_share: bool = True)
 def ppo() -> Iterator[Row]:
     for model, precision in [(PYTHIA, "fp32"), (DISTILGPT2, "fp32"), *[(DISTILGPT2, "auto")] * HAS_BF16]:
         ours = at_its_best(Contender("ours", "ours:ppo", {"model": model, "precision": precision}), (8, 4))
-        peers = [at_its_best(peer(release, model=model, bf16=precision == "auto")) for release in PEERS]
-        toy = replace(with_settings(peers[1], toy_critic=True), name="TRL 1.12.0 with a toy critic")
+        choices = itertools.product({False, precision == "auto"}, PEERS)
+        peers = [at_its_best(peer(release, model=model, bf16=bf16)) for bf16, release in choices]
+        toy = replace(with_settings(peers[-1], toy_critic=True), name="TRL 1.12.0, toy critic, huge pages")
+        toy.has_huge_pages = True
         contest([ours, *peers, toy], 1, False)
-        faster, slower = sorted(peers, key=lambda one: one.seconds)
+        faster, *slower = sorted(peers, key=lambda one: one.seconds)
         contest([ours, faster], 2, False)
         work = f"PPO iteration, {model.split('/')[1]}, {precision}"
-        yield from (row(work, ours, other, has_share=other is faster) for other in (faster, slower, toy))
+        yield from (row(work, ours, other, has_share=other is faster) for other in (faster, *slower, toy))
 
 
 def ilql() -> Iterator[Row]:

@@ -26,6 +26,7 @@ class Contender:
     function: str
     settings: dict[str, Any] = field(default_factory=dict)
     python: str | Path = sys.executable
+    has_huge_pages: bool = True  # course_lib turns them on; a peer runs as its users get it
     rounds: list[dict[str, Any]] = field(default_factory=list)
 
     @property
@@ -52,9 +53,7 @@ def contest(contenders: list[Contender], n_rounds: int, warm_up: bool = True) ->
 @contextmanager
 def _started(contender: Contender) -> Iterator[subprocess.Popen]:
     command = [contender.python, __file__, contender.function, json.dumps(contender.settings)]
-    # course_lib turns huge pages on. The textbook baselines import it too, but a peer runs as its users get it.
-    environment = {name: value for name, value in os.environ.items() if name != "THP_MEM_ALLOC_ENABLE"}
-    environment |= {"THP_MEM_ALLOC_ENABLE": "1"} if contender.python == sys.executable else {}
+    environment = os.environ | {"THP_MEM_ALLOC_ENABLE": str(int(contender.has_huge_pages))}
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment) as player:
         _ask(player, "set up")
         yield player

@@ -77,14 +77,14 @@ def lhts_corpus(length: int) -> list[str]:
     return [" ".join(["the", "of", "and", "to", "in"][token % 5] for token in row) for row in token_rows([length] * 8)]
 
 
-def lhts(model: str, batch: int, length: int, precision: str = "auto") -> Iterator[None]:
+def lhts(model: str, batch: int, length: int, precision: str = "fp32") -> Iterator[None]:
     config = LHTSConfig(batch_size=batch, context=length, tuning="full", lr=1e-5)
     corpus = Corpus(lhts_corpus(length - 2))  # with a start and an end, each fills the context
     return stepping(LHTSLearner(load_language_model(model, precision), config, corpus=corpus))
 
 
 def steered(model: str, prompts: list[str], max_new_tokens: int, top_k: int) -> Iterator[None]:
-    base = load_language_model(model)
+    base = load_language_model(model, "fp32")
     heads = ValueHeads(*base.embeddings.shape, "factored", 2, ILQLConfig.rank).to(base.device)
     policy = ILQLPolicy(base, heads, Steering(max_new_tokens, top_k=top_k))
     while True:

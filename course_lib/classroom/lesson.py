@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Mapping
+from html import escape
 from os import PathLike
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -12,7 +13,7 @@ from IPython.display import display
 
 from course_lib.classroom.plots import use_style
 from course_lib.classroom.profiles.common import LessonConfig
-from course_lib.classroom.text import table
+from course_lib.classroom.text import Html, table
 from course_lib.core.devices import best_device
 from course_lib.core.errors import WorkbookError, unknown
 from course_lib.data.tables import fingerprint
@@ -70,6 +71,7 @@ class Lesson(Generic[C]):
             name, {"profile": profile, **settings, **digests}, folder, resume=bool(resume), num_processes=processes
         )
         self.run.lend_workers()
+        self.run.warn = lambda symptom: display(Html(f"<b>Warning.</b> {escape(symptom)}", f"Warning. {symptom}"))
         use_style()
         self._announce(f"Profile {profile}, seed {self.config.seed}, on {processes} × {best_device().type}.")
 

@@ -27,6 +27,7 @@ BLUE, ORANGE, GREEN, RED, SKY, PURPLE, GREY = (
     "#CC79A7",
     "#999999",
 )
+COLOURS = (BLUE, ORANGE, GREEN, RED, SKY, PURPLE)
 EXACT: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1}  # how an exact answer is always drawn
 
 
@@ -35,7 +36,7 @@ def use_style() -> None:
         get_ipython().run_line_magic("matplotlib", "inline")
     plt.style.use(
         {
-            "axes.prop_cycle": plt.cycler(color=[BLUE, ORANGE, GREEN, RED, SKY, PURPLE]),
+            "axes.prop_cycle": plt.cycler(color=COLOURS),
             "axes.spines.top": False,
             "axes.spines.right": False,
             "axes.titlesize": 10,

@@ -19,13 +19,26 @@ def make_parser() -> argparse.ArgumentParser:
 
     run = commands.add_parser("run", help="run lessons headless, through papermill", allow_abbrev=False)
     run.add_argument("lessons", nargs="*", metavar="LESSON", help="such as 03 or sentiment; none means all")
-    run.add_argument("--profile", help="smoke, laptop (the default) or full")
-    run.add_argument("--processes", metavar="N", help="train on N processes, one for each GPU")
-    run.add_argument("--nodes", metavar="N", help="train on N machines; the others run `workbook join`")
-    run.add_argument("--address", metavar="HOST:PORT", help="where the other machines reach this one")
     run.add_argument("--out", type=Path, metavar="DIR", help="write each lesson to DIR/<notebook name>/")
-    run.add_argument(
-        "-p", dest="parameters", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"), help="set a parameter"
+    sweep = commands.add_parser("sweep", help="run a lesson over a grid of values and seeds", allow_abbrev=False)
+    sweep.add_argument("lesson", metavar="LESSON")
+    sweep.add_argument(
+        "-g", dest="grid", nargs="+", action="append", default=[], metavar=("NAME", "VALUE"),
+        help="a parameter or setting, and the values to try",
+    )  # fmt: skip
+    sweep.add_argument("--seeds", nargs="+", metavar="SEED", help="the same as -g seed")
+    sweep.add_argument("--out", type=Path, metavar="DIR", help="by default under runs/sweeps/")
+    for command in (run, sweep):
+        command.add_argument("--profile", help="smoke, laptop (the default) or full")
+        command.add_argument("--processes", metavar="N", help="train on N processes, one for each GPU")
+        command.add_argument("--nodes", metavar="N", help="train on N machines; the others run `workbook join`")
+        command.add_argument("--address", metavar="HOST:PORT", help="where the other machines reach this one")
+        command.add_argument(
+            "-p", dest="parameters", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"),
+            help="set a parameter",
+        )  # fmt: skip
+    commands.add_parser("check", help="run a learner's notebook, and say which exercises it solves").add_argument(
+        "notebook", type=Path, metavar="NOTEBOOK"
     )
     commands.add_parser("join", help="lend this machine to a run on several nodes, until stopped").add_argument(
         "address", metavar="HOST:PORT"
@@ -63,11 +76,16 @@ def dispatch(arguments: argparse.Namespace, rest: list[str]) -> int:
     if arguments.command == "run":
         from course_lib.cli.running import run_lessons
 
-        machines = {"WORKBOOK_NODES": arguments.nodes, "WORKBOOK_ADDRESS": arguments.address}
-        os.environ.update({name: value for name, value in machines.items() if value is not None})
-        flags = {"profile": arguments.profile, "num_processes": arguments.processes}
-        parameters = dict(arguments.parameters) | {name: value for name, value in flags.items() if value is not None}
-        return run_lessons(notebooks.choose(arguments.lessons), parameters, arguments.out)
+        return run_lessons(notebooks.choose(arguments.lessons), parameters_from(arguments), arguments.out)
+    if arguments.command == "sweep":
+        from course_lib.cli.sweeping import sweep
+
+        grid = arguments.grid + ([["seed", *arguments.seeds]] if arguments.seeds else [])
+        return sweep(notebooks.choose([arguments.lesson])[0], grid, parameters_from(arguments), arguments.out)
+    if arguments.command == "check":
+        from course_lib.cli.checking import check
+
+        return check(arguments.notebook.expanduser())
     if arguments.command == "join":
         from course_lib.runtime.agent import join
 
@@ -83,3 +101,11 @@ def dispatch(arguments: argparse.Namespace, rest: list[str]) -> int:
     if folder is None:
         raise WorkbookError("There are no lessons here. Run `workbook init DIR`, then `workbook lab` inside DIR.")
     os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", str(folder), *rest])
+
+
+def parameters_from(arguments: argparse.Namespace) -> dict[str, str]:
+    """The machines are no business of a notebook's, so they reach its kernel through the environment."""
+    machines = {"WORKBOOK_NODES": arguments.nodes, "WORKBOOK_ADDRESS": arguments.address}
+    os.environ.update({name: value for name, value in machines.items() if value is not None})
+    flags = {"profile": arguments.profile, "num_processes": arguments.processes}
+    return dict(arguments.parameters) | {name: value for name, value in flags.items() if value is not None}

@@ -68,6 +68,11 @@ class LanguageModel(nn.Module):
         return getattr(self.network.config, "max_position_embeddings", None) or 2**31
 
     @property
+    def is_exact(self) -> bool:
+        """Whether the sampler's numbers are those of a training pass. In fewer bits the two round differently."""
+        return self.dtype == self.output_dtype == torch.float32 and not self.bits
+
+    @property
     def rows_at_once(self) -> int:
         return ROWS_AT_ONCE * (1 if self.device.type == "cpu" else 8)
 
@@ -146,12 +151,16 @@ class LanguageModel(nn.Module):
         `real` and `wanted` are places among the `total` of the flattened batch.
         """
         skipping, blocks = ExitStack(), blocks_of(self.network.base_model)
-        if self.network.config.model_type in ("gpt2", "gpt_neox", "llama") and self.embeddings.shape[1] >= WIDE:
+        if self.network.config.model_type in ("gpt2", "gpt_neox", "llama"):
             for block in blocks:
                 places = wanted if block is blocks[-1] else real
-                if len(places) < 0.95 * total and "forward" not in vars(block):  # recomputing would not know of it
+                if self.may_skip(block, places, total):
                     skipping.enter_context(only_at(block.get_submodule("mlp"), places))
         return skipping
+
+    def may_skip(self, block: nn.Module, places: Int[Tensor, "some"], total: int) -> bool:
+        is_recomputed = "forward" in vars(block)  # its second pass would not know what to skip
+        return len(places) < 0.95 * total and self.embeddings.shape[1] >= WIDE and not is_recomputed
 
     def logits(self, hidden: Float[Tensor, "n width"], previous: Int[Tensor, "n"]) -> Float[Tensor, "n vocab"]:
         """Next-token scores for states whose latest token is `previous`."""

@@ -32,6 +32,7 @@ class Step:
 
     hidden: Float[Tensor, "rows width"]
     logits: Float[Tensor, "rows vocab"]
+    previous: Int[Tensor, "rows"]
 
 
 Reshape = Callable[[Step, int | None], Choices]  # is given top_k
@@ -145,7 +146,7 @@ def _decode(
     rows, has_finished = torch.arange(len(prompts), device=model.device), False
 
     for index in range(uniforms.shape[1]):
-        step = Step(reader.hidden, model.logits(reader.hidden, tokens))
+        step = Step(reader.hidden, model.logits(reader.hidden, tokens), tokens)
         choices = reshape(step, top_k)
         column = draw(probabilities(choices.scores, temperature), uniforms[rows, index])
         tokens = choices.tokens.gather(1, column[:, None])[:, 0]

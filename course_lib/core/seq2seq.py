@@ -4,6 +4,7 @@ Episodes are laid out as for any model. The encoder reads the prompt, and the de
 """
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch.nn.functional as F
@@ -12,8 +13,9 @@ from torch import Tensor, nn
 
 from course_lib.core.devices import autocast
 from course_lib.core.episodes import Episodes, Tokens, length_mask
-from course_lib.core.models import LanguageModel
+from course_lib.core.models import LanguageModel, blocks_of
 from course_lib.core.readers import Reader, Seq2SeqReader
+from course_lib.core.shortcuts import only_at
 
 
 class Seq2SeqModel(LanguageModel):
@@ -41,8 +43,12 @@ class Seq2SeqModel(LanguageModel):
     def encoded(
         self, prompts: Int[Tensor, "batch time"], mask: Bool[Tensor, "batch time"]
     ) -> Float[Tensor, "batch time width"]:
-        with autocast(self.device, self.dtype):
-            return self.network.get_encoder()(input_ids=prompts, attention_mask=mask).last_hidden_state
+        encoder, real = self.network.get_encoder(), mask.flatten().nonzero()[:, 0]
+        with autocast(self.device, self.dtype), ExitStack() as skipping:
+            if self.network.config.model_type == "t5" and self.may_skip(blocks_of(encoder)[0], real, mask.numel()):
+                for block in blocks_of(encoder):  # the feed-forward layers skip the padding
+                    skipping.enter_context(only_at(block.get_submodule("layer.1.DenseReluDense"), real))
+            return encoder(input_ids=prompts, attention_mask=mask).last_hidden_state
 
     def decoded(
         self,

@@ -25,6 +25,53 @@ def vocabulary_product(
     return (matrix @ rows.T if bias is None else torch.addmm(bias[:, None], matrix, rows.T)).T
 
 
+class TakenAndTotal(torch.autograd.Function):
+    """Of `scale` times the scores: each row's taken one, and its log-sum-exp. It makes one tensor of their size."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, scores: Float[Tensor, "n vocab"], taken: Int[Tensor, "n"], scale: Float[Tensor, "1"]
+    ) -> tuple[Float[Tensor, "n"], Float[Tensor, "n"]]:
+        top = scores.amax(1, keepdim=True)
+        odds = torch.addcmul(-scale * top, scores, scale, out=torch.empty_like(scores)).exp_()
+        total = odds.sum(1)
+        ctx.save_for_backward(taken, scale, total)
+        ctx.odds = odds  # the backward pass writes over it
+        return scale * scores.gather(1, taken[:, None])[:, 0], scale * top[:, 0] + total.log()
+
+    @staticmethod
+    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor, None, None]:
+        (taken, scale, total), odds = ctx.saved_tensors, ctx.odds
+        del ctx.odds
+        odds.mul_((scale * slopes[1] / total)[:, None])
+        rows = torch.arange(len(taken), device=taken.device)
+        return odds.index_put_((rows, taken), scale * slopes[0], accumulate=True), None, None
+
+
+class CloningAndKL(torch.autograd.Function):
+    """−log q(action) and KL(q ‖ p), from the logits of q and of p. It works in place, and gives p no gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Float[Tensor, "n vocab"], others: Float[Tensor, "n vocab"], actions: Int[Tensor, "n"]
+    ) -> tuple[Float[Tensor, "n"], Float[Tensor, "n"]]:
+        log_q, log_p = logits.log_softmax(1), others.log_softmax(1)
+        surprise, log_ratio = -log_q.gather(1, actions[:, None])[:, 0], torch.sub(log_q, log_p, out=log_p)
+        ctx.q = log_q.exp_()
+        ctx.terms = log_ratio.mul_(ctx.q).nan_to_num_(nan=0.0, posinf=torch.inf)  # an illegal token adds nothing
+        ctx.save_for_backward(actions, kl := ctx.terms.sum(1))
+        return surprise, kl
+
+    @staticmethod
+    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor, None, None]:
+        """The first has the gradient q − [action], and the second q·(log q − log p − KL)."""
+        (actions, kl), (of_surprise, of_kl) = ctx.saved_tensors, slopes
+        slope = ctx.terms.mul_(of_kl[:, None]).addcmul_(ctx.q, (of_surprise - of_kl * kl)[:, None])
+        del ctx.q, ctx.terms
+        rows = torch.arange(len(actions), device=actions.device)
+        return slope.index_put_((rows, actions), -of_surprise, accumulate=True), None, None
+
+
 def linear(layer: Any, inputs: Float[Tensor, "*n width"]) -> Float[Tensor, "*n out"]:
     """What `layer` computes. For a few rows, as in sampling, a CPU's usual product reads the weights at half speed."""
     weight, is_by_input = layer.weight, isinstance(layer, Conv1D)
@@ -63,7 +110,8 @@ def fused_lora(layer: Any, inputs: Float[Tensor, "*n width"]) -> Float[Tensor, "
     rows = inputs.flatten(0, -2)
     output = linear(base, rows)
     low = layer.lora_A["default"](layer.lora_dropout["default"](rows))
-    output.addmm_(low, layer.lora_B["default"].weight.T.to(output.dtype), alpha=layer.scaling["default"])
+    up = layer.lora_B["default"].weight.T.contiguous()  # laid out so, its gradient is several times quicker
+    output.addmm_(low, up.to(output.dtype), alpha=layer.scaling["default"])
     return output.unflatten(0, inputs.shape[:-1])
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from course_lib.core.models import LanguageModel
-from course_lib.methods.adapters import load_adapter, save_adapter
+from course_lib.methods.adapters import Tuning, load_adapter, save_adapter
 from course_lib.methods.policy import Sampling, TextPolicy, load_saved_model
 
 
@@ -25,3 +25,7 @@ class AdapterPolicy(TextPolicy):
     def _save_more(self, folder: Path, final: Path) -> dict[str, Any]:
         save_adapter(self.model, folder / "adapter", base_name=str(final.resolve() / "model"))
         return {}
+
+
+def tuned_policy(model: LanguageModel, base: LanguageModel, tuning: Tuning, sampling: Sampling | None) -> TextPolicy:
+    return AdapterPolicy(model, base, sampling) if tuning == "lora" else TextPolicy(model, sampling)

@@ -10,11 +10,13 @@ from torch import Tensor, nn
 
 from course_lib.core.episodes import Episodes
 from course_lib.core.models import LanguageModel, blocks_of
+from course_lib.methods import symptoms
 from course_lib.methods.adapters import Lora, Tuning, adapter_dropout, merged, trainable_copy
 from course_lib.methods.policy import TextPolicy, openings, sample_table
 from course_lib.runtime.config import Count, Positive, Share, TrainingConfig
 from course_lib.runtime.digests import digest
 from course_lib.runtime.learner import Learner, Terms
+from course_lib.runtime.metrics import Record
 from course_lib.runtime.run import Run
 from course_lib.runtime.seeding import seeded
 from course_lib.runtime.training import train
@@ -60,7 +62,7 @@ class CloningLearner(Learner[Episodes]):
             blocks = blocks_of(student.stacks[0])
             blocks[: round(config.frozen_encoder_share * len(blocks))].requires_grad_(False)
         super().__init__(student, episodes, config, seed)
-        self.loss, self.evaluator = loss, evaluate
+        self.loss, self.evaluator, self._flaws = loss, evaluate, symptoms.of_episodes(episodes)
 
     def forward(self, batch: Episodes) -> Terms:
         with adapter_dropout(self.model):
@@ -78,6 +80,9 @@ class CloningLearner(Learner[Episodes]):
 
     def evaluate(self) -> dict[str, float]:
         return self.evaluator(self.model) if self.evaluator else {}
+
+    def symptoms(self, log: list[Record]) -> list[str]:
+        return self._flaws
 
     def samples(self) -> dict[str, list[Any]]:
         return sample_table(TextPolicy(self.model), openings(self.episodes))

@@ -111,9 +111,9 @@ def continuations(model: LanguageModel, episodes: Episodes) -> list[str]:
     return [whole[len(prompt) :] for whole, prompt in texts]
 
 
-def openings(episodes: Episodes) -> list[list[int]]:
+def openings(episodes: Episodes, count: int = N_SAMPLES) -> list[list[int]]:
     """The prompts of the first few episodes."""
-    some = episodes[:N_SAMPLES]
+    some = episodes[:count]
     return [row[:length].tolist() for row, length in zip(some.tokens, some.prompt_lengths, strict=True)]
 
 

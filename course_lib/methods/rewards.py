@@ -34,9 +34,9 @@ def score(reward: Reward, model: LanguageModel, episodes: Episodes) -> Float[Ten
     return _call_in_pieces(reward, arguments, texts)
 
 
-def detached(reward: Callable[..., Any]) -> Callable[..., Any]:
-    """A module as a plain function, so that a learner which holds it does not shard it or save it."""
-    return reward.forward if isinstance(reward, nn.Module) else reward
+def detached(reward: Reward) -> Reward:
+    """A separate model as a plain function, so that a learner which holds it does not shard it or save it."""
+    return reward.forward if isinstance(reward, nn.Module) and not isinstance(reward, RewardModel) else reward
 
 
 def differences(

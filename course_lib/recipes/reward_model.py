@@ -12,17 +12,15 @@ from course_lib.core.episodes import Episodes, build_episodes, shorten
 from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
 from course_lib.core.pretrained import load_language_model, save_language_model
-from course_lib.data.names import has_all
-from course_lib.data.tables import name_of, read_parts
-from course_lib.data.texts import Columns, prompt_and_response, read_texts, text_cells
+from course_lib.data.tables import name_of
+from course_lib.data.texts import Columns, read_texts
 from course_lib.methods.preferences.model import RewardModel
 from course_lib.methods.preferences.pairs import Pairs
 from course_lib.methods.preferences.training import RewardConfig, fit_reward_model
 from course_lib.recipes import common
+from course_lib.recipes.comparisons import Comparison, read_comparisons
 from course_lib.runtime.config import Count
 from course_lib.runtime.storage import atomic_folder, read_record
-
-Comparison = tuple[str, str]  # the better whole text, and the worse
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,7 @@ def train_reward_model(
     """
     recipe = RewardRecipe().updated(settings)
     if reward is None:
-        training, held_out, report = _read_comparisons(data, prompt, chosen, rejected, recipe.seed)
+        training, held_out, report = read_comparisons(data, prompt, chosen, rejected, recipe.seed)
     else:
         training, held_out, report = _compare_ratings(data, Columns(text, prompt, response, messages), reward, recipe)
     steps = common.steps_for(len(training), recipe.reward.batch_size, 1, 30, 5000)
@@ -76,7 +74,10 @@ def train_reward_model(
     with common.open_run("train_reward_model", model, data, recipe, output_dir, num_processes, resume) as run:
         base = load_language_model(model, recipe.precision)
         limit = min(recipe.max_tokens, base.context)
-        n_cut = sum(len(tokens) >= limit for tokens in base.encode_prompts([t for pair in training for t in pair]))
+        n_cut = sum(
+            len(tokens) >= limit
+            for tokens in base.encode_prompts([row.prompt + text for row in training for text in row[1:]])
+        )
         report |= {
             "pairs to train on": len(training),
             "pairs held out": len(held_out),
@@ -85,7 +86,7 @@ def train_reward_model(
         common.announce(report)
 
         def pairs(rows: list[Comparison]) -> Pairs:
-            return Pairs(*(_episodes(base, side, limit) for side in zip(*rows, strict=True)))
+            return Pairs(*(_episodes(base, [row.prompt + row[side] for row in rows], limit) for side in (1, 2)))
 
         trained = fit_reward_model(
             base, pairs(training), recipe.reward, run, seed=recipe.seed, held_out=pairs(held_out) if held_out else None
@@ -111,28 +112,6 @@ def _episodes(model: LanguageModel, texts: Sequence[str], max_tokens: int) -> Ep
     return build_episodes([row[:1] for row in rows], [row[1:] for row in rows], model.eos_id)
 
 
-def _read_comparisons(
-    source: Any, prompt: str | None, chosen: str, rejected: str, seed: int
-) -> tuple[list[Comparison], list[Comparison], dict[str, Any]]:
-    rows, keys = [], []
-    dropped: dict[str, list[str]] = {"no text": [], "two equal texts": []}
-    for part in read_parts(source, [chosen, rejected]):
-        has_prompts = prompt or has_all(part.table.column_names, ["prompt"])
-        prompts = text_cells(part, prompt or "prompt") if has_prompts else [""] * len(part.table)
-        cells = zip(prompts, text_cells(part, chosen), text_cells(part, rejected), strict=True)
-        for index, (opening, *pair) in enumerate(cells):
-            if not all(pair) or pair[0] == pair[1]:
-                dropped["two equal texts" if all(pair) else "no text"].append(part.place(index))
-                continue
-            better, worse = (opening + prompt_and_response(opening, response)[1].text for response in pair)
-            rows.append((better, worse))
-            keys.append(opening or better)
-    if not rows:
-        raise WorkbookError(f"There is nothing to compare in {name_of(source)}: no row has two different texts.")
-    training, held_out = ([rows[row] for row in side] for side in common.split_rows(keys, 0.1, 256, seed))
-    return training, held_out, common.account(len(rows), dropped)
-
-
 def _compare_ratings(
     source: Any, columns: Columns, rating: str, recipe: RewardRecipe
 ) -> tuple[list[Comparison], list[Comparison], dict[str, Any]]:
@@ -148,7 +127,7 @@ def _compare_ratings(
     def compared(rows: list[int]) -> list[Comparison]:
         meetings = [(row, generator.choice(rows)) for row in rows * max(2, 64 // max(len(rows), 1))]
         ranked = [sorted(pair, key=ratings.__getitem__) for pair in meetings if ratings[pair[0]] != ratings[pair[1]]]
-        return [(whole[better], whole[worse]) for worse, better in ranked]
+        return [Comparison("", whole[better], whole[worse]) for worse, better in ranked]
 
     training, held_out = map(compared, common.split_rows(whole, 0.1, 256, recipe.seed))
     if not training:

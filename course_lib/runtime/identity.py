@@ -12,9 +12,13 @@ Settings = Mapping[str, Any]
 INCIDENTAL = ("tracker",)  # settings that change no result, and so do not make a run another
 
 
+def naming(settings: Settings) -> dict[str, Any]:
+    """Those that tell one run from another."""
+    return {name: value for name, value in _decisive(settings).items() if value or _last(name) not in OPTIONAL}
+
+
 def name_for(settings: Settings, *before: str) -> str:
-    named = {name: value for name, value in _decisive(settings).items() if value or _last(name) not in OPTIONAL}
-    return digest(*before, named)
+    return digest(*before, naming(settings))
 
 
 def changes(stored: Settings, new: Settings) -> dict[str, tuple[Any, Any]]:

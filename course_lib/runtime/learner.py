@@ -15,6 +15,7 @@ from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel, blocks_of
 from course_lib.runtime.config import TrainingConfig
 from course_lib.runtime.digests import digest
+from course_lib.runtime.metrics import Record
 
 Terms = dict[str, Float[Tensor, "actions"]]
 
@@ -77,6 +78,10 @@ class Learner(nn.Module, Generic[B]):
 
     def evaluate(self) -> dict[str, float]:
         return {}
+
+    def symptoms(self, log: list[Record]) -> list[str]:
+        """What looks wrong with the run so far, in plain words."""
+        return []
 
     def samples(self) -> dict[str, list[Any]]:
         """A small table for a tracker, by column."""

@@ -42,8 +42,10 @@ def fit(learner: Learner, checkpoints: Checkpoints, log: MetricLog, report: rank
     engine = engine_for(config)(learner, accelerator)
     if done:
         engine.load_optimizer(checkpoints.path(done))
+    began = time.perf_counter()
     with torch.no_grad():
         learner.start()
+    before = time.perf_counter() - began + max((line.get("train_seconds", 0.0) for line in log.read()), default=0.0)
 
     with (
         recomputing(learner.blocks() if config.gradient_checkpointing else []),
@@ -62,6 +64,7 @@ def fit(learner: Learner, checkpoints: Checkpoints, log: MetricLog, report: rank
             evaluates = is_last or step % config.eval_every == 0
             if evaluates or step % config.log_every == 0:
                 values = {**summarise(seen, learner.spread_of, seconds), "lr": engine.optimizer.param_groups[0]["lr"]}
+                values["train_seconds"] = before = before + seconds
                 if evaluates:
                     evaluate(learner, step, values, record, checkpoints)
                 else:

@@ -23,7 +23,7 @@ class MetricLog:
             file.write(to_json({"stage": self.stage, "step": step, **values}) + "\n")
 
     def read(self) -> list[Record]:
-        return [record for record in self._all() if record["stage"] == self.stage]
+        return [record for record in self.all() if record["stage"] == self.stage]
 
     def copy_to(self, path: Path) -> None:
         for record in self.read():
@@ -31,10 +31,11 @@ class MetricLog:
 
     def rewind(self, step: int) -> None:
         """Forget what was logged after `step`, since a resumed run will log it again."""
-        kept = [record for record in self._all() if record["stage"] != self.stage or record["step"] <= step]
+        kept = [record for record in self.all() if record["stage"] != self.stage or record["step"] <= step]
         write_text(self.path, "".join(to_json(record) + "\n" for record in kept))
 
-    def _all(self) -> list[Record]:
+    def all(self) -> list[Record]:
+        """Of every stage."""
         records = []
         for line in self.path.read_bytes().splitlines() if self.path.exists() else ():
             with suppress(ValueError):  # it is still being written, or a crash has torn it

@@ -45,19 +45,18 @@ class Run:
         *,
         resume: bool = True,
         num_processes: int = 1,
+        is_local: bool = False,
     ) -> None:
         self.lesson, self.config, self.resume, self.num_processes = lesson, dict(config), resume, num_processes
         self.monitor: Callable[[list[Record]], None] = lambda log: None  # is shown a stage's log as it grows
+        self.warn: Callable[[str], None] = warnings.warn  # is told of each sign of a broken run
         self.world_size = 1  # the most processes that any stage saw
         self._is_named = output_dir is not None
+        self.has_workers = not is_local and num_processes * nodes.count() > 1
         self._lent: Callable[..., Any] | None = None
         self._started = time.monotonic()
         self._home = Path("runs", lesson, name_for(config)) if output_dir is None else Path(output_dir).expanduser()
         self._open(self._home)
-
-    @property
-    def has_workers(self) -> bool:
-        return self.num_processes * nodes.count() > 1
 
     def launch(self, job: Callable[[ranks.Report], T], report: ranks.Report) -> T:
         return launch(self.num_processes, self.directory, job, report)
@@ -65,6 +64,10 @@ class Run:
     def lend_workers(self) -> None:
         """Until the results are written, long sampling and scoring outside training go to the workers too."""
         ranks.workers = self._lent = partial(launch, self.num_processes, self.directory) if self.has_workers else None
+
+    def identity_of(self, stage: str) -> Settings:
+        """As it is stored: empty for a stage that has not begun."""
+        return self._record["stages"].get(stage, {})
 
     def enter_stage(self, stage: str, identity: Settings) -> None:
         """Record what a training stage is made from. If a cell was edited since it last ran, this is another run."""
@@ -108,7 +111,7 @@ class Run:
             ranks.workers = None
 
     def _changes(self, stage: str, identity: Settings) -> dict[str, tuple[Any, Any]]:
-        return changes(self._record["stages"].get(stage, {}), identity)
+        return changes(self.identity_of(stage), identity)
 
     def _goes_on_with(self, stage: str, changed: dict[str, tuple[Any, Any]]) -> bool:
         """Take a new learning rate or more steps, and refuse any other change."""

@@ -1,6 +1,7 @@
 """Training one stage of a run: here or on several processes, from the start or from a checkpoint, or not at all."""
 
 import tempfile
+from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 
@@ -25,7 +26,7 @@ def train(learner: Learner, run: Run | None, stage: str, at_step: int | None = N
     It is left with the weights of the checkpoint `at_step`, by default the last.
     """
     if run is None:
-        with tempfile.TemporaryDirectory() as scratch, closing(Run(stage, {}, scratch)) as own:
+        with tempfile.TemporaryDirectory() as scratch, closing(Run(stage, {}, scratch, is_local=True)) as own:
             return train(learner, own, stage, at_step)
 
     config = learner.config
@@ -33,6 +34,14 @@ def train(learner: Learner, run: Run | None, stage: str, at_step: int | None = N
     theirs = {"deepspeed_settings": digest(users_settings(config))} if config.deepspeed_config else {}
     run.enter_stage(stage, learner.identity() | theirs)
     checkpoints, log = Checkpoints(run.directory / "checkpoints" / stage), run.log(stage)
+
+    said: set[str] = set()
+
+    def show_log() -> None:
+        run.monitor(records := log.read())
+        for symptom in sorted(set(learner.symptoms(records)) - said):
+            run.warn(symptom)
+            said.add(symptom)
 
     if (done := checkpoints.latest_sound_step()) < config.steps:
         log.rewind(done or -1)
@@ -42,16 +51,18 @@ def train(learner: Learner, run: Run | None, stage: str, at_step: int | None = N
             with torch.no_grad(), seeded(learner.seed):
                 learner.calibrate()
         with run.training(), stopping.deferred():
-            _fit(learner, run, checkpoints, log, done)
+            _fit(learner, run, checkpoints, log, done, show_log)
         if checkpoints.latest_step() < config.steps:
             raise WorkbookError(f"Training was told to stop, and saved step {checkpoints.latest_step()} of {stage}.")
 
     run.world_size = max(run.world_size, checkpoints.load(learner.changing_weights(), at_step))
-    run.monitor(log.read())
+    show_log()
     return log.read()
 
 
-def _fit(learner: Learner, run: Run, checkpoints: Checkpoints, log: MetricLog, done: int) -> None:
+def _fit(
+    learner: Learner, run: Run, checkpoints: Checkpoints, log: MetricLog, done: int, show_log: Callable[[], None]
+) -> None:
     config, device = learner.config, learner.model.device
     with progress_bar(f"Training {log.stage}", config.steps, done) as bar:
 
@@ -60,7 +71,7 @@ def _fit(learner: Learner, run: Run, checkpoints: Checkpoints, log: MetricLog, d
             bar.update(step - done)
             has_news, done = step // config.log_every > done // config.log_every, step
             if has_news:
-                run.monitor(log.read())
+                show_log()
 
         try:
             if run.has_workers or config.is_sharded:

@@ -59,6 +59,9 @@ ANSWERS = {
         torch.cat([x, penalty**0.5 * torch.eye(3)]).pinverse() @ torch.cat([y, torch.zeros(3)])
     ),
     "DIFFERENCES": lambda scores, mask: scores.diff(dim=1) * mask,
+    "CHANCES_OF_BEST": lambda p, n: p.cumsum(1) ** n - (p.cumsum(1) - p) ** n,
+    "DPO_LOSS": lambda c, r, coef: (1 + (coef * (r - c)).exp()).log(),
+    "GROUP_ADVANTAGES": lambda s, scaled: torch.stack([(g - g.mean()) / (g.std() + 1e-4 if scaled else 1) for g in s]),
     "Q_TARGETS": plain_q_targets,
     "STEERED_PROBABILITIES": lambda z, a, beta, t: (
         (p := (z.softmax(1) * (beta * a).exp()) ** (1 / t)) / p.sum(1)[:, None]

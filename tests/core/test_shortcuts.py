@@ -65,6 +65,21 @@ def test_the_product_for_a_few_rows(layer):
     assert_close(shortcuts.linear(scrambled(layer), inputs), layer(inputs))
 
 
+def test_the_taken_score_and_the_total_with_illegal_tokens():
+    layer, rows, taken = torch.nn.Linear(3, 7), torch.randn(5, 3), torch.tensor([1, 6, 2, 2, 3])
+    ours, plain = (layer(rows).index_fill(1, torch.tensor(0), -torch.inf) for _ in range(2))
+    score, total = shortcuts.TakenAndTotal.apply(ours, taken, torch.tensor([2.5]))
+    expected = (2.5 * plain[range(5), taken]) ** 2 + 3 * (2.5 * plain).logsumexp(1)
+    assert_same_gradients((score**2 + 3 * total, layer), (expected, layer))
+
+
+def test_an_encoder_that_skips_its_padding(tiny, episodes):
+    model = load_language_model(tiny / "t5", "fp32", seq2seq=True).requires_grad_(True)
+    rows = zip(episodes.tokens, episodes.prompt_lengths, episodes.responses, strict=True)
+    plain = [-len(ys) * model.network(xs[None, :n], labels=torch.tensor([ys])).loss for xs, n, ys in rows]
+    assert_same_gradients((episodes.at_positions(model.log_probs(episodes)).sum(1), model), (torch.stack(plain), model))
+
+
 @pytest.mark.parametrize("tuning", ["lora", "full"])
 def test_skipped_positions_and_fused_adapters_change_nothing(any_model, episodes, tuning):
     model = scrambled(add_adapter(any_model, Lora()) if tuning == "lora" else any_model.requires_grad_(True))

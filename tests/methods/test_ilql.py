@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from course_lib.methods.ilql.config import ILQLConfig, Steering
 from course_lib.methods.ilql.heads import ValueHeads
-from course_lib.methods.ilql.losses import conservative_loss, expectile_loss, q_targets
+from course_lib.methods.ilql.losses import expectile_loss, q_targets
 from course_lib.methods.ilql.policy import steer
 from course_lib.methods.ilql.training import ILQLLearner, fit_ilql
 from course_lib.tasks.walks.graph import graph_from_edges
@@ -27,9 +27,8 @@ def test_q_targets_by_hand():
     assert q_targets(rewards, v, is_last, gamma=0.5).tolist() == [0.25, 1, 2]
 
 
-def test_expectile_and_conservative_losses_by_hand():
+def test_the_expectile_loss_by_hand():
     assert expectile_loss(torch.tensor([3.0, -1]), torch.tensor([1.0, 1]), 0.75).tolist() == [3, 1]
-    assert conservative_loss(torch.tensor([[0, math.log(3)]]), torch.tensor([0])).item() == pytest.approx(math.log(4))
 
 
 @pytest.mark.parametrize("heads", ["dense", "factored"])

@@ -31,6 +31,9 @@ METRICS = {
     "07_temperature": {"exact_kl_myopic", "exact_kl_lhts", "loglik_base", "loglik_lhts", "loglik_gain_stderr"}
     | {"distinct2_base", "distinct2", "clipped_share"},
     "08_your_own_data": {"ratings_rank_correlation", "critic_base", "critic_steered", "critic_gain_stderr"},
+    "09_showdown": {
+        f"frontier_gap_{name}" for name in ("bc", "filtered_bc", "best_of_n", "ilql", "ppo", "dpo", "grpo")
+    },
 }
 MOVE_CONTROLS = """
 explorers = [shown for shown in Out.values() if isinstance(shown, Explorer)]

@@ -37,7 +37,7 @@ def test_two_processes_learn_what_one_does(method, sharding, tmp_path):
     assert_alike(train(method, one), train(method, two, sharding=sharding))
     assert two.world_size == 2
     for mine, theirs in zip(one.log(method).read(), two.log(method).read(), strict=True):
-        ignored = {"tokens_per_second": 0, "stage": 0}
+        ignored = {"tokens_per_second": 0, "train_seconds": 0, "stage": 0}
         assert theirs | ignored == pytest.approx(mine | ignored, abs=2e-3, rel=2e-3)
 
 

@@ -15,6 +15,7 @@ from course_lib.runtime.seeding import seeded
 Function = Callable[..., Any]
 Status = Literal["not attempted", "not yet", "solved"]
 N_CASES = 5
+latest: dict[int, "Verdict"] = {}  # by the id of its exercise, for `workbook check`
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class Exercise:
     hint: str
 
     def check(self, attempt: Function) -> "Verdict":
+        latest[id(self)] = self._judge(attempt)
+        return latest[id(self)]
+
+    def _judge(self, attempt: Function) -> "Verdict":
         try:
             got = self._outcomes(attempt)
         except NotImplementedError:
@@ -65,7 +70,8 @@ class Exercise:
                 return f"The result has the shape {tuple(yours[0].shape)}, and should have {tuple(ours[0].shape)}."
             if not _agree([yours[:1]], [ours[:1]]):
                 arguments = "\n".join(str(x.detach() if isinstance(x, Tensor) else x) for x in self._case(index))
-                return f"Given\n{arguments}\nit returns\n{yours[0]}\nand should return\n{ours[0]}"
+                example = f"Given\n{arguments}\nit returns\n{yours[0]}\nand should return\n{ours[0]}"
+                return f"Its result differs from the library's.\n{example}"
         return "The values are right, but the gradients are not. Check what should be detached, and what should not."
 
 

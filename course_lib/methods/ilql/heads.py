@@ -1,6 +1,7 @@
 """The heads that read values off a language model's hidden states."""
 
 import copy
+from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from course_lib.core.devices import autocast
 from course_lib.core.heads import Standardise
-from course_lib.core.shortcuts import vocabulary_product
+from course_lib.core.shortcuts import TakenAndTotal, vocabulary_product
 
 
 class DenseQ(nn.Module):
@@ -75,6 +76,20 @@ class ValueHeads(nn.Module):
     ) -> Float[Tensor, "heads n k"]:
         """Each Q head's value of these tokens, or of every token."""
         return self._apply_each(self.q_heads, hidden, embeddings, tokens)
+
+    def q_and_soft_maximum(
+        self,
+        hidden: Float[Tensor, "n width"],
+        embeddings: Float[Tensor, "vocab width"],
+        actions: Int[Tensor, "n"],
+        mask_illegal: Callable[[Tensor], Tensor],
+    ) -> tuple[Float[Tensor, "heads n"], Float[Tensor, "heads n"]]:
+        """Each Q head's value of the action, and log Σ exp Q over every legal token."""
+        state, units = self.state_scale(hidden), self.value_scale
+        every = self.embedding_scale(embeddings.detach()) if self.kind == "factored" else None
+        both = [TakenAndTotal.apply(mask_illegal(head(state, every)), actions, units.std) for head in self.q_heads]
+        q, soft_maximum = (units.mean + torch.stack(column) for column in zip(*both, strict=True))
+        return q, soft_maximum
 
     @torch.no_grad()
     def target_q(

@@ -1,8 +1,7 @@
 """ILQL's loss, one term at a time. Each function returns a value for each action; the loop averages them."""
 
 import torch
-import torch.nn.functional as F
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 
@@ -18,8 +17,3 @@ def expectile_loss(q: Float[Tensor, "actions"], v: Float[Tensor, "actions"], tau
     """Squared error that weighs a Q above V by τ, and one below by 1 − τ. Both are of the state *before* the action."""
     gap = q.detach() - v
     return torch.where(gap > 0, tau, 1 - tau) * gap**2
-
-
-def conservative_loss(q: Float[Tensor, "actions vocab"], actions: Int[Tensor, "actions"]) -> Float[Tensor, "actions"]:
-    """Pushes down Q of the tokens that the data did not choose, which no other term ever touches."""
-    return F.cross_entropy(q, actions, reduction="none")

@@ -94,7 +94,8 @@ class ILQLPolicy(TextPolicy):
 
     def continued(self, prompts: Sequence[Tokens], *, label: str | None = None, **changes: Any) -> Episodes:
         """Episodes whose notes hold, for each action, its `advantage`, its `log_prob` under the language model, and
-        the `kl` of that step's choice from the choice at β = 0, both at temperature 1.
+        the `kl` of that step's choice from the choice at β = 0, both at temperature 1. `whole_kl` is from the
+        language model's whole softmax, and so includes what top-k costs.
         """
         settings = asdict(self.sampling.updated(changes))
         beta, order = settings.pop("beta"), settings.pop("order")
@@ -104,14 +105,16 @@ class ILQLPolicy(TextPolicy):
 
         def observe(step: Step, choices: Choices, taken: Int[Tensor, "rows"]) -> dict[str, Tensor]:
             unsteered = step.logits.gather(1, choices.tokens)
-            kl = kl_divergence(choices.scores, unsteered)
+            kl, log_total = kl_divergence(choices.scores, unsteered), step.logits.logsumexp(1)
+            whole_kl = kl + log_total - unsteered.logsumexp(1)
             if order == "steer_first":  # it may choose tokens that the β = 0 policy never would
                 lowest = top_choices(step.logits, settings["top_k"]).scores.amin(1)
                 kl = kl.masked_fill(unsteered.amin(1) < lowest, torch.inf)
             return {
                 "advantage": self.advantage(step.hidden, taken[:, None])[:, 0],
-                "log_prob": step.logits.log_softmax(1).gather(1, taken[:, None])[:, 0],
+                "log_prob": step.logits.gather(1, taken[:, None])[:, 0] - log_total,
                 "kl": kl,
+                "whole_kl": whole_kl,
             }
 
         return sample(self.model, prompts, **settings, reshape=reshape, observe=observe, label=label)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,15 +12,17 @@ from torch import Tensor, nn
 
 from course_lib.core.episodes import Episodes, returns_to_go
 from course_lib.core.models import LanguageModel
+from course_lib.methods import symptoms
 from course_lib.methods.cloning import cloning_loss
 from course_lib.methods.ilql.cache import cache_states
 from course_lib.methods.ilql.config import ILQLConfig, Steering
 from course_lib.methods.ilql.heads import ValueHeads
-from course_lib.methods.ilql.losses import conservative_loss, expectile_loss, q_targets
+from course_lib.methods.ilql.losses import expectile_loss, q_targets
 from course_lib.methods.ilql.policy import ILQLPolicy
 from course_lib.methods.policy import openings, sample_table
 from course_lib.runtime.digests import digest
 from course_lib.runtime.learner import Learner, Terms, shuffled_rows
+from course_lib.runtime.metrics import Record
 from course_lib.runtime.run import Run
 from course_lib.runtime.seeding import seeded
 from course_lib.runtime.training import train
@@ -59,6 +62,9 @@ class ILQLLearner(Learner[Episodes]):
             head.dtype = model.output_dtype  # type: ignore[assignment]
         self.policy = ILQLPolicy(self.model, self.heads.to(model.device), steering)
         self.parts, self.evaluator = parts or Parts(), evaluate
+        returns = episodes.at_actions(returns_to_go(episodes.rewards))
+        self._bounds = min(float(returns.min()), 0), max(float(returns.max()), 0)  # discounting pulls toward 0
+        self._flaws = symptoms.of_episodes(episodes)
 
     def forward(self, batch: Episodes) -> Terms:
         config, heads, embeddings = self.config, self.heads, self.model.embeddings
@@ -71,10 +77,9 @@ class ILQLLearner(Learner[Episodes]):
         terms = {"v_loss": self.parts.expectile_loss(q_bar, v, config.tau)}
 
         if config.cql_scale > 0:  # only this term needs Q of every token, which is the dearest part by far
-            every_q = heads.q(hidden, embeddings)
-            legal_q = self.model.mask_illegal(every_q, previous)
-            terms["cql_loss"] = torch.stack([conservative_loss(one, actions) for one in legal_q]).sum(0)
-            q = every_q[:, torch.arange(len(actions)), actions]
+            legal = partial(self.model.mask_illegal, previous=previous)
+            q, soft_maximum = heads.q_and_soft_maximum(hidden, embeddings, actions, legal)
+            terms["cql_loss"] = (soft_maximum - q).sum(0)  # −log softmax(Q) at the action
         else:
             q = heads.q(hidden, embeddings, actions[:, None])[..., 0]
         terms["q_loss"] = ((q - targets) ** 2).sum(0)
@@ -102,6 +107,9 @@ class ILQLLearner(Learner[Episodes]):
 
     def sharded_units(self) -> list[nn.Module]:
         return [*super().sharded_units(), *self.heads.q_heads, *self.heads.target_heads]
+
+    def symptoms(self, log: list[Record]) -> list[str]:
+        return self._flaws + symptoms.of_values(log, *self._bounds)
 
     def samples(self) -> dict[str, list[Any]]:
         return sample_table(self.policy, openings(self.episodes))

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from course_lib.core.episodes import returns_to_go
-from course_lib.core.sampler import kl_divergence
+from course_lib.core.shortcuts import CloningAndKL
 from course_lib.methods.cloning import cloning_loss
 from course_lib.methods.lhts.config import Baseline
 
@@ -59,11 +59,10 @@ def lhts_terms(
     kl_weight: float,
 ) -> dict[str, Float[Tensor, "actions"]]:
     """Weighted cloning, and a pull back toward the scorer if its logits are given."""
-    weighted = weights * cloning_loss(logits, actions)
     if scorer_logits is None:
-        return {"loss": weighted}
-    kl = kl_divergence(logits, scorer_logits)
-    return {"loss": weighted + kl_weight * kl, "kl": kl}
+        return {"loss": weights * cloning_loss(logits, actions)}
+    cloning, kl = CloningAndKL.apply(logits, scorer_logits, actions)  # −log q(action) and KL(q ‖ p), in one go
+    return {"loss": weights * cloning + kl_weight * kl, "kl": kl}
 
 
 class RunningMean(nn.Module):

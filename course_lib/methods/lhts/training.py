@@ -13,7 +13,7 @@ from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
 from course_lib.core.sampler import sample
 from course_lib.data.corpus import Corpus, Passages
-from course_lib.methods.adapter_policy import AdapterPolicy
+from course_lib.methods.adapter_policy import tuned_policy
 from course_lib.methods.adapters import adapter_dropout, trainable_copy
 from course_lib.methods.lhts import maths
 from course_lib.methods.lhts.config import LHTSConfig
@@ -68,7 +68,7 @@ class LHTSLearner(Learner[Episodes]):
         self.scorer, self.baselines = scorer, maths.RunningMean(config.context, config.baseline_decay)
         self.passages = None if corpus is None else Passages(corpus, scorer, config.context, seed)
         sampling = Sampling(max_new_tokens=config.context - max(map(len, self.prompts)), seed=seed)
-        self.policy = AdapterPolicy(model, scorer, sampling) if config.tuning == "lora" else TextPolicy(model, sampling)
+        self.policy = tuned_policy(model, scorer, config.tuning, sampling)
         self.parts, self.evaluator = parts or Parts(), evaluate
 
     def batches(self, step: int) -> Iterator[Episodes]:

@@ -12,6 +12,7 @@ from course_lib.core.heads import ScalarHead
 from course_lib.core.models import LanguageModel
 from course_lib.core.sampler import Choices, Step, sample
 from course_lib.methods.adapters import add_adapter, copy_adapter, trainable_copy
+from course_lib.methods.online import note_log_prob
 from course_lib.methods.ppo.config import PPOConfig
 from course_lib.methods.preferences.model import RewardModel
 from course_lib.methods.rewards import Reward, score
@@ -55,12 +56,10 @@ def roll_out(
     """
     policy = actor.policy
     limits = np.random.default_rng([*seed, 2]).integers(*config.response_length, len(prompts), endpoint=True)
-    # In 16 bits the sampler rounds unlike a training pass, and the first ratio would not be 1. So a fresh pass is made.
-    trusts_sampler = policy.dtype == policy.output_dtype == torch.float32 and actor.value_trunk is None
+    trusts_sampler = policy.is_exact and actor.value_trunk is None  # or else the first ratio would not be 1
 
     def observe(step: Step, choices: Choices, taken: Int[Tensor, "rows"]) -> dict[str, Tensor]:
-        log_probs = step.logits.gather(1, taken[:, None])[:, 0] - step.logits.logsumexp(1)
-        return {"log_prob": log_probs, "value": actor.value_head(step.hidden)} if trusts_sampler else {}
+        return note_log_prob(step, choices, taken) | {"value": actor.value_head(step.hidden)} if trusts_sampler else {}
 
     # No temperature and no top-k: the ratio and the KL are only right for samples of the policy itself.
     sampled = sample(policy, prompts, max_new_tokens=int(limits.max()), seed=seed, observe=observe)

@@ -9,19 +9,20 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from course_lib.core import ranks
-from course_lib.core.episodes import Episodes, build_episodes
-from course_lib.core.errors import WorkbookError
+from course_lib.core.episodes import Episodes
 from course_lib.core.models import LanguageModel
 from course_lib.core.sampler import sample
-from course_lib.methods.adapter_policy import AdapterPolicy
-from course_lib.methods.policy import N_SAMPLES, Sampling, TextPolicy, continuations, prompt_texts
+from course_lib.methods import symptoms
+from course_lib.methods.adapter_policy import tuned_policy
+from course_lib.methods.online import describe, encoded_prompts, scored_table
+from course_lib.methods.policy import Sampling, TextPolicy
 from course_lib.methods.ppo import maths
 from course_lib.methods.ppo.config import PPOConfig
 from course_lib.methods.ppo.rollouts import ActorCritic, roll_out
-from course_lib.methods.preferences.model import RewardModel
 from course_lib.methods.rewards import Reward, detached, score
 from course_lib.runtime.digests import digest
 from course_lib.runtime.learner import Learner, Terms, shuffled_rows
+from course_lib.runtime.metrics import Record
 from course_lib.runtime.run import Run
 from course_lib.runtime.seeding import seeded
 from course_lib.runtime.training import train
@@ -54,20 +55,14 @@ class PPOLearner(Learner[Episodes]):
         evaluate: Evaluate | None = None,
     ) -> None:
         sampling = Sampling(max_new_tokens=config.response_length[1], seed=seed)
-        self.prompts = [prompt or [base.eos_id] for prompt in base.encode_prompts(prompts)]
-        if not self.prompts:
-            raise WorkbookError("PPO needs at least one prompt.")
-        # The longest episode that these prompts could lead to: if it does not fit, it is better to know now.
-        longest = build_episodes([max(self.prompts, key=len)], [[base.eos_id] * sampling.max_new_tokens], base.eos_id)
+        self.prompts, longest = encoded_prompts(base, prompts, sampling.max_new_tokens)
         with seeded(seed):
             actor = ActorCritic(base, reward, config)
         super().__init__(actor.policy, longest, config, seed)
         self.actor, self.reference = actor, base
-        self.reward = reward if isinstance(reward, RewardModel) else detached(reward)
+        self.reward = detached(reward)
         self._reward_digest = digest(reward)
-        self.policy = (
-            AdapterPolicy(self.model, base, sampling) if config.tuning == "lora" else TextPolicy(self.model, sampling)
-        )
+        self.policy = tuned_policy(self.model, base, config.tuning, sampling)
         self.parts, self.evaluator = parts or Parts(), evaluate
         self.register_buffer("kl_coef", torch.tensor(config.kl_coef))  # a buffer, so that checkpoints hold it
         self._moved: list[Tensor] = []  # the KL from the sampling policy, at the actions of this minibatch
@@ -75,21 +70,24 @@ class PPOLearner(Learner[Episodes]):
     def batches(self, step: int) -> Iterator[Episodes]:
         config = self.config
         prompts = [self.prompts[row] for row in shuffled_rows(len(self.prompts), config.batch_size, step, self.seed)]
-        episodes = self.with_advantages(
-            roll_out(self.actor, self.reference, self.reward, prompts, config, (self.seed, step))
-        )
+        episodes = self.with_advantages(self.roll_out(prompts, step))
 
         size = config.minibatch_size or config.batch_size
         for update in range(1, config.epochs * config.batch_size // size + 1):
             self._moved = []
             yield episodes[shuffled_rows(config.batch_size, size, update, self.seed + step)]
             self.step_metrics["updates"] = update
+            if update == 1 and self._moved:  # 0, unless training and sampling disagree
+                self.step_metrics["first_update_kl"] = self._update_kl()
             if config.target_kl and self._update_kl() > config.target_kl:
                 break  # the mean is over all processes, so they all stop together
 
         if config.kl_control == "adaptive":
             kl, rate = self.step_metrics["kl"], config.batch_size / config.kl_horizon
             self.kl_coef.fill_(self.parts.adapted_kl_coef(float(self.kl_coef), kl, config.kl_goal, rate))
+
+    def roll_out(self, prompts: list[list[int]], step: int) -> Episodes:
+        return roll_out(self.actor, self.reference, self.reward, prompts, self.config, (self.seed, step))
 
     def with_advantages(self, episodes: Episodes) -> Episodes:
         config, notes, mask = self.config, episodes.notes, episodes.action_mask
@@ -99,7 +97,8 @@ class PPOLearner(Learner[Episodes]):
         )
         advantages = self.parts.gae(rewards, notes["value"], mask, config.gamma, config.lam)
         returns = advantages + notes["value"]
-        self.step_metrics = describe(episodes, returns) | {"kl_coef": float(self.kl_coef)}
+        self.step_metrics = describe(episodes) | {"kl_coef": float(self.kl_coef)}
+        self.step_metrics["explained_variance"] = explained_variance(episodes, returns)
         if config.whiten_advantages:
             advantages = episodes.at_positions(maths.whiten(episodes.at_actions(advantages)))
         return episodes.with_notes(advantage=advantages, returns=returns)
@@ -145,9 +144,10 @@ class PPOLearner(Learner[Episodes]):
         return self.evaluator(self.policy) if self.evaluator else {}
 
     def samples(self) -> dict[str, list[Any]]:
-        episodes = self.policy.continued(self.prompts[:N_SAMPLES])
-        texts = {"prompt": prompt_texts(self.model, episodes), "response": continuations(self.model, episodes)}
-        return texts | {"score": score(self.reward, self.model, episodes).tolist()}
+        return scored_table(self.policy, self.prompts, self.reward)
+
+    def symptoms(self, log: list[Record]) -> list[str]:
+        return symptoms.of_online_training(log)
 
     def identity(self) -> dict[str, Any]:
         parts = (
@@ -163,19 +163,9 @@ class PPOLearner(Learner[Episodes]):
         )
 
 
-def describe(episodes: Episodes, returns: Float[Tensor, "batch time"]) -> dict[str, float]:
-    """The health of a batch, as it was sampled."""
-    notes = episodes.notes
-    targets, errors = episodes.at_actions(returns), episodes.at_actions(returns - notes["value"])
-    health = {
-        "reward": episodes.returns.mean(),
-        "kl": (notes["log_prob"] - notes["reference_log_prob"]).sum(1).mean(),
-        "entropy": -episodes.at_actions(notes["log_prob"]).mean(),
-        "length": episodes.action_mask.sum(1).float().mean(),
-        "ended_share": episodes.ended.float().mean(),
-        "explained_variance": 1 - errors.var(correction=0) / (targets.var(correction=0) + 1e-8),
-    }
-    return {name: float(value) for name, value in health.items()}
+def explained_variance(episodes: Episodes, returns: Float[Tensor, "batch time"]) -> float:
+    targets, errors = episodes.at_actions(returns), episodes.at_actions(returns - episodes.notes["value"])
+    return float(1 - errors.var(correction=0) / (targets.var(correction=0) + 1e-8))
 
 
 def fit_ppo(

@@ -124,9 +124,10 @@ class Graph:
 
     def episodes(self, walks: list[Walk]) -> Episodes:
         """Finished walks as episodes: the start is the prompt, and each move is an action with its own reward."""
+        edges = self.edges.tolist()  # a list is far quicker to index
         for walk in walks:
             finished = len(walk) == self.max_moves + 1 or (walk[-1] == GOAL and len(walk) <= self.max_moves)
-            if not finished or GOAL in walk[:-1] or not all(self.edges[move] for move in pairwise(walk)):
+            if not finished or GOAL in walk[:-1] or not all(edges[a][b] for a, b in pairwise(walk)):
                 raise WorkbookError(f"{walk} is not a walk along edges that stops at the goal or at the limit.")
         blank = build_episodes([walk[:1] for walk in walks], [walk[1:] for walk in walks], eos_id=GOAL)
         rewards = self.reward(self._moves_left(blank), blank.tokens[:, 1:]) * blank.action_mask

@@ -56,6 +56,17 @@ def walk_transformer(graph: Graph, config: TransformerConfig, seed: int = 0) -> 
     return LanguageModel(network, tokenizer, allowed=graph.edges.clone()).to(best_device())
 
 
+def random_walker(graph: Graph, config: TransformerConfig, seed: int = 0) -> LanguageModel:
+    """An untrained network whose logits are all 0, so that it takes each way out with exactly equal chance."""
+    model = walk_transformer(graph, config, seed)
+    model.embeddings.data.zero_()
+    # The best move depends on the node and the moves left together. Bent features find that far sooner than flat ones.
+    for block in model.network.transformer.h:
+        block.mlp.c_fc.weight.data *= 25
+        block.attn.c_proj.weight.data.zero_()
+    return model.requires_grad_(False)
+
+
 def sentences(episodes: Episodes) -> list[str]:
     rows = zip(episodes.tokens.tolist(), episodes.lengths.tolist(), strict=True)
     return [" ".join(map(str, tokens[:length])) for tokens, length in rows]

@@ -1,0 +1,45 @@
+"""What PPO and GRPO share: both learn from the policy's own scored samples."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jaxtyping import Int
+from torch import Tensor
+
+from course_lib.core.episodes import Episodes, Tokens, build_episodes
+from course_lib.core.errors import WorkbookError
+from course_lib.core.models import LanguageModel
+from course_lib.core.sampler import Choices, Step
+from course_lib.methods.policy import N_SAMPLES, TextPolicy, continuations, prompt_texts
+from course_lib.methods.rewards import Reward, score
+
+
+def encoded_prompts(model: LanguageModel, texts: Sequence[str], most: int) -> tuple[list[list[int]], Episodes]:
+    """And the longest episode that they could lead to: if that does not fit, it is better to know now."""
+    prompts = [prompt or [model.eos_id] for prompt in model.encode_prompts(texts)]
+    if not prompts:
+        raise WorkbookError("Training needs at least one prompt.")
+    return prompts, build_episodes([max(prompts, key=len)], [[model.eos_id] * most], model.eos_id)
+
+
+def note_log_prob(step: Step, choices: Choices, taken: Int[Tensor, "rows"]) -> dict[str, Tensor]:
+    return {"log_prob": step.logits.gather(1, taken[:, None])[:, 0] - step.logits.logsumexp(1)}
+
+
+def describe(episodes: Episodes) -> dict[str, float]:
+    """The health of a batch, as it was sampled."""
+    notes = episodes.notes
+    health = {
+        "reward": episodes.returns.mean(),
+        "kl": (notes["log_prob"] - notes["reference_log_prob"]).sum(1).mean(),
+        "entropy": -episodes.at_actions(notes["log_prob"]).mean(),
+        "length": episodes.action_mask.sum(1).float().mean(),
+        "ended_share": episodes.ended.float().mean(),
+    }
+    return {name: float(value) for name, value in health.items()}
+
+
+def scored_table(policy: TextPolicy, prompts: Sequence[Tokens], reward: Reward) -> dict[str, list[Any]]:
+    model, episodes = policy.model, policy.continued(prompts[:N_SAMPLES])
+    texts: dict[str, list[Any]] = {"prompt": prompt_texts(model, episodes), "response": continuations(model, episodes)}
+    return texts | {"score": score(reward, model, episodes).tolist()}

@@ -1,0 +1,68 @@
+"""The most return that any policy can have for its KL from the random walker, and best-of-n's exact place below it."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from course_lib.tasks.walks import solver
+from course_lib.tasks.walks.graph import GOAL, Graph
+from course_lib.tasks.walks.solver import Policy
+
+
+class Point(NamedTuple):
+    kl: float
+    reward: float
+
+
+class Frontier:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.reference = graph, solver.uniform_policy(graph.states)
+        self.kl_coefs = np.geomspace(1000, 0.05, 300)
+        optima = (solver.regularised_optimum(graph.states, self.reference, c)[0] for c in self.kl_coefs.tolist())
+        self.kls, self.rewards = np.array([self.point(self.reference), *map(self.point, optima)]).T
+        self.best = float(solver.optimal_values(graph.states).v[graph.states.starts].mean())
+        self.range = self.best - self.rewards[0]
+
+    def point(self, policy: Policy) -> Point:
+        """Exact, for a policy on the graph's states or on its histories."""
+        states = self.graph.states if len(policy) == len(self.reference) else self.graph.histories
+        return Point(solver.kl(states, policy, solver.uniform_policy(states)), solver.mean_return(states, policy))
+
+    def gap(self, point: Point) -> float:
+        """How far below the frontier it is at its own KL, as a share of the range from the reference to the best."""
+        return float((np.interp(point.kl, np.maximum.accumulate(self.kls), self.rewards) - point.reward) / self.range)
+
+    def kl_coef_for(self, share: float) -> float:
+        """The penalty whose optimum gains this share of the range."""
+        return float(f"{np.interp(self.rewards[0] + share * self.range, self.rewards[1:], self.kl_coefs):.3g}")
+
+    def kl_coef_at(self, kl: float) -> float:
+        """The penalty whose optimum has this KL."""
+        return float(np.interp(kl, self.kls[1:], self.kl_coefs))
+
+    @cached_property
+    def chances(self) -> Float[Tensor, "starts returns"]:
+        """The reference's chance of each return from each start, the lowest return first."""
+        states, rows = self.graph.states, []
+        for start in range(1, self.graph.n_nodes):
+            arrives = solver.visits(states, self.reference, start) * self.reference[:, GOAL]
+            in_time = torch.stack([arrives[level].sum() for level in states.levels])
+            rows.append(torch.cat([(1 - in_time.sum(0, keepdim=True)).clamp(min=0), in_time]))
+        return torch.stack(rows)
+
+    def best_of(self, n: int, chances_of_best: Callable[..., Tensor]) -> Point:
+        """Walks of equal return keep their odds against each other, so the KL is that between the returns' chances."""
+        chances = chances_of_best(self.chances, n)
+        kl = torch.where((chances > 0) & (self.chances > 0), chances * (chances / self.chances).log(), 0.0).sum(1)
+        return Point(float(kl.mean()), float((chances @ torch.arange(-self.graph.max_moves - 1.0, 0)).mean()))
+
+
+def chances_of_best(chances: Float[Tensor, "prompts rewards"], n: int) -> Float[Tensor, "prompts rewards"]:
+    """The chance of each reward being the highest of `n` draws. Rewards run from the lowest to the highest."""
+    at_most = chances.cumsum(1) ** n
+    return at_most.diff(dim=1, prepend=torch.zeros(len(chances), 1))

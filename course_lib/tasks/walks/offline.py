@@ -1,0 +1,62 @@
+"""Offline data of any quality, and what each offline method makes of it when a table stands in for the network."""
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Int
+from torch import Tensor
+
+from course_lib.core.episodes import Episodes
+from course_lib.methods.dpo import dpo_loss
+from course_lib.methods.preferences.pairs import Pairs
+from course_lib.tasks.walks import solver
+from course_lib.tasks.walks.graph import END, Graph
+from course_lib.tasks.walks.ilql import tabular_iql
+from course_lib.tasks.walks.solver import Policy
+
+
+def tilted_walker(graph: Graph, skill: float) -> Policy:
+    """The random walker, with each walk's probability multiplied by exp(skill · return)."""
+    states = graph.states
+    return solver.regularised_optimum(states, solver.uniform_policy(states), 1.0, reward=skill * states.reward)[0]
+
+
+def paired_walks(graph: Graph, policy: Policy, n_walks: int, seed: int) -> Episodes:
+    """Walks of a policy on `graph.states`. Rows 0 and 1 have the same start, and so have 2 and 3, and so on."""
+    generator, states = torch.Generator().manual_seed(seed), graph.states
+    state = states.starts[torch.arange(n_walks) // 2 % len(states.starts)]
+    nodes: list[Int[Tensor, "walks"]] = [states.node[state]]
+    for _ in range(graph.max_moves):
+        move = torch.multinomial(policy[state], 1, generator=generator)[:, 0]
+        nodes.append(move.where(state != END, END))
+        state = states.next[state, move].where(state != END, END)
+    walks = [[node for node in walk if node != END] for walk in torch.stack(nodes, dim=1).tolist()]
+    return graph.episodes(walks)
+
+
+def counted_by_state(graph: Graph, episodes: Episodes) -> Policy:
+    """Cloning with a table. Where the data never came, it walks at random."""
+    counts = torch.zeros(graph.states.legal.shape)
+    counts.index_put_((graph.states_in(episodes), episodes.actions), torch.tensor(1.0), accumulate=True)
+    counts += 0.01 * graph.states.legal
+    return counts / counts.sum(1, keepdim=True)
+
+
+def steered_tables(graph: Graph, episodes: Episodes, tau: float, betas: tuple[float, ...]) -> list[Policy]:
+    """ILQL with tables. A move that the data never made is taken for the worst."""
+    q = tabular_iql(graph, episodes, tau)[-1].q.clamp(min=-graph.max_moves - 1)
+    return [(counted_by_state(graph, episodes).log() + beta * q).softmax(1) for beta in betas]
+
+
+def dpo_table(graph: Graph, pairs: Pairs, kl_coef: float, steps: int = 100) -> Policy:
+    """DPO on a table of logits that starts as the random walker. A little decay holds what the data says little of."""
+    reference = solver.uniform_policy(graph.states).log()
+    logits = torch.zeros_like(reference, requires_grad=True)
+    optimizer = torch.optim.Adam([logits], 0.1, weight_decay=0.3 * kl_coef / len(pairs))
+    sides = [(side, graph.states_in(side), side.actions) for side in (pairs.chosen, pairs.rejected)]
+    for _ in range(steps):
+        log_ratios = F.log_softmax(reference + logits, 1) - reference.nan_to_num(neginf=0)
+        chosen, rejected = (side.at_positions(log_ratios[state, move]).sum(1) for side, state, move in sides)
+        dpo_loss(chosen, rejected, kl_coef).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return (reference + logits.detach()).softmax(1)

@@ -1,0 +1,59 @@
+import math
+
+import pytest
+
+from course_lib import WorkbookError, compare_runs
+from course_lib.classroom.comparing import interval
+from course_lib.classroom.plots import png
+from course_lib.classroom.profiles import PPO, SHOWDOWN
+from course_lib.classroom.showdown import earlier_runs
+from course_lib.runtime.run import Run
+
+
+@pytest.fixture
+def runs(tmp_path):
+    for index, (name, seed, score) in enumerate(
+        [("<b>$a^$", 0, 1), ("<b>$a^$", 1, 3), ("b", 0, 5), ("b", 1, math.nan)]
+    ):
+        run = Run("test", {"name": name, "tau": 0.7, "seed": seed, "steering.seed": seed}, tmp_path / str(index))
+        for stage, step in (("first", 1), ("last", 1), ("last", 2)):
+            run.log(stage).append(step, {"loss": step * score + (stage == "first")})
+        run.write_results({"score": score})
+    return tmp_path
+
+
+def test_the_table_by_hand(runs):
+    Run("test", {"name": "b", "tau": 0.7, "seed": 0, "steering.seed": 0}, runs / "2", resume=False).write_results(
+        {"score": 6}
+    )
+    first, second = compare_runs(runs).table.itertuples(index=False)
+    assert first == ("name=<b>$a^$", "score", 2, 2, pytest.approx(2 - 12.706), pytest.approx(2 + 12.706))
+    assert second[:4] == ("name=b", "score", 1, 6)
+    assert "&lt;b&gt;" in compare_runs([runs / "0", runs / "2"])._repr_html_()
+
+
+def test_the_curves_by_hand(runs):
+    figure = compare_runs(runs).plot()
+    assert [list(line.get_ydata()) for line in figure.axes[0].lines] == [[2, 4], [5, 10]]
+    assert png(figure)
+    assert list(compare_runs(runs).plot("loss", stage="first").axes[0].lines[0].get_ydata()) == [3]
+    with pytest.raises(WorkbookError, match="Did you mean 'loss'"):
+        compare_runs(runs).plot("los")
+    with pytest.raises(WorkbookError, match="no finished run"):
+        compare_runs(runs / "nowhere")
+
+
+@pytest.mark.parametrize(("n", "t"), [(6, 2.571), (12, 2.201), (32, 2.040)])
+def test_intervals_follow_students_t(n, t):
+    assert interval([-1, 1] * (n // 2)) == pytest.approx(t / math.sqrt(n - 1), rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("change", "is_reused"), [({"walks.steps": 7}, True), ({"kl_coef": 9}, False), ({"data": "x"}, False)]
+)
+def test_the_showdown_reuses_only_a_run_with_its_settings(change, is_reused, tmp_path):
+    Run("04_ppo", PPO["laptop"].updated(change).flat(), tmp_path / "04_ppo").write_results({})
+    (tmp_path / "04_ppo" / "policy").mkdir()
+    (tmp_path / "04_ppo" / "policy" / "policy.json").touch()
+    found = earlier_runs(SHOWDOWN["laptop"], Run("09_showdown", {}, tmp_path / "09_showdown"))
+    assert (found.get("ppo") == tmp_path / "04_ppo") == is_reused

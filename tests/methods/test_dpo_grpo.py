@@ -1,0 +1,134 @@
+"""Both losses against TRL's own trainers, on the same model and tokens."""
+
+import copy
+
+import pytest
+import torch
+import trl
+from datasets import Dataset
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
+
+from course_lib import WorkbookError, load_policy, train_dpo, train_grpo
+from course_lib.core.episodes import build_episodes
+from course_lib.methods.dpo import DPOConfig, DPOLearner, dpo_loss
+from course_lib.methods.grpo import GRPOConfig, GRPOLearner, group_advantages
+from course_lib.methods.preferences.pairs import Pairs
+from course_lib.methods.selecting import best_for_each_prompt, labelled_pairs
+from course_lib.recipes.comparisons import Comparison
+from course_lib.recipes.dpo import pairs_of
+
+PLAIN = {"use_cpu": True, "bf16": False, "report_to": "none", "gradient_checkpointing": False, "disable_dropout": True}
+
+
+def move_alike(theirs, ours):
+    torch.manual_seed(0)
+    for their_weight, our_weight in zip(theirs.parameters(), ours.parameters(), strict=True):
+        our_weight.data = their_weight.data.add_(0.05 * torch.randn_like(their_weight)).clone()
+
+
+def assert_same_loss(their_loss, theirs, our_loss, ours):
+    assert_close(our_loss, their_loss, atol=1e-4, rtol=1e-4)
+    gradients = [
+        torch.autograd.grad(loss, list(m.parameters())) for loss, m in ((our_loss, ours), (their_loss, theirs))
+    ]
+    assert_close(*gradients, atol=1e-4, rtol=1e-3)
+
+
+def test_dpo_is_trls(model, tiny, tmp_path):
+    rows = {"prompt": ["a", "bcd"], "chosen": ["ef", "g"], "rejected": ["h", "ijklm"]}
+    network = AutoModelForCausalLM.from_pretrained(tiny / "gpt2")
+    trainer = trl.DPOTrainer(
+        network, copy.deepcopy(network), trl.DPOConfig(tmp_path, beta=0.3, **PLAIN),
+        train_dataset=Dataset.from_dict(rows), processing_class=model.tokenizer,
+    )  # fmt: skip
+    pairs, _ = pairs_of(model, list(map(Comparison, *rows.values())), 64)
+    learner = DPOLearner(model, pairs, DPOConfig(kl_coef=0.3, tuning="full"))
+    learner.start()
+    move_alike(trainer.model, learner.model)
+    their_loss = trainer.compute_loss(trainer.model, trainer.data_collator(list(trainer.train_dataset)))
+    assert_same_loss(their_loss, trainer.model, learner(learner.episodes)["loss"].mean(), learner.model)
+
+
+@pytest.mark.parametrize("scale_rewards", ["group", "none"])
+def test_grpo_is_trls(scale_rewards, model, tiny, tmp_path):
+    scores = [1.0, 4.0, 2.0, 0.0, 0.5, 9.0]
+    sizes = {"per_device_train_batch_size": 6, "num_generations": 3, "max_completion_length": 5, "num_iterations": 2}
+    settings = trl.GRPOConfig(tmp_path, beta=0.3, scale_rewards=scale_rewards, **sizes, **PLAIN)
+    trainer = trl.GRPOTrainer(
+        str(tiny / "gpt2"), lambda **_: scores, settings,
+        Dataset.from_dict({"prompt": ["aaa", "bcd"]}), processing_class=model.tokenizer,
+    )  # fmt: skip
+    trainer.model.train()
+    trainer.current_gradient_accumulation_steps = 1
+    theirs = trainer._generate_and_score_completions([{"prompt": text} for text in ["aaa"] * 3 + ["bcd"] * 3])
+    theirs["completion_mask"][1, 2:] = 0  # so that lengths differ
+    theirs["num_items_in_batch"] = theirs["completion_mask"].sum()
+
+    def unpadded(name):
+        return [
+            row[mask.bool()].tolist() for row, mask in zip(theirs[f"{name}_ids"], theirs[f"{name}_mask"], strict=True)
+        ]
+
+    batch = build_episodes(unpadded("prompt"), unpadded("completion"), 0)
+    advantages = group_advantages(torch.tensor(scores).view(2, 3), scale_rewards == "group").view(6, 1)
+    before = batch.at_positions(model.log_probs(batch))
+    batch = batch.with_notes(log_prob=before, reference_log_prob=before, advantage=advantages * batch.action_mask)
+    learner = GRPOLearner(model, ["a"], len, GRPOConfig(kl_coef=0.3, tuning="full"))
+    move_alike(trainer.model, learner.model)
+    assert (learner.model.log_probs(batch) - batch.at_actions(before)).abs().max() > 0.3  # so the clip takes part
+    assert_same_loss(
+        trainer.compute_loss(trainer.model, theirs), trainer.model, learner(batch)["loss"].mean(), learner.model
+    )
+
+
+def test_by_hand():
+    assert dpo_loss(torch.tensor([3.0]), torch.tensor([1.0]), 0.5).item() == pytest.approx(0.31326, abs=1e-5)
+    assert group_advantages(torch.tensor([[1.0, 3], [5, 5]]), False).tolist() == [[-1, 1], [0, 0]]
+    assert group_advantages(torch.tensor([[5.0, 5]]), True).tolist() == [[0, 0]]
+    with pytest.raises(WorkbookError, match=r"group_size \(5\) must divide batch_size \(64\)"):
+        GRPOConfig(group_size=5)
+
+
+def test_a_group_shares_its_prompt_and_its_advantages_cancel(model):
+    config = GRPOConfig(batch_size=12, group_size=4, scale_rewards="none")
+    (batch,) = GRPOLearner(model, ["a", "b", "c"], lambda texts: [sum(map(ord, t)) for t in texts], config).batches(1)
+    for first in batch.tokens[:, 0].unique():
+        group = batch[batch.tokens[:, 0] == first]
+        assert_close(group.notes["advantage"][:, 0], group.returns - group.returns.mean(), atol=0.1, rtol=1e-5)
+        assert len(group) == 4
+
+
+def test_labels_follow_the_sigmoid_and_the_filter_is_by_prompt():
+    episodes = build_episodes([[1], [1], [2], [2]] * 1000, [[3], [4]] * 2000, 0).with_scores([1, 0, 7, 9] * 1000)
+    first_won = (labelled_pairs(episodes, 0).chosen.tokens[:, 1] == 3).float().view(-1, 2).mean(0)
+    assert first_won.tolist() == pytest.approx([0.731, 0.119], abs=0.04)
+    assert sorted(best_for_each_prompt(episodes[:8], 0.25).returns.tolist()) == [1, 9]
+
+
+def test_a_long_pair_keeps_one_prompt_and_the_place_where_it_differs(model):
+    pairs, n_cut = pairs_of(model, [Comparison("", "0123456789" * 5 + "a", "0123456789" * 5 + "b" * 40)], 16)
+    assert isinstance(pairs, Pairs) and n_cut == 1
+    assert model.decode([pairs.chosen.tokens[0].tolist(), pairs.rejected.tokens[0].tolist()]) == [
+        "01236789a",
+        "01236789bbbbbbbb",
+    ]
+
+
+@pytest.mark.parametrize("method", ["dpo", "grpo"])
+def test_one_call_learns_and_its_policy_opens_again(method, tiny, tmp_path):
+    def n_letters(texts):
+        return [sum("a" <= letter <= "z" for letter in text) for text in texts]
+
+    settings = {"output_dir": tmp_path, "steps": 30, "lr": 0.02, "tuning": "full", "max_new_tokens": 4}
+    if method == "dpo":
+        rows = {
+            "chosen": [f"{n}{chr(97 + n % 26) * 3}" for n in range(52)],
+            "rejected": [f"{n}#{n}" for n in range(52)],
+        }
+        policy = train_dpo(tiny / "gpt2", rows, **settings)
+    else:
+        policy = train_grpo(tiny / "gpt2", {"prompt": list("0123456789")}, n_letters, **settings)
+    texts = policy.generate(["7"] * 64)
+    assert sum(n_letters(texts)) > 64  # an untrained model writes about 26
+    assert load_policy(tmp_path).generate(["7"] * 64) == texts
