@@ -42,7 +42,7 @@ overrides = {}  # any setting, such as {"steps": 1000}
 # %%
 import matplotlib.pyplot as plt
 
-from course_lib.classroom import plots, profiles, walk_plots
+from course_lib.classroom import labs, plots, profiles, walk_plots
 from course_lib.classroom.exercises import random_walks as exercises
 from course_lib.classroom.lesson import Lesson
 from course_lib.classroom.text import show_source, table
@@ -358,6 +358,15 @@ walk_plots.plot_policies(crossing, {"Imitating both walks": imitation, "Best pol
 # To **stitch** them together we must judge single moves, not whole episodes. That is just what $Q$ does. Lesson 2
 # learns $Q$ from these same aimless walks.
 #
+# ## Debugging lab
+#
+# RL code seldom crashes when it is wrong, so you must learn to read its curves. The red run below clones the same
+# walker as the grey one, but there is a bug in how its data was prepared. Its loss looks fine. What is the bug?
+
+# %%
+labs.MASKED_EOS.show(profile)
+
+# %% [markdown]
 # ## How this differs from the paper
 #
 # The task comes from the Decision Transformer paper, whose model is conditioned on the return. Here the model only

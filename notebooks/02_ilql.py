@@ -26,7 +26,7 @@
 #
 # - say what an expectile is, and why it can stand in for a maximum;
 # - write each term of ILQL's loss;
-# - steer a language model with learned values, and say what τ and β each do.
+# - steer a language model with learned values, and say what its two dials, τ and β, each do.
 #
 # Running it all takes about a minute and 1 GB; reading, with the exercises, about an hour.
 
@@ -42,7 +42,7 @@ overrides = {}  # any setting, such as {"tau": 0.7}
 import matplotlib.pyplot as plt
 import torch
 
-from course_lib.classroom import plots, profiles, walk_plots
+from course_lib.classroom import labs, plots, profiles, walk_plots
 from course_lib.classroom.exercises import ilql as exercises
 from course_lib.classroom.lesson import Lesson
 from course_lib.classroom.text import show_source, table
@@ -63,7 +63,8 @@ random_policy = solver.uniform_policy(states)
 # ## Step 1: a maximum that stays inside the data
 #
 # Recall the Bellman equations. $Q(s,a) = r + \gamma V(s')$ is the value of an action, and the value $V(s)$ of a state
-# sums up its $Q$s. Their average gives the values of whoever made the data. Their maximum gives the best values.
+# is a summary of its $Q$s. Their average gives the values of whoever made the data. Their maximum gives the best
+# values.
 #
 # So why not learn $Q$ with a network and take the maximum? Because a language model has 50,000 actions, and the data
 # shows one of them in each state. For the rest, the network's $Q$ is a guess. The maximum picks out the most optimistic
@@ -213,8 +214,8 @@ q_targets
 # $$L_V = L_\tau\big(\bar Q(s, a) - V(s)\big)$$
 #
 # This is your expectile loss. $Q$ chases $V$ and $V$ chases $Q$, so an error could go round and grow. Two habits calm
-# that. $\bar Q$ comes from **target copies** of the Q heads, which follow the trained ones at a distance. And it is the
-# *lower* of the two copies, because a high expectile would otherwise feed on their upward errors.
+# that. $\bar Q$ comes from **target copies** of the Q heads, whose weights move only slowly toward the trained ones.
+# And it is the *lower* of the two copies, because a high expectile would otherwise feed on their upward errors.
 #
 # ### The conservative term
 #
@@ -243,10 +244,13 @@ show_source(ILQLLearner.forward)
 #
 # $$\pi_\beta(a \mid s) \;\propto\; \exp\!\Big(\frac{\log \pi(a \mid s) + \beta\, A(s, a)}{T}\Big),$$
 #
-# where $T$ is the temperature. At $\beta = 0$ this is the clone of lesson 1. As β grows, the best move takes over. β
-# plays no part in training, so one trained model gives a whole family of policies.
+# where $T$ is the sampling temperature (1 changes nothing), and β is the strength of the steering. At $\beta = 0$ this
+# is the clone of lesson 1. As β grows, the best move takes over. β plays no part in training, so one trained model
+# gives a whole family of policies.
 #
 # ### Exercise 3: steering (easy, 5 minutes)
+#
+# Return $\pi_\beta$ for each row, from the language model's logits.
 
 
 # %%
@@ -366,11 +370,21 @@ table(
 # On the graph, more β does no harm: every walk is a fine sentence, and the values are nearly exact. Neither holds in
 # English. Lesson 3 runs this same code on a pretrained model, and finds the price.
 #
+# ## Debugging lab
+#
+# The red run below has a bug in one term of its loss, and the grey one is healthy. Work out from the curves which term
+# it is, and what is wrong with it. What is the lowest that a true value on this graph can be?
+
+# %%
+labs.LATE_VALUE.show(profile)
+
+# %% [markdown]
 # ## How this differs from the paper
 #
 # - The paper trains separate transformers for the language model, the values and their targets. Here one trunk carries
 #   all the heads, and only the heads have target copies.
-# - Our heads work in standardised units, so that one learning rate suits rewards of any size.
+# - Our heads work in standardised units (shifted and scaled to the data's returns), so that one learning rate suits
+#   rewards of any size.
 # - The walks are not among the paper's tasks, which include Wordle and dialogue.
 #
 # ## References

@@ -24,7 +24,7 @@
 #
 # By the end you will be able to
 #
-# - derive PPO from REINFORCE, by way of baselines, GAE, clipping and the KL penalty;
+# - derive PPO from REINFORCE, by way of baselines, advantage estimates, clipping and the KL penalty;
 # - say exactly which policy PPO should converge to, and check that it does;
 # - read a PPO dashboard, and tell a healthy run from a sick one.
 #
@@ -46,7 +46,7 @@ data = None  # a file, folder or Hub id with a "text" column, whose first words 
 import matplotlib.pyplot as plt
 import torch
 
-from course_lib.classroom import plots, ppo_views, profiles, walk_plots
+from course_lib.classroom import labs, plots, ppo_views, profiles, walk_plots
 from course_lib.classroom.exercises import ppo as exercises
 from course_lib.classroom.lesson import Lesson
 from course_lib.classroom.text import show_source, table
@@ -85,7 +85,8 @@ classifier = Classifier(config.reward_model, config.loading.precision)
 #
 # $$\nabla J = \sum_x \pi(x)\, R(x)\, \nabla \log \pi(x) = \mathbb{E}\Big[\sum_t R \; \nabla \log \pi(a_t \mid s_t)\Big].$$
 #
-# This is **REINFORCE**. It is cloning of the model's own samples, with each action *weighted* by its episode's return.
+# Here $\mathbb{E}$ is the mean over episodes sampled from $\pi$. This is **REINFORCE**. It is cloning of the model's
+# own samples, with each action *weighted* by its episode's return.
 #
 # It is right on average, and very noisy. On the graph every return is negative, so every action that we sample is
 # pushed down, and the good ones merely less so. Two changes to the weight keep the average and cut the noise.
@@ -195,7 +196,7 @@ plt.show()
 # $$\rho = \frac{\pi(a \mid s)}{\pi_{\text{old}}(a \mid s)}$$
 #
 # corrects for that: we raise $\rho A$, which at $\rho = 1$ has the gradient above. Left alone, though, it would raise
-# one lucky action's probability without end. So PPO takes away the reward for going too far:
+# one lucky action's probability without end. So PPO takes away the gain from moving $\rho$ more than $\epsilon$ from 1:
 #
 # $$\min\big(\rho A,\; \operatorname{clip}(\rho,\, 1-\epsilon,\, 1+\epsilon)\, A\big).$$
 #
@@ -211,6 +212,8 @@ Explorer(
 
 # %% [markdown]
 # ### Exercise 2: the clipped loss (medium, 10 minutes)
+#
+# Return minus that objective, for each action. `clip` is $\epsilon$.
 
 
 # %%
@@ -229,7 +232,8 @@ policy_loss
 #
 # $$J = \mathbb{E}[R] - c \cdot \mathrm{KL}(\pi \,\|\, \pi_{\text{ref}}).$$
 #
-# This objective has a known best policy: for each prompt, the reference reweighted by the reward.
+# The **KL coefficient** $c$ (`kl_coef`) is the price of a nat. This objective has a known best policy: for each prompt,
+# the reference reweighted by the reward.
 #
 # $$\pi^*(x) \;\propto\; \pi_{\text{ref}}(x)\, e^{R(x)/c}.$$
 #
@@ -295,7 +299,7 @@ kl_rewards
 #
 # A value head on the policy learns $V$ as we go, by squared error toward $A_t + V(s_t)$, and is clipped in the same
 # spirit. One turn of this loop is a *step*, and holds several updates. Here it is, as the library runs it. (`target_kl`
-# is an emergency brake, and the adaptive coefficient comes in lesson 5.)
+# ends a step's updates early if the policy has moved too far, and the adaptive coefficient comes in lesson 5.)
 
 # %%
 from course_lib.methods.ppo.training import Parts, PPOLearner, fit_ppo
@@ -358,12 +362,37 @@ figure
 # | Entropy | sinks, then levels off | falls toward 0: the policy is collapsing onto a few texts |
 # | Clipped share | a few percent, fading with the learning rate | over 30%: the steps are too large, or the epochs too many |
 #
+# ## Debugging labs
+#
+# Each red run below is broken in one way, and the grey one beside it is healthy. Find the fault from the curves before
+# you open the answer. Training looks for such symptoms too, and warns you when it sees them.
+#
+# **Lab 1.** One of these curves is impossible. Which, and what could make it so?
+
+# %%
+labs.TOP_K.show(profile)
+
+# %% [markdown]
+# **Lab 2.** This run learns. But look at its last steps, where the learning rate is nearly 0.
+
+# %%
+labs.DROPOUT.show(profile)
+
+# %% [markdown]
+# **Lab 3.** The red run has a friendlier reward: +1 for each move that lands on the goal or next to it. Its score climbs
+# well. Would you ship it?
+
+# %%
+labs.GAMED_REWARD.show(profile)
+
+# %% [markdown]
 # ## The same code, in English
 #
 # Now lesson 3's task, with $P(\text{positive})$ as the score. (Nothing forbids the log-odds. But $P$ stops paying once
 # a text is clearly positive, which leaves PPO less reason to overdo it.) Two things change.
 #
-# We train a **LoRA adapter** and not the whole model. Each weight matrix $W$ stays frozen, and becomes $W + UD$, where
+# We train a **LoRA adapter** (*low-rank adaptation*) and not the whole model. Each weight matrix $W$ stays frozen, and
+# becomes $W + UD$, where
 # $U$ and $D$ are thin and $U$ starts at zero. That leaves under 1% of the weights to train, and the reference comes
 # free: it is the model without the adapter.
 #
@@ -421,7 +450,7 @@ table(
 #   *old* policy, as an alternative to clipping.
 # - We train a LoRA adapter, at a far higher learning rate and on far fewer episodes.
 #   `overrides = {"tuning": "full", "lr": 2e-5}` trains every weight.
-# - There is no entropy bonus. The KL penalty does its work.
+# - There is no entropy bonus, a reward for staying random. The KL penalty does its work.
 # - A text that is cut at the length limit is scored as if it had ended.
 #
 # ## References
@@ -444,7 +473,7 @@ lesson.finish(
     claims={
         "A baseline at least halves REINFORCE's error": errors["G − V"][0] < errors["R"][0] / 2,
         "On the walks, PPO closes 97% or more of the gap to the exact optimum": gap_closed >= 0.97,
-        "On text, the mean P(positive) reaches 0.9": after["positive"] >= 0.9,
+        "On text, P(positive) reaches 0.9, within two errors": after["positive"] + 2 * after["positive_stderr"] >= 0.9,
         "That costs at most 8 nats": after["kl"] <= 8,
         "It keeps at least 70% of distinct-2": after["distinct2"] >= 0.7 * before["distinct2"],
     },

@@ -1,6 +1,8 @@
 """Tiny models with random weights, so that most tests download nothing."""
 
 import os
+import re
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -69,6 +71,12 @@ def episodes():
     prompts = [[5], [6, 7, 8], [9, 10], [11], [12, 13]]
     responses = [[0], [20, 21, 22, 23, 24, 25, 26, 27, 0], [30, 31], [40, 41, 42, 0], [50]]
     return build_episodes(prompts, responses, eos_id=0).with_scores([1.0, -2.0, 0.5, 3.0, 0.0])
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if find_spec("deepspeed") is None and re.search("zero[23]|deepspeed", item.name):
+            item.add_marker(pytest.mark.skip('DeepSpeed is not installed: pip install ".[deepspeed]"'))
 
 
 @pytest.fixture(autouse=True)

@@ -145,7 +145,8 @@ TOP_K = Lab(
     "It samples with top-k, among the reference's three likeliest moves from each node, much as lesson 3 did. A true "
     "KL is never negative. But this estimate is a mean over samples, and is right only if they come from the policy. "
     "The policy has come to favour moves that are never sampled. The sampled ones then look less likely than under "
-    "the reference, and the penalty has become a reward.",
+    "the reference, and the penalty has become a reward. "
+    "(The score is flat because the goal is never among the three.)",
 )
 
 

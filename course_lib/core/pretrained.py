@@ -1,6 +1,7 @@
 """Loading models from the Hub or a folder, and choosing the precision that they compute in."""
 
 import logging
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,6 +41,8 @@ def quieten_transformers() -> None:
     enable_progress_bars()  # the line above hides the bars of downloads too, and those are worth seeing
     hub_logging.set_verbosity_error()
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it remarks on its import, and on every product
+    if best_device().type == "cpu":  # saving a model imports DeepSpeed if it is there, which warns of having no GPU
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
 
 def load_pretrained(kind: Any, name: str | Path, bits: int | None = None, **options: Any) -> tuple[Any, Any]:
