@@ -91,13 +91,13 @@ def draw_frontier(ax: Axes, frontier: Frontier, board: Scoreboard) -> None:
     ax.plot([*frontier.kls, farthest], [*frontier.rewards, frontier.best], label="exact frontier", **plots.EXACT)
     board.draw(ax)
     ax.set(xlabel="KL from the random walker (nats a walk)", ylabel="mean return")
-    ax.legend(loc="lower right")
 
 
 def plot_walks(frontier: Frontier, board: Scoreboard) -> Figure:
     """The chart, and beside it the same points by their distance below the frontier."""
     figure, (left, right) = plots.panels(2, width=5.2, height=3.9)
     draw_frontier(left, frontier, board)
+    left.legend(loc="lower right")
     gaps = Scoreboard()
     for method, settings in board.points.items():
         for setting, points in settings.items():

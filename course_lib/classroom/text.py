@@ -34,7 +34,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Html:
         "".join(f"<{tag} {style}>{cell.markup}</{tag}>" for cell in row)
         for tag, row in zip(["th"] + ["td"] * len(cells), cells, strict=False)
     ]
-    markup = "<table>" + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>"
+    markup = '<table style="margin-left:0">' + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>"
     return Html(markup, "\n".join(" | ".join(cell.plain for cell in row) for row in cells))
 
 

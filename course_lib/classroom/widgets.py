@@ -18,7 +18,7 @@ from course_lib.core.errors import WorkbookError
 from course_lib.core.progress import in_live_notebook
 
 View = Figure | Html | Sequence[Figure | Html]
-OPTIONS = {"continuous_update": False, "style": {"description_width": "7em"}, "layout": {"width": "26em"}}
+OPTIONS = {"continuous_update": False, "style": {"description_width": "9em"}, "layout": {"width": "40em"}}
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """Each lesson at `smoke` in a real JupyterLab, with its sliders moved by the keyboard.
 
-WORKBOOK_SCREENSHOTS names a folder for a picture of every widget, in the light theme and the dark one.
+To keep CI short, it takes only some lessons, which have every kind of control. If WORKBOOK_SCREENSHOTS names a folder,
+it takes all, and leaves a picture of every widget there, in the light theme and the dark one.
 """
 
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -24,6 +26,7 @@ SETTINGS = {
     "notebook-extension/tracker": '{"windowingMode": "none"}',  # every cell is in the page, seen or not
     "apputils-extension/notification": '{"fetchNews": "false", "checkForUpdates": false}',
 }
+LESSONS = [name for name in lesson_names() if name[1] in "1469" or os.environ.get("WORKBOOK_SCREENSHOTS")]
 PATIENCE = 300_000  # milliseconds
 
 
@@ -69,7 +72,7 @@ def command(page, name, **arguments):
     page.evaluate("([name, given]) => { window.jupyterapp.commands.execute(name, given) }", [name, arguments])
 
 
-@pytest.mark.parametrize("name", lesson_names())
+@pytest.mark.parametrize("name", LESSONS)
 def test_it_runs_and_every_slider_changes_its_output(name, lab):
     notebook = jupytext.reads(
         (SHIPPED / f"{name}.py").read_text("utf-8").replace('"laptop"', '"smoke"', 1), "py:percent"
@@ -81,7 +84,9 @@ def test_it_runs_and_every_slider_changes_its_output(name, lab):
         page.wait_for_function(f"{context}?.kernelDisplayStatus == 'idle'")
         command(page, "notebook:run-all-cells")
         errors = page.locator('[data-mime-type="application/vnd.jupyter.stderr"], [data-mime-type$="jupyter.error"]')
-        page.get_by_text("THE END").or_(errors).first.wait_for(state="attached")
+        page.locator(".jp-OutputArea-output", has_text=re.compile("^THE END")).or_(errors).first.wait_for(
+            state="attached"
+        )
         assert errors.all_inner_texts() == []
 
         widgets = page.locator(".jp-OutputArea-output .widget-vbox:has(.jp-RenderedHTMLCommon)")

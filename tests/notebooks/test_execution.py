@@ -64,8 +64,10 @@ def run(name, folder, last_cell="", **parameters):
 
 
 @pytest.mark.parametrize("name", lesson_names())
-def test_it_runs_on_two_processes_and_leaves_its_results(name, tmp_path):
-    results = run(name, tmp_path, MOVE_CONTROLS, num_processes=2)
+def test_it_runs_on_two_processes_and_leaves_its_results(name, tiny, tmp_path):
+    small = {"model": str(tiny / "gpt2"), "reward_model": str(tiny / "classifier")}
+    models = small if name[1] in "49" else {}  # the test in a browser runs these two with their own
+    results = run(name, tmp_path, MOVE_CONTROLS, num_processes=2, **models)
     assert (results["format"], results["lesson"], results["world_size"]) == (1, name, 2)
     assert all(isinstance(results["metrics"][metric], float) for metric in METRICS[name])
     assert (tmp_path / "metrics.jsonl").stat().st_size

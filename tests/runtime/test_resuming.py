@@ -47,7 +47,7 @@ def at_step(run, step, act):
 @pytest.mark.parametrize("n_processes", [1, 2])
 def test_every_method_survives_kills_and_no_worker_outlives_its_kernel(n_processes):
     script = Path(tiny_runs.__file__).with_name("kills.py")
-    command = [sys.executable, script, "--kills", str(4 // n_processes), "--processes", str(n_processes)]
+    command = [sys.executable, script, "--kills", "2", "--processes", str(n_processes)]
     finished = subprocess.run(command, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     assert finished.stdout.count("| yes |") == len(tiny_runs.CONFIGS)

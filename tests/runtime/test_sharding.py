@@ -43,9 +43,9 @@ def test_two_processes_learn_what_one_does(method, sharding, tmp_path):
 
 @pytest.mark.parametrize("sharding", SHARDINGS)
 def test_a_sharded_run_resumes_and_recomputes(sharding, tmp_path):
-    settings = {"schedule": "constant", "warmup": 0}
+    settings = {"schedule": "constant", "warmup": 0, "epochs": 1, "steps": 2}
     sharded = settings | {"sharding": sharding, "gradient_checkpointing": True}
-    train("ppo", on(2, tmp_path / "2"), steps=2, **sharded)
+    train("ppo", on(2, tmp_path / "2"), **sharded | {"steps": 1})
     assert_alike(train("ppo", on(1, tmp_path / "1"), **settings), train("ppo", on(2, tmp_path / "2"), **sharded))
 
 
