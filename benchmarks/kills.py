@@ -3,7 +3,7 @@
     python benchmarks/kills.py [--kills 50] [--processes 1] [METHOD ...]
 
 Every other kill waits for a checkpoint to be half written. On several processes the victim is one of the workers, and
-every tenth time the kernel. It exits with 1 unless all weights are equal bit for bit.
+every tenth time the kernel. It exits with 1 unless some were made, and all weights are equal bit for bit.
 """
 
 import argparse
@@ -43,43 +43,48 @@ def be_a_kernel(methods: list[str], folder: Path, n_processes: int, steps: int) 
 
 def wait_until(condition, kernel: multiprocessing.Process) -> None:
     while not condition():
-        if not kernel.is_alive():
+        if not kernel.is_alive() and not condition():
             sys.exit(f"Training ended before all the kills were made, with the status {kernel.exitcode}.")
         time.sleep(0.0005)
 
 
-def kill_and_resume(methods: list[str], folder: Path, n_kills: int, n_processes: int) -> dict[str, int]:
-    """Returns how many kills left a half-written checkpoint, by method."""
-    generator, torn = random.Random(0), dict.fromkeys(methods, 0)
+def kill_and_resume(methods: list[str], folder: Path, n_kills: int, n_processes: int) -> dict[str, list[bool]]:
+    """For each method's kills, whether each left a half-written checkpoint. A busy machine may fit in fewer."""
+    generator, steps = random.Random(0), 8 + 8 * n_kills
+    kills: dict[str, list[bool]] = {method: [] for method in methods}
 
     def start(remaining: list[str]) -> multiprocessing.Process:
-        kernel = FORK.Process(target=be_a_kernel, args=(remaining, folder, n_processes, 8 + 8 * n_kills))
+        kernel = FORK.Process(target=be_a_kernel, args=(remaining, folder, n_processes, steps))
         kernel.start()
         return kernel
 
     kernel = start(methods)
     for index, method in enumerate(methods):
-        checkpoints = Checkpoints(folder / method / "killed" / "checkpoints" / method)
-
-        def is_saving(checkpoints: Checkpoints = checkpoints) -> bool:
-            return any(checkpoints.folder.glob(".step-*.partial"))
-
+        stored = Checkpoints(folder / method / "killed" / "checkpoints" / method)
         for kill in range(n_kills):
-            done = checkpoints.latest_step()
-            wait_until(lambda done=done, checkpoints=checkpoints: checkpoints.latest_step() > done, kernel)
+            done = min(stored.latest_step(), steps - 1)
+            wait_until(lambda done=done, stored=stored: stored.latest_step() > done, kernel)
             family = psutil.Process(kernel.pid).children(recursive=True)
+            if kill % 2:
+                wait_until(lambda stored=stored: is_saving(stored) or stored.latest_step() == steps, kernel)
+            else:
+                time.sleep(generator.uniform(0, 0.02))
+            if stored.latest_step() >= steps - 2:
+                break
             hits_kernel = n_processes == 1 or (index * n_kills + kill) % 10 == 0
-            victim = psutil.Process(kernel.pid) if hits_kernel else generator.choice(family[-n_processes:])
-            wait_until(is_saving, kernel) if kill % 2 else time.sleep(generator.uniform(0, 0.02))
-            victim.kill()
+            (psutil.Process(kernel.pid) if hits_kernel else generator.choice(family[-n_processes:])).kill()
             for process in family if hits_kernel else family[1:]:  # the agent outlives a worker, and only that
                 wait_for_the_end(process)
-            torn[method] += is_saving()
+            kills[method].append(is_saving(stored))
             if hits_kernel:
                 kernel.join()
                 kernel = start(methods[index:])
     kernel.join()
-    return torn
+    return kills
+
+
+def is_saving(checkpoints: Checkpoints) -> bool:
+    return any(checkpoints.folder.glob(".step-*.partial"))
 
 
 def wait_for_the_end(process: psutil.Process) -> None:
@@ -103,12 +108,12 @@ if __name__ == "__main__":
     parser.add_argument("--processes", type=int, default=1)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        torn = kill_and_resume(arguments.methods, Path(scratch), arguments.kills, arguments.processes)
+        kills = kill_and_resume(arguments.methods, Path(scratch), arguments.kills, arguments.processes)
         is_equal = {
             method: len({final_weights(Path(scratch, method, name), method) for name in ("alone", "killed")}) == 1
             for method in arguments.methods
         }
     print("| Method | Kills | In the middle of a save | Equal weights |\n|---|---|---|---|")
     for method, equal in is_equal.items():
-        print(f"| {method} | {arguments.kills} | {torn[method]} | {'yes' if equal else 'NO'} |")
-    sys.exit(not all(is_equal.values()))
+        print(f"| {method} | {len(kills[method])} | {sum(kills[method])} | {'yes' if equal else 'NO'} |")
+    sys.exit(not all(is_equal.values()) or not any(kills.values()))
