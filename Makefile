@@ -10,10 +10,10 @@ run: .venv/ready  ## run lessons 1 to 3 headless; ARGS="--profile smoke" adds op
 lab: .venv/ready  ## open the lessons in JupyterLab
 	$(BIN)/workbook lab $(ARGS)
 
-test: .venv/ready
+test: .venv/dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
-lint: .venv/ready
+lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -25,11 +25,15 @@ notebooks: .venv/ready  ## run the lessons (or LESSONS="01 02") afresh, and stor
 bench: .venv/ready  ## time ours against peers and baselines; ARGS="ppo lhts" chooses some
 	$(BIN)/python benchmarks/speed/bench.py $(ARGS)
 
-book: .venv/ready  ## build the stored notebooks and docs/ into a site: open build/book/index.html
+book: .venv/dev  ## build the stored notebooks and docs/ into a site: open build/book/index.html
 	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs --doctree-dir build/doctrees . build/book
 
 .venv/ready: pyproject.toml tested-versions.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint tested-versions.txt --editable .
+	touch $@
+
+.venv/dev: .venv/ready  # the tools for tests and the book, which a learner need not wait for
 	$(BIN)/pip install --quiet --constraint tested-versions.txt --editable ".[dev]"
 	touch $@

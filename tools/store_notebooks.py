@@ -17,11 +17,10 @@ from course_lib.runtime.storage import read_record
 
 def store(name: str) -> None:
     notebook = jupytext.read(SHIPPED / f"{name}.py")
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        executed, failure = execute(notebook, {})
-        if failure is not None:
-            raise failure
-        results = read_record(output_folder(executed) / "results.json")
+    executed, failure = execute(notebook, {})
+    if failure is not None:
+        raise failure
+    results = read_record(output_folder(executed) / "results.json")
     print(name, f"{results['seconds']:.0f} s", results["metrics"])
 
     # Only the outputs are taken over, without papermill's timestamps, so that a diff shows what really changed.
@@ -36,5 +35,8 @@ def store(name: str) -> None:
 
 
 if __name__ == "__main__":
-    for path in choose(sys.argv[1:]):
-        store(path.stem)
+    lessons = choose(sys.argv[1:])
+    # One folder for all, since lesson 9 reuses the runs of lessons 3 and 4.
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        for path in lessons:
+            store(path.stem)

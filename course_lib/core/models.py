@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from course_lib.core.devices import autocast
-from course_lib.core.episodes import Episodes, Tokens
+from course_lib.core.episodes import Episodes, Tokens, per_action
 from course_lib.core.errors import WorkbookError, first_line
 from course_lib.core.readers import CausalReader, Reader
 from course_lib.core.shortcuts import only_at, vocabulary_product
@@ -185,6 +185,10 @@ class LanguageModel(nn.Module):
         size = self.rows_at_once
         columns = (column.split(size) for column in (states, episodes.previous, episodes.actions))
         return torch.cat([self._frozen_log_probs(*rows) for rows in zip(*columns, strict=True)])
+
+    def all_log_probs(self, episodes: Episodes, size: int | None) -> Float[Tensor, "batch time-1"]:
+        """`log_probs` of many episodes, `size` at a time, shared among the processes. It is 0 at other positions."""
+        return per_action(lambda batch: self.log_probs(batch.to(self.device)), episodes, size)
 
     def _frozen_log_probs(self, states: Tensor, previous: Tensor, actions: Tensor) -> Tensor:
         """With a frozen output matrix W, the gradient is W[action] − E[W]. Taking it now means keeping no logits."""

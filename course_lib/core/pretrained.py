@@ -23,7 +23,7 @@ from course_lib.core.episodes import Episodes, build_episodes
 from course_lib.core.errors import WorkbookError, first_line
 from course_lib.core.models import LanguageModel
 from course_lib.core.seq2seq import Seq2SeqModel
-from course_lib.core.shortcuts import linear
+from course_lib.core.shortcuts import cross_attention, linear
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -72,6 +72,8 @@ def load_pretrained(kind: Any, name: str | Path, bits: int | None = None, **opti
             module.support_avx512bf16_for_cpu = False
         if type(module) in (torch.nn.Linear, Conv1D) and network.can_generate():
             module.forward = partial(linear, module)
+        if type(module).__name__ == "T5LayerCrossAttention":
+            module.EncDecAttention.forward = partial(cross_attention, module.EncDecAttention)
         # GPT-2 and T5 spell their activation out in eight operations; this is the same in one.
         if isinstance(getattr(module, "act", None), transformers.activations.NewGELUActivation):
             module.act = torch.nn.GELU("tanh")

@@ -115,6 +115,22 @@ def fused_lora(layer: Any, inputs: Float[Tensor, "*n width"]) -> Float[Tensor, "
     return output.unflatten(0, inputs.shape[:-1])
 
 
+def cross_attention(layer: Any, states: Float[Tensor, "batch new width"], **inputs: Any) -> tuple[Any, ...]:
+    """What T5's attention to the prompt computes. For a short response, it never makes the prompt's keys and values.
+
+    q·(K m) is (Kᵀq)·m, and a mean of V m is V times the mean of m: the matrices go to the few queries instead.
+    """
+    is_plain = all(type(part) is nn.Linear and not part._forward_pre_hooks for part in (layer.k, layer.v))
+    if not (is_plain and states.is_cpu and states.shape[1] <= FEW):
+        return type(layer).forward(layer, states, **inputs)
+    memory, mask, heads = inputs["key_value_states"][:, None], inputs["mask"], (layer.n_heads, -1)
+    to_keys, to_values = (part.weight.unflatten(0, heads) for part in (layer.k, layer.v))
+    queries = torch.einsum("bnhk,hkw->bnhw", layer.q(states).unflatten(2, heads), to_keys)
+    mask = None if mask is None else mask[:, :, :1]  # of the prompt's padding, which is the same for every query
+    means = F.scaled_dot_product_attention(queries.flatten(1, 2)[:, None], memory, memory, mask, scale=1.0)
+    return layer.o(torch.einsum("bnhw,hkw->bnhk", means.reshape(queries.shape), to_values).flatten(2)), None, None
+
+
 class RoomyLayer(DynamicLayer):
     """One layer's cache of keys and values, with room to spare, so that a new token does not copy all the old ones."""
 

@@ -98,8 +98,7 @@ class DPOLearner(Learner[Pairs]):
     def _with_reference(self, pairs: Pairs) -> Pairs:
         def noted(episodes: Episodes) -> Episodes:
             size = 4 * (self.config.microbatch_size or self.config.batch_size)
-            log_probs = per_action(lambda batch: self.reference.log_probs(batch.to(self.model.device)), episodes, size)
-            return episodes.with_notes(reference_log_prob=log_probs)
+            return episodes.with_notes(reference_log_prob=self.reference.all_log_probs(episodes, size))
 
         return Pairs(noted(pairs.chosen), noted(pairs.rejected))
 

@@ -13,14 +13,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from course_lib.core.episodes import Episodes, per_action
+from course_lib.core.episodes import Episodes
 from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
 from course_lib.core.sampler import sample
 from course_lib.methods import symptoms
 from course_lib.methods.adapter_policy import tuned_policy
 from course_lib.methods.adapters import Lora, Tuning, trainable_copy
-from course_lib.methods.online import describe, encoded_prompts, note_log_prob, scored_table
+from course_lib.methods.online import describe, encoded_prompts, minibatches, note_log_prob, scored_table
 from course_lib.methods.policy import Sampling, TextPolicy
 from course_lib.methods.ppo.maths import kl_estimate, policy_loss
 from course_lib.methods.rewards import Reward, detached, score
@@ -93,10 +93,7 @@ class GRPOLearner(Learner[Episodes]):
         advantages = self.advantages(episodes.returns.view(-1, config.group_size), config.scale_rewards == "group")
         episodes = episodes.with_notes(advantage=advantages.reshape(-1, 1) * episodes.action_mask)
         self.step_metrics = describe(episodes) | {"tied_share": float((advantages == 0).all(1).float().mean())}
-
-        size = config.minibatch_size or config.batch_size
-        for update in range(1, config.epochs * config.batch_size // size + 1):
-            yield episodes[shuffled_rows(config.batch_size, size, update, self.seed + step)]
+        yield from minibatches(episodes, config.minibatch_size, config.epochs, self.seed + step)
 
     def forward(self, batch: Episodes) -> Terms:
         old = {name: batch.at_actions(note) for name, note in batch.notes.items()}
@@ -109,17 +106,13 @@ class GRPOLearner(Learner[Episodes]):
     def roll_out(self, prompts: list[list[int]], step: int) -> Episodes:
         """Scored episodes, with `log_prob` and `reference_log_prob` in their notes."""
         config, model = self.config, self.model
-
-        def under(one: LanguageModel) -> Float[Tensor, "batch time-1"]:
-            size = config.microbatch_size or config.minibatch_size
-            return per_action(lambda batch: one.log_probs(batch.to(model.device)), episodes, size)
-
+        size = config.microbatch_size or config.minibatch_size
         episodes = sample(
             model, prompts, max_new_tokens=config.max_new_tokens, seed=(self.seed, step), observe=note_log_prob
         )
-        log_probs = episodes.notes["log_prob"] if model.is_exact else under(model)
+        log_probs = episodes.notes["log_prob"] if model.is_exact else model.all_log_probs(episodes, size)
         scored = episodes.with_scores(score(self.reward, model, episodes))
-        return scored.with_notes(log_prob=log_probs, reference_log_prob=under(self.reference))
+        return scored.with_notes(log_prob=log_probs, reference_log_prob=self.reference.all_log_probs(episodes, size))
 
     def symptoms(self, log: list[Record]) -> list[str]:
         return symptoms.of_online_training(log)

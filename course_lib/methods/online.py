@@ -1,6 +1,6 @@
 """What PPO and GRPO share: both learn from the policy's own scored samples."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxtyping import Int
@@ -12,6 +12,7 @@ from course_lib.core.models import LanguageModel
 from course_lib.core.sampler import Choices, Step
 from course_lib.methods.policy import N_SAMPLES, TextPolicy, continuations, prompt_texts
 from course_lib.methods.rewards import Reward, score
+from course_lib.runtime.learner import shuffled_rows
 
 
 def encoded_prompts(model: LanguageModel, texts: Sequence[str], most: int) -> tuple[list[list[int]], Episodes]:
@@ -24,6 +25,13 @@ def encoded_prompts(model: LanguageModel, texts: Sequence[str], most: int) -> tu
 
 def note_log_prob(step: Step, choices: Choices, taken: Int[Tensor, "rows"]) -> dict[str, Tensor]:
     return {"log_prob": step.logits.gather(1, taken[:, None])[:, 0] - step.logits.logsumexp(1)}
+
+
+def minibatches(episodes: Episodes, size: int | None, epochs: int, seed: int) -> Iterator[Episodes]:
+    """One for each update. A `size` of None is the whole batch."""
+    size = size or len(episodes)
+    for update in range(1, epochs * len(episodes) // size + 1):
+        yield episodes[shuffled_rows(len(episodes), size, update, seed)]
 
 
 def describe(episodes: Episodes) -> dict[str, float]:

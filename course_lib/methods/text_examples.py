@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from course_lib.core.episodes import Episodes, build_episodes, per_action
+from course_lib.core.episodes import Episodes, build_episodes
 from course_lib.core.models import LanguageModel
 from course_lib.data.examples import Example
 
@@ -22,6 +22,6 @@ def example_episodes(model: LanguageModel, examples: Sequence[Example]) -> Episo
 @torch.no_grad()
 def held_out_loss(model: LanguageModel, episodes: Episodes, batch_size: int = 16) -> dict[str, float]:
     """Nats a token. Every token counts alike, however long its episode, and padding not at all."""
-    log_probs = per_action(lambda batch: model.log_probs(batch.to(model.device)), episodes, batch_size)
+    log_probs = model.all_log_probs(episodes, batch_size)
     loss = -float(log_probs.sum()) / episodes.n_actions
     return {"eval_loss": loss, "perplexity": math.exp(min(loss, 700))}

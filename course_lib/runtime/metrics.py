@@ -1,6 +1,7 @@
 """`metrics.jsonl`: one JSON object a line, each with its `stage` and `step`."""
 
 import json
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,18 @@ class MetricLog:
     def read(self) -> list[Record]:
         return [record for record in self.all() if record["stage"] == self.stage]
 
+    def follow(self) -> Iterator[list[Record]]:
+        """Each `next` gives what `read` would, and reads only the lines that were added since the last."""
+        records: list[Record] = []
+        place = 0
+        while True:
+            with self.path.open("rb") as file:
+                file.seek(place)
+                lines, end, _ = file.read().rpartition(b"\n")
+            place += len(lines + end)
+            records = records + [record for record in _parsed(lines) if record["stage"] == self.stage]
+            yield records
+
     def copy_to(self, path: Path) -> None:
         for record in self.read():
             MetricLog(path, self.stage).append(record["step"], record)
@@ -36,8 +49,12 @@ class MetricLog:
 
     def all(self) -> list[Record]:
         """Of every stage."""
-        records = []
-        for line in self.path.read_bytes().splitlines() if self.path.exists() else ():
-            with suppress(ValueError):  # it is still being written, or a crash has torn it
-                records.append(json.loads(line))
-        return [record for record in records if isinstance(record, dict)]
+        return _parsed(self.path.read_bytes()) if self.path.exists() else []
+
+
+def _parsed(lines: bytes) -> list[Record]:
+    records = []
+    for line in lines.splitlines():
+        with suppress(ValueError):  # it is still being written, or a crash has torn it
+            records.append(json.loads(line))
+    return [record for record in records if isinstance(record, dict)]

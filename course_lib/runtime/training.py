@@ -37,8 +37,8 @@ def train(learner: Learner, run: Run | None, stage: str, at_step: int | None = N
 
     said: set[str] = set()
 
-    def show_log() -> None:
-        run.monitor(records := log.read())
+    def show(records: list[Record]) -> None:
+        run.monitor(records)
         for symptom in sorted(set(learner.symptoms(records)) - said):
             run.warn(symptom)
             said.add(symptom)
@@ -51,19 +51,24 @@ def train(learner: Learner, run: Run | None, stage: str, at_step: int | None = N
             with torch.no_grad(), seeded(learner.seed):
                 learner.calibrate()
         with run.training(), stopping.deferred():
-            _fit(learner, run, checkpoints, log, done, show_log)
+            _fit(learner, run, checkpoints, log, done, show)
         if checkpoints.latest_step() < config.steps:
             raise WorkbookError(f"Training was told to stop, and saved step {checkpoints.latest_step()} of {stage}.")
 
     run.world_size = max(run.world_size, checkpoints.load(learner.changing_weights(), at_step))
-    show_log()
-    return log.read()
+    show(records := log.read())
+    return records
 
 
 def _fit(
-    learner: Learner, run: Run, checkpoints: Checkpoints, log: MetricLog, done: int, show_log: Callable[[], None]
+    learner: Learner,
+    run: Run,
+    checkpoints: Checkpoints,
+    log: MetricLog,
+    done: int,
+    show: Callable[[list[Record]], None],
 ) -> None:
-    config, device = learner.config, learner.model.device
+    config, device, news = learner.config, learner.model.device, log.follow()
     with progress_bar(f"Training {log.stage}", config.steps, done) as bar:
 
         def report(step: int) -> None:
@@ -71,7 +76,7 @@ def _fit(
             bar.update(step - done)
             has_news, done = step // config.log_every > done // config.log_every, step
             if has_news:
-                show_log()
+                show(next(news))
 
         try:
             if run.has_workers or config.is_sharded:

@@ -43,6 +43,13 @@ def scrambled(module):
     return module
 
 
+def without_shortcuts(network):
+    plain = copy.deepcopy(network)
+    for layer in plain.modules():
+        vars(layer).pop("forward", None)
+    return plain
+
+
 def assert_same_gradients(ours, plain):
     weights = [[w for w in model.parameters() if w.requires_grad] for _, model in (ours, plain)]
     assert_close(ours[0], plain[0], atol=1e-4, rtol=1e-4)
@@ -73,19 +80,24 @@ def test_the_taken_score_and_the_total_with_illegal_tokens():
     assert_same_gradients((score**2 + 3 * total, layer), (expected, layer))
 
 
-def test_an_encoder_that_skips_its_padding(tiny, episodes):
+@pytest.mark.parametrize("few", [1, 100])
+def test_an_encoder_that_skips_its_padding_and_a_decoder_that_makes_no_keys(tiny, episodes, monkeypatch, few):
+    monkeypatch.setattr(shortcuts, "FEW", few)
     model = load_language_model(tiny / "t5", "fp32", seq2seq=True).requires_grad_(True)
+    network, keys_made = without_shortcuts(model.network), []
+    model.network.decoder.block[0].layer[1].EncDecAttention.k.register_forward_hook(lambda *_: keys_made.append(1))
     rows = zip(episodes.tokens, episodes.prompt_lengths, episodes.responses, strict=True)
-    plain = [-len(ys) * model.network(xs[None, :n], labels=torch.tensor([ys])).loss for xs, n, ys in rows]
-    assert_same_gradients((episodes.at_positions(model.log_probs(episodes)).sum(1), model), (torch.stack(plain), model))
+    plain = [-len(ys) * network(xs[None, :n], labels=torch.tensor([ys])).loss for xs, n, ys in rows]
+    assert_same_gradients(
+        (episodes.at_positions(model.log_probs(episodes)).sum(1), model), (torch.stack(plain), network)
+    )
+    assert bool(keys_made) == (few == 1)
 
 
 @pytest.mark.parametrize("tuning", ["lora", "full"])
 def test_skipped_positions_and_fused_adapters_change_nothing(any_model, episodes, tuning):
     model = scrambled(add_adapter(any_model, Lora()) if tuning == "lora" else any_model.requires_grad_(True))
-    plain = copy.deepcopy(model.network)
-    for layer in plain.modules():
-        vars(layer).pop("forward", None)
+    plain = without_shortcuts(model.network)
     logits = plain(episodes.tokens, attention_mask=episodes.attention_mask).logits[:, :-1][episodes.action_mask]
     expected = -F.cross_entropy(logits, episodes.actions, reduction="none")
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from course_lib.core.episodes import Tokens
 from course_lib.core.models import LanguageModel
-from course_lib.methods.judging import distinct2, distinct2_stderr, standard_error, with_kl
+from course_lib.methods.judging import distinct2, distinct2_stderr, standard_error
 from course_lib.methods.policy import TextPolicy, continuations
 
 
@@ -29,12 +29,13 @@ def repetition(tokens: Tokens) -> float:
     return 1 - len(set(pairs)) / len(pairs) if pairs else 0.0
 
 
+@torch.no_grad()
 def measure_samples(policy: TextPolicy, scorer: LanguageModel, prompts: Sequence[str], **sampling: Any) -> Samples:
     """One sample for each prompt. Each metric comes with its standard error."""
-    episodes = with_kl(policy.sample(prompts, **sampling), scorer, scorer)
+    episodes = policy.sample(prompts, **sampling)
     lengths, texts = episodes.action_mask.sum(1).float(), continuations(scorer, episodes)
     each = {
-        "loglik": episodes.notes["log_prob"].sum(1) / lengths,
+        "loglik": scorer.all_log_probs(episodes, 32).sum(1) / lengths,
         "repetition": torch.tensor([repetition(response) for response in episodes.responses]),
         "length": lengths,
     }

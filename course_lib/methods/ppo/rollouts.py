@@ -72,5 +72,5 @@ def roll_out(
     else:
         both = per_action(lambda batch: torch.stack(actor(batch.to(policy.device)), dim=1), episodes, size)
         notes = {"log_prob": both[..., 0], "value": both[..., 1]}
-    notes["reference_log_prob"] = per_action(lambda batch: reference.log_probs(batch.to(policy.device)), episodes, size)
+    notes["reference_log_prob"] = reference.all_log_probs(episodes, size)
     return episodes.with_scores(score(reward, policy, episodes)).with_notes(**notes)

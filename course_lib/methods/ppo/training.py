@@ -14,7 +14,7 @@ from course_lib.core.models import LanguageModel
 from course_lib.core.sampler import sample
 from course_lib.methods import symptoms
 from course_lib.methods.adapter_policy import tuned_policy
-from course_lib.methods.online import describe, encoded_prompts, scored_table
+from course_lib.methods.online import describe, encoded_prompts, minibatches, scored_table
 from course_lib.methods.policy import Sampling, TextPolicy
 from course_lib.methods.ppo import maths
 from course_lib.methods.ppo.config import PPOConfig
@@ -72,10 +72,11 @@ class PPOLearner(Learner[Episodes]):
         prompts = [self.prompts[row] for row in shuffled_rows(len(self.prompts), config.batch_size, step, self.seed)]
         episodes = self.with_advantages(self.roll_out(prompts, step))
 
-        size = config.minibatch_size or config.batch_size
-        for update in range(1, config.epochs * config.batch_size // size + 1):
+        for update, batch in enumerate(
+            minibatches(episodes, config.minibatch_size, config.epochs, self.seed + step), 1
+        ):
             self._moved = []
-            yield episodes[shuffled_rows(config.batch_size, size, update, self.seed + step)]
+            yield batch
             self.step_metrics["updates"] = update
             if update == 1 and self._moved:  # 0, unless training and sampling disagree
                 self.step_metrics["first_update_kl"] = self._update_kl()
