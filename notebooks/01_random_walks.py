@@ -361,7 +361,8 @@ walk_plots.plot_policies(crossing, {"Imitating both walks": imitation, "Best pol
 # ## Debugging lab
 #
 # RL code seldom crashes when it is wrong, so you must learn to read its curves. The red run below clones the same
-# walker as the grey one, but there is a bug in how its data was prepared. Its loss looks fine. What is the bug?
+# walker as the grey one, on a graph with more edges than ours, but there is a bug in how its data was prepared. Its
+# loss looks fine. What is the bug?
 
 # %%
 labs.MASKED_EOS.show(profile)

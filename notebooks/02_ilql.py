@@ -122,17 +122,7 @@ best_v = solver.optimal_values(states, gamma).v[states.starts]
 
 def view_fixed_point(tau):
     v = solver.expectile_values(states, random_policy, tau, gamma).v[states.starts]
-    order = (best_v + random_v / 100).argsort()
-    names = [str(node + 1) for node in order.tolist()]
-    figure, (left, right) = plots.panels(2, width=5.0, height=3.2)
-    walk_plots.draw_graph(left, graph, values=v)
-    left.set_title("The exact fixed point (brighter is higher)")
-    right.plot(names, best_v[order], label="best policy", **plots.EXACT)
-    right.plot(names, v[order], "o", label=f"τ = {tau}")
-    right.plot(names, random_v[order], color=plots.GREY, label="random walker")
-    right.set(xlabel="starting node", ylabel="V")
-    right.legend()
-    return figure
+    return walk_plots.plot_fixed_point(graph, tau, v, random_v, best_v)
 
 
 Explorer(view_fixed_point, tau=Slider("τ", [0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 0.999], tau))
@@ -372,8 +362,8 @@ table(
 #
 # ## Debugging lab
 #
-# The red run below has a bug in one term of its loss, and the grey one is healthy. Work out from the curves which term
-# it is, and what is wrong with it. What is the lowest that a true value on this graph can be?
+# The red run below has a bug in its V term, and the grey one is healthy. Its policy ends up fairly good. What is the
+# lowest that a true value on this graph can be, and what could push V below that?
 
 # %%
 labs.LATE_VALUE.show(profile)

@@ -365,7 +365,8 @@ figure
 # ## Debugging labs
 #
 # Each red run below is broken in one way, and the grey one beside it is healthy. Find the fault from the curves before
-# you open the answer. Training looks for such symptoms too, and warns you when it sees them.
+# you open the answer. Training looks for such symptoms too, and warns you when it sees them. Labs 1 and 3 use
+# graphs with more edges, so their scores differ from those above.
 #
 # **Lab 1.** One of these curves is impossible. Which, and what could make it so?
 
@@ -380,7 +381,7 @@ labs.DROPOUT.show(profile)
 
 # %% [markdown]
 # **Lab 3.** The red run has a friendlier reward: +1 for each move that lands on the goal or next to it. Its score climbs
-# well. Would you ship it?
+# well. (The two scores are different rewards, so do not compare their heights.) Would you ship it?
 
 # %%
 labs.GAMED_REWARD.show(profile)

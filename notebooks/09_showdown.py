@@ -171,7 +171,8 @@ for one, reference in references.items():
 #
 # $$L = -\log \sigma\Big(c\, \big(\ell(\text{chosen}) - \ell(\text{rejected})\big)\Big).$$
 #
-# If the labels really are drawn from $\sigma(R_1 - R_2)$, as ours are, the least loss is at $\pi^*$.
+# We make each comparison from two walks with the same start, and choose the first with chance $\sigma(R_1 - R_2)$. With
+# such labels, and enough of them, the least loss is at $\pi^*$.
 #
 # ### Exercise 2: DPO's loss (medium, 10 minutes)
 #
@@ -187,9 +188,10 @@ dpo_loss = exercises.DPO_LOSS.check(my_dpo_loss)
 dpo_loss
 
 # %% [markdown]
-# That promise holds for a perfect fit. A network that is unsure which walks are better hedges, and stops short of the
-# KL that its $c$ should give. On a hard graph it can be far short, so in practice the coefficient is tuned. We make one
-# trial run, see how far it goes, and correct all three coefficients by that factor.
+# That promise holds for a perfect fit. A network that is unsure which walks are better may stop short of the KL that
+# its $c$ should give. So we make one trial run, a little below the middle coefficient, and find the $c$ whose optimum
+# has the trial's KL. All three coefficients are then multiplied by the ratio of the two. The default graph is easy, and
+# the ratio is about 1. On a hard one it can be a half.
 
 # %%
 from course_lib.methods.dpo import DPOLearner, fit_dpo
@@ -223,15 +225,19 @@ show_source(DPOLearner.forward)
 # ## GRPO: PPO without the value head
 #
 # PPO learns $V$ only to have a baseline. *Group relative policy optimisation* gets one more cheaply. It samples a
-# **group** of responses to each prompt, and measures each against the mean of its group:
+# **group** of $n$ responses to each prompt, here 8, and measures each against the mean of its group:
 #
-# $$A_i = R_i - \operatorname{mean}(R_1, \dots, R_G).$$
+# $$A_i = R_i - \operatorname{mean}(R_1, \dots, R_n).$$
 #
 # Every token of response $i$ gets that same advantage, and PPO's clipped loss does the rest. The KL penalty moves from
 # the rewards into the loss, where each token answers only for its own choice, and not for where that leads.
 #
-# GRPO usually also divides $A_i$ by the group's standard deviation. That frees it from the reward's units, but gives
-# each prompt a price for KL of its own, which is not the frontier's bargain. So on the graph we leave it out.
+# The mean includes $R_i$ itself, which shrinks the reward's pull by $(n-1)/n$. So GRPO too gets a trial run, to correct
+# its coefficients.
+#
+# GRPO usually also divides $A_i$ by the group's standard deviation. That frees it from the reward's units, but in
+# effect multiplies $c$ by each prompt's own deviation, while the frontier has one $c$ for all. So on the graph we leave
+# it out.
 #
 # ### Exercise 3: group advantages (easy, 10 minutes)
 #
@@ -256,7 +262,7 @@ grpo = partial(fit_grpo, advantages=group_advantages.function)
 trial = grpo(
     references[seeds[0]], starts, graph.returns_of, walks.grpo.updated({"kl_coef": tried}), run, stage="trial-2"
 )
-online = {"ppo": (fit_ppo, 1), "grpo": (grpo, correction(trial, tried))}  # its penalty is another, so it needs one too
+online = {"ppo": (fit_ppo, 1), "grpo": (grpo, correction(trial, tried))}
 
 board.clear("ppo", "grpo")
 for one, reference in references.items():
@@ -268,10 +274,16 @@ for one, reference in references.items():
 show_source(GRPOLearner.forward)
 
 # %% [markdown]
+# `kl_estimate` is $e^{-d} - 1 + d$, for a token whose log-ratio is $d$. It has the same mean as $d$, but is never
+# negative.
+#
 # ## The chart
 #
-# **Predict before you look.** Three of the seven aim at the frontier itself. Which? And where will best-of-n be, which
-# learns nothing?
+# Each point is one setting: an $n$, a share kept, a β, or one of the three $c$s. Bars are 95% intervals over the seeds.
+# The table counts each method's *reward calls*: the episodes that had to be scored.
+#
+# **Predict before you look.** Two of the seven have a point on the frontier as their optimum. Which? And where will
+# best-of-n be, which learns nothing?
 
 # %%
 showdown.plot_walks(frontier, board)
@@ -287,16 +299,16 @@ board.table(**{"Share of the range gained": gained, "Worst gap": {m: max(values)
 # %% [markdown]
 # On the left, nearly everything hugs the frontier: with plenty of good data, this is an easy task. The right panel
 # magnifies what is left.
-# - **PPO and DPO** have the frontier as their very optimum, and reach it. DPO needs three times the reward calls, since
-#   a comparison says less than a score.
+# - **PPO and DPO** have the frontier as their very optimum, and reach it, so their points nearly coincide. We gave DPO
+#   three times the reward calls, since a comparison says less than a score.
 # - **GRPO** aims beside it. Its tokens do not answer for the KL that they lead to, so it spends a little of it badly.
 # - **Best-of-n** is very near, with no training. But it pays $n$ samples and $n$ reward calls for every answer, for
 #   ever.
 # - **Filtered cloning** is best-of-n made permanent. It does well because each start has hundreds of walks to choose
 #   from.
 # - **ILQL** gives its whole curve from one run. At a large β it follows the errors in its values, and falls away.
-# - **Cloning** has the worst gap, with almost no KL. The frontier is so steep at first that even the KL of sampling
-#   noise could have bought a tenth of the range.
+# - **Cloning** has the worst gap, off the right panel's scale, with almost no KL. The frontier is so steep at first
+#   that even the KL of sampling noise could have bought a tenth of the range.
 #
 # ## Who suffers from poor data?
 #
@@ -305,7 +317,8 @@ board.table(**{"Share of the range gained": gained, "Worst gap": {m: max(values)
 # the goal. To keep the slider quick, tables stand in for the networks. The online methods make their own data, so they
 # would not move.
 #
-# **Predict.** At a skill of −1, which method will still find good paths?
+# **Predict.** At a skill of −1, which methods will still beat the random walker, whose return is at the left end of
+# the frontier?
 
 
 # %%
@@ -342,26 +355,30 @@ Explorer(view_skill, skill=Slider("skill", skills, -1))
 
 # %%
 table(
-    ["Best return, at skill", *skills],
+    ["Best return, at skill", *map("{:g}".format, skills)],
     [[showdown.STYLES[method][0], *(reached[skill][method] for skill in skills)] for method in reached[0]],
 )
 
 # %% [markdown]
-# Cloning is its data, good or bad. Filtered cloning needs whole good walks, and fails when there are none to keep. ILQL
-# lasts longer, since it stitches good moves from bad walks, but it cannot take a move that it never saw.
+# At a skill of −1, only DPO and ILQL beat the random walker, and neither comes near the best.
 #
-# DPO suffers in another way. It starts from the reference and not from the data, so bad data does not drag it down. But
-# it learns only from *differences*. When all the walks are bad, or all are good, the pairs tie and it hardly moves. It
-# is the one method here that an expert's data makes worse.
+# Cloning is its data, good or bad. Filtered cloning needs whole good walks, and fails when there are few to keep. ILQL
+# lasts longer, since it stitches good moves from bad walks, but it cannot take a move that it never saw. Its curve
+# doubles back: as β grows, it first undoes the data's bad habits, which brings it nearer the reference.
+#
+# DPO does best on the worst data, because it starts from the reference and not from the data. But it learns only from
+# *differences*. When nearly all the walks are bad, or nearly all good, most pairs tie and it moves little. It is the
+# one method here that an expert's data makes worse.
 #
 # ## The same chart, in English
 #
 # The task is that of lessons 3 and 4, and their two policies are reused if you have trained them. This time every KL is
-# taken from the one whole softmax of the pretrained model. So ILQL, which keeps to the top 20 tokens, pays for that too.
+# measured from the pretrained model with its whole vocabulary. Lesson 3 measured from the model's top 20 tokens, so
+# ILQL's KL is higher here.
 #
-# Cloning, filtered cloning and DPO get the model's own continuations, two for each prompt. ILQL has lesson 3's, which
-# are four times as many. All of those are scored by the classifier's log-odds, while PPO and GRPO are paid P(positive).
-# There is one seed, and the intervals are over the samples.
+# Cloning, filtered cloning and DPO get 1,024 of the model's own continuations. The filter keeps the best fifth for each
+# opener, and DPO takes them in pairs. ILQL has lesson 3's 4,096. All of those are scored by the classifier's log-odds,
+# while PPO and GRPO are paid P(positive). There is one seed, and the intervals are over the samples.
 
 # %%
 from course_lib.methods.judging import judge
@@ -398,9 +415,11 @@ text_board.clear("dpo")
 text_board.add("dpo", 0, measured(policy), showdown.cost_of(run.directory, "dpo", len(texts)))
 
 # %% [markdown]
-# Notice that *both* log-ratios fall. DPO's loss sees only the gap between them, and the probability that they lose goes
-# to texts outside the data. Keep an eye on samples, and not only on the loss. Next is GRPO, this time with its usual
-# division by the deviation.
+# The loss is noisy, with only 16 pairs a step. The right panel shows the learning: the chosen texts pull ahead of the
+# rejected ones. But *both* log-ratios fall. DPO's loss sees only the gap between them, and the probability that they
+# lose goes to texts outside the data. So keep an eye on samples too.
+#
+# Next is GRPO, this time with its usual division by the deviation.
 
 # %%
 with plots.live_curves(run, reward="mean score", kl="KL from the reference (nats)"):
@@ -460,12 +479,15 @@ columns = {"P(positive)": {m: end.reward for m, end in ends.items()}, "KL": {m: 
 text_board.table(**columns)
 
 # %% [markdown]
-# Here the methods lie far apart, and all that train lie far from the bound. Best-of-n wins on KL, because it sees how
-# each text ends before it chooses. A trained policy must commit token by token, and it moves much that it need not.
+# The table gives each method's last point: the largest $n$ for best-of-n, and the largest β for ILQL.
 #
-# The offline methods, filtered cloning and DPO, get part of the way for few nats. The online ones go further and pay
-# more. GRPO goes on paying after the reward has stopped rising: dividing by the deviation blows up the tiny differences
-# within a group that is already all positive. Half of ILQL's KL is spent before any steering, on top-k.
+# Here the methods lie far apart. Cloning stays at the reference, and every other trained method is well short of the
+# bound. Best-of-n wins on KL, because it sees how each text ends before it chooses. A trained policy has to learn to
+# foresee that, and in so short a run it also changes much that it need not.
+#
+# Filtered cloning and DPO get part of the way for few nats. PPO and GRPO go further and pay more. GRPO goes on paying
+# after the reward has stopped rising, probably because dividing by the deviation blows up the tiny differences within a
+# group that is already all positive. ILQL pays the most, but half of that is spent before any steering, on top-k.
 #
 # ## When to choose what
 #
@@ -474,18 +496,18 @@ text_board.table(**columns)
 # | A reward, and time to spare for each answer | Best-of-n | The most reward for its KL on text, with nothing to train |
 # | Examples that are good already | Cloning | It is as good as its data, and needs no reward |
 # | Scored texts, some of them good | Filtered cloning | Simple, and on text as good as DPO |
-# | Scored texts that are good only in parts, or a need to change the trade-off later | ILQL | It gets more than filtering from poor data, and β is free. On text it is dear in KL. |
-# | Comparisons | DPO | On the frontier, if its pairs really differ |
-# | A reward to call, and a KL to respect | PPO | On the frontier at the $c$ that you ask for |
-# | A reward to call, and no wish to train a value head | GRPO | The highest reward on text, from few reward calls. Watch its KL. |
+# | Scored texts that are good only in parts, or a need to change the trade-off later | ILQL | On the graph, more than filtering from poor data. β moves without retraining. On text, the most KL of all. |
+# | Comparisons | DPO | On the graph's frontier if its pairs really differ, and the least harmed by very bad data |
+# | A reward to call, and a KL to respect | PPO | On the graph's frontier, with no tuning of $c$. On text, a high reward for a few nats. |
+# | A reward to call, and no wish to train a value head | GRPO | On text, nearly all positive from half of PPO's reward calls, but at a far higher KL |
 #
 # ## How this differs from the papers
 #
 # - DPO's paper calls the coefficient β. We keep lesson 4's $c$, since β is ILQL's. Its comparisons are made by people,
 #   whose choices need not follow the Bradley-Terry model, as ours do.
 # - GRPO's paper averages the loss within each response first, which makes a long response's tokens count for less. We
-#   average over all tokens, and weight the KL estimate by the ratio, as TRL does by default. The tests check both losses
-#   against TRL's.
+#   average over all tokens, and weight the KL estimate by the ratio, as Hugging Face's TRL library does by default. The
+#   tests check both losses against TRL's.
 # - Each method has a budget that suits a laptop, and was tuned about equally little. On text, a different budget could
 #   change the order of the trained methods.
 #

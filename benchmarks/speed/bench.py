@@ -95,7 +95,7 @@ def ilql() -> Iterator[Row]:
 def arrival() -> Iterator[Row]:
     (ours,) = contest([Contender("ours", "arrival:factored")], 3, False)
     textbook = Contender("textbook", "arrival:dense", {"checks": [3 * ours.seconds]})
-    trials = [contest([with_settings(textbook, lr=lr)], 1, False)[0] for lr in (3e-4, 1e-3, 3e-3)]
+    trials = [contest([with_settings(textbook, lr=lr)], 1, False)[0] for lr in (1e-4, 3e-4, 1e-3, 3e-3)]
     best = max(trials, key=lambda one: one.rounds[0]["positive"])
     if best.rounds[0]["positive"] < GOAL:
         (best,) = contest([with_settings(best, checks=[n * ours.seconds for n in (6, 12, 20)])], 1, False)

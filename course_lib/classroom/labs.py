@@ -85,8 +85,8 @@ MASKED_EOS = Lab(
     _clone,
     {"loss": "loss (nats a move)", "length": "moves in a walk", "ended_share": "share that reach the goal"},
     "The mask was made by comparing tokens with the padding, and the padding is the goal. So no move to the goal is "
-    "ever taught, and every move past it is. The loss is even lower than the healthy one, since it is taken over an "
-    "easier task. A text model with this fault never stops writing.",
+    "ever taught, while every move that avoids it is. The loss is even lower than the healthy one, since it is taken "
+    "over an easier task. A text model with this fault never stops writing.",
 )
 
 
@@ -111,7 +111,7 @@ LATE_VALUE = Lab(
     {"q_loss": "Q term", "v": "mean V (moves)", "optimality": "optimality at β = 20"},
     "V is fitted at the state after the action, and not at the one before it. So Q chases r + V(s′), and V(s′) chases "
     "that same Q: each round takes off another move's cost, with nothing to hold it. No walk costs more than 10, so "
-    "a V below −10 cannot be right, however small the losses are.",
+    "a V below −10 cannot be right, however good the policy looks.",
 )
 
 

@@ -104,7 +104,8 @@ def plot_walks(frontier: Frontier, board: Scoreboard) -> Figure:
             gaps.add(method, setting, [Point(point.kl, frontier.gap(point)) for point in points])
     gaps.draw(right)
     right.axhline(0, **plots.EXACT)
-    right.invert_yaxis()
+    widest = max(gap for method in board.points if method != "bc" for gap in board.gaps(method, frontier))
+    right.set_ylim(1.15 * widest, -0.05 * widest)  # cloning's gap would squeeze the others into a corner
     right.set(xlabel=left.get_xlabel(), ylabel="gap to the frontier (share of the range)")
     return figure
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from torch import Tensor
 
-from course_lib.classroom.plots import BLUE, GREEN, ORANGE, panels
+from course_lib.classroom.plots import BLUE, EXACT, GREEN, GREY, ORANGE, panels
 from course_lib.tasks.walks.graph import GOAL, Graph
 from course_lib.tasks.walks.solver import Policy, moves_made, optimality
 
@@ -102,4 +102,26 @@ def plot_values(graph: Graph, values: Mapping[str, Float[Tensor, "starts"]]) -> 
         draw_graph(ax, graph, values=v)
         ax.set_title(name)
     figure.colorbar(axes[0].collections[-1], ax=axes, label="V (minus the cost to come)", shrink=0.75, pad=0.01)
+    return figure
+
+
+def plot_fixed_point(
+    graph: Graph,
+    tau: float,
+    v: Float[Tensor, "starts"],
+    random_v: Float[Tensor, "starts"],
+    best_v: Float[Tensor, "starts"],
+) -> Figure:
+    """V on the graph, and between that of the random walker and the best."""
+    figure = Figure(figsize=(10, 3.2), layout="none")  # laying it out would take a third of a slider's wait
+    left, right = figure.add_axes((0, 0.02, 0.48, 0.88)), figure.add_axes((0.54, 0.15, 0.45, 0.8))
+    draw_graph(left, graph, values=v)
+    left.set_title("The exact fixed point (brighter is higher)")
+    order = (best_v + random_v / 100).argsort()
+    names = [str(node + 1) for node in order.tolist()]
+    right.plot(names, best_v[order], label="best policy", **EXACT)
+    right.plot(names, v[order], "o", label=f"τ = {tau}")
+    right.plot(names, random_v[order], color=GREY, label="random walker")
+    right.set(xlabel="starting node", ylabel="V")
+    right.legend(loc="lower right")
     return figure
