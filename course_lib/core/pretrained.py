@@ -23,7 +23,7 @@ from course_lib.core.episodes import Episodes, build_episodes
 from course_lib.core.errors import WorkbookError, first_line
 from course_lib.core.models import LanguageModel
 from course_lib.core.seq2seq import Seq2SeqModel
-from course_lib.core.shortcuts import cross_attention, linear
+from course_lib.core.shortcuts import FEW, cross_attention, linear
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -106,7 +106,7 @@ def _explaining_failure(name: str | Path) -> Iterator[None]:
 
 def check_quantising(bits: int | None) -> None:
     if bits and find_spec("bitsandbytes") is None:
-        raise WorkbookError(f'Loading in {bits} bits needs bitsandbytes. In the checkout: pip install ".[quantise]"')
+        raise WorkbookError(f'Loading in {bits} bits needs bitsandbytes. In the checkout: pip install -e ".[quantise]"')
 
 
 def _quantising(bits: int) -> dict[str, Any]:
@@ -134,7 +134,7 @@ def load_language_model(
         tokens = model.encode([PROBE])[0][: model.context]
     except WorkbookError:  # its language is not English, but the walks', say
         tokens = list(range(len(model.embeddings)))[: min(model.context, 50)]
-    n_prompt = len(tokens) // 2 if has_encoder else 1
+    n_prompt = max(len(tokens) // 2, len(tokens) - FEW) if has_encoder else 1
     probe = build_episodes([tokens[:n_prompt]], [tokens[n_prompt:]], model.eos_id).to(model.device)
     exact = _own_log_probs(model, probe)
 

@@ -124,8 +124,9 @@ def cross_attention(layer: Any, states: Float[Tensor, "batch new width"], **inpu
     if not (is_plain and states.is_cpu and states.shape[1] <= FEW):
         return type(layer).forward(layer, states, **inputs)
     memory, mask, heads = inputs["key_value_states"][:, None], inputs["mask"], (layer.n_heads, -1)
+    queries = layer.q(states).unflatten(2, heads)  # first, as in T5: ZeRO-2 needs one order of gradients everywhere
     to_keys, to_values = (part.weight.unflatten(0, heads) for part in (layer.k, layer.v))
-    queries = torch.einsum("bnhk,hkw->bnhw", layer.q(states).unflatten(2, heads), to_keys)
+    queries = torch.einsum("bnhk,hkw->bnhw", queries, to_keys)
     mask = None if mask is None else mask[:, :, :1]  # of the prompt's padding, which is the same for every query
     means = F.scaled_dot_product_attention(queries.flatten(1, 2)[:, None], memory, memory, mask, scale=1.0)
     return layer.o(torch.einsum("bnhw,hkw->bnhk", means.reshape(queries.shape), to_values).flatten(2)), None, None

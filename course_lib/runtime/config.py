@@ -157,7 +157,7 @@ class TrainingConfig(Config):
             raise WorkbookError(f"adam_betas must be below 1, not {self.adam_betas}.")
         for extra in (self.tracker, "deepspeed" if self.uses_deepspeed else None):
             if extra and find_spec(extra) is None:
-                raise WorkbookError(f'{extra} is not installed. In the checkout: pip install ".[{extra}]"')
+                raise WorkbookError(f'{extra} is not installed. In the checkout: pip install -e ".[{extra}]"')
         if self.is_sharded and self.optimizer == "adafactor":
             raise WorkbookError("Adafactor needs whole matrices, so it cannot be sharded. Set optimizer to 'adamw'.")
         if self.uses_deepspeed:

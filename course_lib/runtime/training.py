@@ -39,7 +39,8 @@ def train(learner: Learner, run: Run | None, stage: str, at_step: int | None = N
 
     def show(records: list[Record]) -> None:
         run.monitor(records)
-        for symptom in sorted(set(learner.symptoms(records)) - said):
+        so_far = [record for record in records if at_step is None or record["step"] <= at_step]
+        for symptom in sorted(set(learner.symptoms(so_far)) - said):
             run.warn(symptom)
             said.add(symptom)
 

@@ -94,6 +94,17 @@ def test_an_encoder_that_skips_its_padding_and_a_decoder_that_makes_no_keys(tiny
     assert bool(keys_made) == (few == 1)
 
 
+def test_short_and_long_responses_give_their_gradients_in_one_order(tiny, episodes, monkeypatch):
+    """ZeRO-2 averages them by that order, and one process may have a short batch while another has a long one."""
+    model, order = load_language_model(tiny / "t5", "fp32", seq2seq=True).requires_grad_(True), []
+    for name, weight in model.named_parameters():
+        weight.register_post_accumulate_grad_hook(lambda _, name=name: order.append(name))
+    for few in (1, 100):
+        monkeypatch.setattr(shortcuts, "FEW", few)
+        model.log_probs(episodes).sum().backward()
+    assert order == 2 * order[: len(list(model.parameters()))]
+
+
 @pytest.mark.parametrize("tuning", ["lora", "full"])
 def test_skipped_positions_and_fused_adapters_change_nothing(any_model, episodes, tuning):
     model = scrambled(add_adapter(any_model, Lora()) if tuning == "lora" else any_model.requires_grad_(True))

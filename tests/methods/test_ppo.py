@@ -156,6 +156,19 @@ def test_a_bad_reward_shows_the_text_and_the_run_can_go_on(model, tmp_path, answ
     assert_close(resumed.model.state_dict(), whole.model.state_dict(), atol=0, rtol=0)
 
 
+def test_an_earlier_checkpoint_is_not_blamed_for_what_came_later(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(PPOLearner, "symptoms", lambda _, log: [f"Up to step {record['step']}" for record in log[-1:]])
+    config, run, said = (
+        QUICK.updated({"steps": 3, "checkpoint_every": 1, "keep_every": 1}),
+        Run("test", {}, tmp_path),
+        [],
+    )
+    run.warn = said.append
+    for at_step in (None, 1):
+        fit_ppo(model, PROMPTS, letters, config, run, at_step=at_step)
+    assert said[-2:] == ["Up to step 3", "Up to step 1"]
+
+
 def test_an_earlier_checkpoint_is_the_policy_of_that_step(model, tmp_path):
     config = QUICK.updated({"schedule": "constant", "warmup": 0, "checkpoint_every": 1})
     earlier = fit_ppo(model, PROMPTS, letters, config, Run("test", {}, tmp_path), at_step=1)
