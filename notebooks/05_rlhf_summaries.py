@@ -34,7 +34,7 @@
 # - train a reward model on comparisons, and say what its accuracy does not promise;
 # - recognise a policy that is exploiting its reward model, and hold it back.
 #
-# Running it all takes about 6 minutes on two cores with bf16, and 3 GB. It downloads a model of 14M parameters.
+# Running it all takes about 7 minutes on two cores, and 2 GB. It downloads a model of 14M parameters.
 # Reading, with the exercises, takes about an hour.
 
 # %% tags=["parameters"]
@@ -272,7 +272,8 @@ if has_weak_run:
 # %% [markdown]
 # By its training reward, this run is a success throughout. By gold, it improves for a few steps and then gets worse.
 # This is lesson 3's reward hacking, which for a learned reward is called **overoptimisation**. It is a case of
-# Goodhart's law: a measure that becomes a target stops being a good measure.
+# Goodhart's law: a measure that becomes a target stops being a good measure. Training never sees gold, but it can notice
+# a side effect, such as summaries that no longer end. If it did, there is a warning above.
 #
 # ## Stage 3 again, on a firm rein
 #
@@ -396,7 +397,7 @@ table(
 # | Only the sound run | `overrides = {"weak_steps": 0}` |
 # | A penalty for never ending | `overrides = {"missing_eos_penalty": 2}` |
 # | Another PPO run on these models | `sft_model = "<output folder>/sft"` and `reward_model = "<output folder>/reward"` |
-# | A base in 4 bits | `overrides = {"load_in_4bit": True}` |
+# | A base in 4 bits | `overrides = {"load_in_4bit": True}`, with the package's `quantise` extra |
 #
 # ## How this differs from the papers
 #

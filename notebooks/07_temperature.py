@@ -28,7 +28,7 @@
 # - derive LHTS as weighted cloning, and say what its baseline, horizon and clip each cost;
 # - judge a sampler by likelihood *and* diversity, with intervals.
 #
-# Running it all takes about 8 minutes on two cores without bf16, and 3 GB. It uses `distilgpt2`, from lesson 3.
+# Running it all takes about 7 minutes on two cores without bf16, and 3 GB. It uses `distilgpt2`, from lesson 3.
 # Reading, with the exercises, takes about an hour.
 
 # %% tags=["parameters"]

@@ -28,7 +28,7 @@
 # - spread a score over a text's tokens, and see which of them earned it;
 # - go from a file to a saved policy in one call.
 #
-# Running it all takes about 12 minutes on one core without bf16, and 2 GB. It uses `distilgpt2`, and downloads
+# Running it all takes about 7 minutes on two cores without bf16, and 2 GB. It uses `distilgpt2`, and downloads
 # `all-MiniLM-L6-v2`. Reading, with the exercises, takes about an hour.
 
 # %% tags=["parameters"]

@@ -28,7 +28,7 @@
 # - read a chart of reward against KL, and say why a method falls short of the frontier;
 # - choose a method from the data, the reward and the time that you have.
 #
-# Running it all takes about 24 minutes on one core without bf16, and 3 GB, if you have run lessons 3 and 4 from this
+# Running it all takes about 12 minutes on two cores without bf16, and 3 GB, if you have run lessons 3 and 4 from this
 # folder. If not, their policies are trained here first. Reading, with the exercises, takes about 90 minutes.
 
 # %% tags=["parameters"]
