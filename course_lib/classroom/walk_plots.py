@@ -114,7 +114,7 @@ def plot_fixed_point(
 ) -> Figure:
     """V on the graph, and between that of the random walker and the best."""
     figure = Figure(figsize=(10, 3.2))
-    figure.set_layout_engine("none")  # laying it out would take a third of a slider's wait
+    figure.set_layout_engine("none")  # laying it out would take a quarter of a slider's wait
     left, right = figure.add_axes((0, 0.02, 0.48, 0.88)), figure.add_axes((0.54, 0.15, 0.45, 0.8))
     draw_graph(left, graph, values=v)
     left.set_title("The exact fixed point (brighter is higher)")

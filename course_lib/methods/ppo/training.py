@@ -72,9 +72,8 @@ class PPOLearner(Learner[Episodes]):
         prompts = [self.prompts[row] for row in shuffled_rows(len(self.prompts), config.batch_size, step, self.seed)]
         episodes = self.with_advantages(self.roll_out(prompts, step))
 
-        for update, batch in enumerate(
-            minibatches(episodes, config.minibatch_size, config.epochs, self.seed + step), 1
-        ):
+        batches = minibatches(episodes, config.minibatch_size, config.epochs, self.seed + step)
+        for update, batch in enumerate(batches, 1):
             self._moved = []
             yield batch
             self.step_metrics["updates"] = update
