@@ -13,6 +13,7 @@ LESSONS = {
     "03": {"max_new_tokens": 20},
     "04": {"ppo.response_length": [20, 20]},
     "07": {"other_walk_temperatures": [0.75, 2], "max_new_tokens": 24, "lhts.context": 28},
+    "09": {"walks.n_walks": 4000, "walks.targets": [0.5, 0.75, 0.9], "walks.kept_shares": [0.25, 0.05]},
 }
 MOVE = """
 import json, time
