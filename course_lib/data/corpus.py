@@ -1,5 +1,6 @@
 """Plain documents, from a table or streamed from the Hub, as an endless shuffled series of passages."""
 
+import hashlib
 import itertools
 import random
 from collections.abc import Iterable, Iterator
@@ -21,7 +22,9 @@ class Corpus:
         self.is_streamed = is_hub_id(source)
         table = stream_table(source, column) if self.is_streamed else read_table(source, [column])
         self.table, self.column = table, column
-        n_texts = sum(map(_is_text, self._cells(table.take(1000) if self.is_streamed else table)))
+        texts = list(filter(_is_text, self._cells(table.take(1000) if self.is_streamed else table)))
+        n_texts = len(texts)
+        self.text_digest = None if self.is_streamed else _digest(texts)  # unlike the fingerprint, follows the encoding
         if n_texts == 0:
             raise WorkbookError(f"The corpus is empty: there is no text in the column {column!r} of {name_of(source)}.")
         self.report = (
@@ -72,6 +75,13 @@ class Passages:
                 ]
                 generator.shuffle(passages)
                 yield from passages
+
+
+def _digest(texts: Iterable[str]) -> str:
+    hasher = hashlib.sha256()
+    for text in texts:
+        hasher.update(text.encode() + b"\xff")  # a byte that UTF-8 never has marks the end
+    return hasher.hexdigest()[:12]
 
 
 def _is_text(value: object) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from course_lib.core.errors import WorkbookError
 from course_lib.data.arrays import array_pairs, read_arrays
+from course_lib.data.decoding import encoding_of
 from course_lib.data.names import first_of, has_all
 from course_lib.data.numbers import is_missing
 from course_lib.data.tables import read_parts
@@ -27,6 +28,8 @@ def read_examples(source: Any, input_column: str | None = None, output_column: s
     A column that is not named is the first of `INPUTS` or `OUTPUTS` that the table has. One called "episode" is used.
     """
     if pairs := array_pairs(source):
+        if encoding := encoding_of(source):
+            raise WorkbookError(f"encoding={encoding!r} would have no effect: {source} has .npy pairs. Leave it out.")
         return [
             Example(prompt, action, None, f"Row {number} of {pair[0]} and {pair[1].name}")
             for pair in pairs

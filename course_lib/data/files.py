@@ -1,10 +1,8 @@
 """Reading one table file into a data frame whose index is each row's number in the file."""
 
-import codecs
 import gzip
 import io
 import json
-import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,13 +15,14 @@ import pyarrow.parquet
 from course_lib.core.errors import WorkbookError, first_line
 from course_lib.data import limits
 from course_lib.data.databases import read_database
-from course_lib.data.grids import read_separated, read_spreadsheet
+from course_lib.data.decoding import decode
+from course_lib.data.folders import data_in
+from course_lib.data.grids import read_separated, read_spreadsheet, table_separator
 
-GRIDS = (".csv", ".tsv", ".xlsx")  # whose cells have no types of their own, or none to be trusted
+GRIDS = (".csv", ".tsv", ".xlsx", ".txt")  # whose cells have no types of their own, or none to be trusted
 DATABASES = (".sqlite", ".sqlite3", ".db")
-SUFFIXES = (*GRIDS, ".json", ".jsonl", ".ndjson", ".parquet", ".txt", *DATABASES)
-# Bytes that Windows-1252 does not have, or the UTF-8 of accents and typographic marks.
-NOT_1252 = re.compile(rb"[\x00\x81\x8d\x8f\x90\x9d]|[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\xbf]{2}")
+TEXT_FILES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson")
+SUFFIXES = (*TEXT_FILES, ".xlsx", ".parquet", *DATABASES)
 
 
 def suffix_of(path: Path) -> str:
@@ -38,25 +37,13 @@ def files_in(path: Path) -> list[Path]:
     """The file itself, or a folder's table files in order of name."""
     files = [path]
     if path.is_dir():
-        files = sorted(
-            file for file in _data_in(path) if is_table_file(file) or file.suffix.lower() in (".xls", ".ods")
-        )
+        files = sorted(file for file in data_in(path) if is_table_file(file) or file.suffix.lower() in (".xls", ".ods"))
         if not files:
             raise WorkbookError(f"The folder {path} has no table files ({', '.join(SUFFIXES)}).")
     for file in files:
         with naming(file):
             limits.check_size(file.stat().st_size)
     return files
-
-
-def _data_in(folder: Path) -> Iterator[Path]:
-    """Hidden files, Excel's locks, notes about the data, and runs that were saved beside it are not data."""
-    for path in folder.iterdir():
-        if not path.name.lower().startswith((".", "~$", "readme", "license", "licence")):
-            if path.is_file():
-                yield path
-            elif path.is_dir() and not path.is_symlink() and not (path / "run.json").exists():
-                yield from _data_in(path)
 
 
 @contextmanager
@@ -67,7 +54,9 @@ def naming(path: Path) -> Iterator[None]:
         raise WorkbookError(f"Cannot read {path}: {first_line(error)}") from error
 
 
-def read_file(path: Path, columns: Sequence[str] = (), inner: str | None = None) -> pd.DataFrame:
+def read_file(
+    path: Path, columns: Sequence[str] = (), inner: str | None = None, encoding: str | None = None
+) -> pd.DataFrame:
     """`columns`, the names that the caller is after, help to find the header. `inner` names a sheet or a table."""
     suffix = suffix_of(path)
     if suffix not in SUFFIXES:
@@ -83,9 +72,10 @@ def read_file(path: Path, columns: Sequence[str] = (), inner: str | None = None)
         if suffix == ".xlsx":
             limits.check_size(sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist()))
             return read_spreadsheet(content, inner, columns)
-        text = _decoded(content).replace("\r\n", "\n")
+        text = decode(content, path, encoding).replace("\r\n", "\n")
         if suffix == ".txt":
-            return pd.DataFrame({"text": _lines(text)})
+            separator = table_separator(text, columns)
+            return read_separated(text, separator, columns) if separator else pd.DataFrame({"text": _lines(text)})
         if suffix in GRIDS:
             return read_separated(text, "\t,;|" if suffix == ".tsv" else ",;\t|", columns)
         return _read_json(text, one_row_a_line=suffix != ".json")
@@ -101,22 +91,6 @@ def _unpacked(path: Path) -> bytes:
             limits.check_size(file.tell())
         file.seek(0)
         return file.read()
-
-
-def _decoded(content: bytes) -> str:
-    """UTF-16 by its mark or its zero bytes; else UTF-8; else, if nothing speaks against it, Windows-1252."""
-    start = content[:1000]
-    if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return content.decode("utf-16")
-    if start.count(0) > len(start) / 4:
-        return content.decode("utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        if NOT_1252.search(content):
-            raise ValueError(f"line {line} is not UTF-8, nor is the file Windows-1252. Save it as UTF-8.") from error
-        return content.decode("cp1252")
 
 
 def _lines(text: str) -> dict[int, str]:

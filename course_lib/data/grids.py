@@ -7,37 +7,50 @@ import contextlib
 import csv
 import io
 import itertools
-import statistics
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import pandas as pd
 
+from course_lib.data.headers import TOP, Row, find_header, has_values, is_spaced
 from course_lib.data.limits import MAX_CELL_CHARACTERS
-from course_lib.data.names import REWARD_NAMES, TEXT_NAMES, has_all, plain
+from course_lib.data.names import HEADER_NAMES, has_all, n_usual
 
-Row = tuple[int, list[str]]  # its number, and its cells
-TOP = 50  # rows in which the header is looked for
+
+class Layout(NamedTuple):
+    """How the top of a text reads with one separator."""
+
+    separator: str
+    n_titles: int
+    header: list[str]
+    n_rows: int
+    is_even: bool
+    doubt: str
 
 
 def read_separated(text: str, separators: str, columns: Sequence[str]) -> pd.DataFrame:
-    """The separator is the one under which the top of the file looks most like the table that is wanted."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS + 1))
-    beginning = text[:200_000]
-
-    def fit(separator: str) -> tuple[bool, int, bool, int, bool]:
-        top = [cells for _, cells in itertools.islice(_split(beginning, separator, strict=False), TOP)] or [[]]
-        header, *rest = top[_header_index(top, columns) :]
-        is_even = all(len(cells) == len(header) for cells in rest[: -1 if len(text) > len(beginning) else None])
-        return has_all(header, columns), _n_usual(header), is_even and len(header) > 1, len(header), is_even
-
-    separator = max(separators, key=fit)
-    top = [cells for _, cells in itertools.islice(_split(beginning, separator, strict=False), TOP)]
-    header = top[_header_index(top, columns)] if top else []
-    is_spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # "a, b, c"
-    if separator == "\t" and (rows := _unquoted(text)):
+    layout = _best_layout(text, separators, columns)
+    if layout.doubt and layout.is_even:  # the spaces after its commas, which are evidence, are about to be dropped
+        raise ValueError(layout.doubt)
+    if layout.separator == "\t" and (rows := _unquoted(text)):
         return _frame(rows, columns)
-    return _frame(_split(text, separator, strict=True, skipinitialspace=is_spaced), columns)
+    return _frame(_split(text, layout.separator, strict=True, skipinitialspace=is_spaced(layout.header)), columns)
+
+
+def table_separator(text: str, columns: Sequence[str]) -> str | None:
+    """What parts the columns of a `.txt` file. None if it is plain text, which may have tabs and commas of its own."""
+    layout = _best_layout(text, "\t,;|" if columns else "\t", columns)
+    header, n_names = layout.header, n_usual(layout.header, HEADER_NAMES)
+    if not has_all(["text"], columns):  # plain text has no other column to give
+        is_table = has_all(header, columns) or (len(header) > 1 and n_names > 0)
+    elif len(header) < 2 or layout.n_titles > layout.n_rows or not layout.n_rows:
+        is_table = False
+    else:
+        is_prose = is_spaced(header) or has_values(header) or any(name.endswith((".", "?", "!")) for name in header)
+        has_names = has_all(header, columns) and n_names > 0 and not is_prose
+        is_table = (has_names and layout.is_even) or (n_names == len(header) and (layout.is_even or not is_prose))
+    return layout.separator if is_table else None
 
 
 def read_spreadsheet(content: bytes, sheet: str | None, columns: Sequence[str]) -> pd.DataFrame:
@@ -54,8 +67,8 @@ def read_spreadsheet(content: bytes, sheet: str | None, columns: Sequence[str]) 
                 if any(cell.strip() for cell in cells):
                     yield number, cells
 
-        tops = {one.title: [cells for _, cells in itertools.islice(rows(one.title), TOP)] for one in book.worksheets}
-        headers = {name: top[_header_index(top, columns)] for name, top in tops.items() if top}
+        tops = {one.title: list(itertools.islice(rows(one.title), TOP)) for one in book.worksheets}
+        headers = {name: top[find_header(top, columns).row][1] for name, top in tops.items() if top}
         if not headers:
             return pd.DataFrame()
         found = list(rows(choose_table(headers, sheet, columns, "sheet")))
@@ -69,10 +82,29 @@ def choose_table(headers: dict[str, list[str]], named: str | None, columns: Sequ
         fitting = [name for name in headers if name == named]
     else:
         fitting = [name for name, header in headers.items() if has_all(header, columns)] or list(headers)
-        fitting = [name for name in fitting if columns or _n_usual(headers[name])] or fitting
+        fitting = [name for name in fitting if columns or n_usual(headers[name])] or fitting
     if len(fitting) != 1:
         raise ValueError(f"its {kind}s are {list(headers)}. Name one after the file and a colon, as in FILE:NAME.")
     return fitting[0]
+
+
+def _best_layout(text: str, separators: str, columns: Sequence[str]) -> Layout:
+    """That of the separator under which the top of the file looks most like the table that is wanted."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS + 1))
+    beginning = text[:200_000]
+
+    def layout(separator: str) -> Layout:
+        top = list(itertools.islice(_split(beginning, separator, strict=False), TOP)) or [(1, [])]
+        n_titles, doubt = find_header(top, columns)
+        header, *rest = (cells for _, cells in top[n_titles:])
+        is_even = all(len(cells) == len(header) for cells in rest[: -1 if len(text) > len(beginning) else None])
+        return Layout(separator, n_titles, header, len(rest), is_even, doubt)
+
+    def fit(one: Layout) -> tuple[bool, int, bool, int, bool]:
+        width = len(one.header)
+        return has_all(one.header, columns), n_usual(one.header), one.is_even and width > 1, width, one.is_even
+
+    return max(map(layout, separators), key=fit)
 
 
 def _split(text: str, separator: str, **dialect: bool) -> Iterator[Row]:
@@ -103,22 +135,14 @@ def _unquoted(text: str) -> list[Row] | None:
     return rows
 
 
-def _n_usual(cells: list[str]) -> int:
-    return sum(plain(cell) in TEXT_NAMES + REWARD_NAMES for cell in cells if len(cell) < 100)
-
-
-def _header_index(top: list[list[str]], columns: Sequence[str]) -> int:
-    """What lies above the header is a title: rows before one with the wanted names, or lone cells over a wide table."""
-    named = (i for i, cells in enumerate(top) if (has_all(cells, columns) if columns else _n_usual(cells) > 1))
-    is_wide = [any(cell.strip() for cell in cells[1:]) for cells in top]
-    return next(named, is_wide.index(True) if statistics.fmean(is_wide) >= 0.5 else 0)
-
-
 def _frame(rows: Iterable[Row], columns: Sequence[str]) -> pd.DataFrame:
     found = list(rows)
     if not found:
         return pd.DataFrame()
-    (_, header), *body = found[_header_index([cells for _, cells in found[:TOP]], columns) :]
+    index, doubt = find_header(found[:TOP], columns)
+    if doubt:
+        raise ValueError(doubt)
+    (_, header), *body = found[index:]
     widths = {len(cells) for _, cells in body}
     for number, cells in body:  # an empty cell too many is harmless only if every row has it
         if (

@@ -1,5 +1,6 @@
 """Finding a column by its name, however it was typed."""
 
+import re
 from collections.abc import Sequence
 
 from course_lib.core.errors import WorkbookError, unknown
@@ -9,6 +10,15 @@ TEXT_NAMES = (
     *("caption", "story", "review", "summary", "sentence", "completion"),
 )
 REWARD_NAMES = ("reward", "rating", "score", "label")
+HEADER_NAMES = (*TEXT_NAMES, *REWARD_NAMES, "question", "answer", "instruction")
+# Words of a name that say what its digits are: a measure, as in "response_length", or a code, as in "zip_code".
+MEASURES = (
+    *REWARD_NAMES,
+    *("rewards", "ratings", "scores", "labels", "stars", "grade", "rank", "votes", "weight", "margin", "quality"),
+    *("length", "len", "count", "n", "num", "tokens", "words", "chars", "time", "seconds", "ms"),
+    *("prob", "probability", "logp", "logps", "logprob", "logprobs", "loss"),
+)
+CODES = re.compile(r"(.* )?((tele)?phone|tel|fax|zip|post(al)? ?code|dial(l?ing)? code)( ?(number|no|code))?")
 
 
 def plain(name: str) -> str:
@@ -18,6 +28,21 @@ def plain(name: str) -> str:
 
 def has_all(names: Sequence[str], columns: Sequence[str]) -> bool:
     return set(map(plain, columns)) <= set(map(plain, names))
+
+
+def n_usual(names: Sequence[str], usual: Sequence[str] = TEXT_NAMES + REWARD_NAMES) -> int:
+    return sum(plain(name) in usual for name in names if len(name) < 100)
+
+
+def names_a_measure(name: str) -> bool:
+    words = plain(name).split()
+    return bool(set(words) & set(MEASURES)) and words[-1] != "text"
+
+
+def names_text(name: str) -> bool:
+    """Such a column is text even if it has only digits: "review" and "phone" are, but "review_score" is not."""
+    is_about_text = bool(set(plain(name).split()) & set(TEXT_NAMES))
+    return (is_about_text and not names_a_measure(name)) or bool(CODES.fullmatch(plain(name)))
 
 
 def first_of(names: Sequence[str], usual: Sequence[str]) -> str:

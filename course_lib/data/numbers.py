@@ -9,7 +9,8 @@ from typing import Any
 from course_lib.core.errors import WorkbookError
 
 NUMBER = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]+)?")
-PLAINLY_A_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})([.,][0-9]+)?([eE][-+][0-9]+)?")  # unlike "007", or "1e5"
+# Unlike "007", "1e5", or a phone number such as "+4930123456".
+PLAINLY_A_NUMBER = re.compile(r"(?!\+[0-9]{7})[-−+]?((0|[1-9][0-9]{0,14})([.,][0-9]+)?|\.[0-9]+)([eE][-+][0-9]+)?")
 NO_VALUE = ("NA", "N/A", "#N/A", "NULL")  # as R, spreadsheets and databases write a missing number
 MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 
@@ -20,14 +21,21 @@ def is_missing(cell: Any) -> bool:
     )
 
 
-def looks_numeric(cells: Sequence[str]) -> bool:
-    filled = [cell.strip() for cell in cells if cell.strip()]
-    return bool(filled) and all(map(PLAINLY_A_NUMBER.fullmatch, filled))
+def has_no_value(cell: str) -> bool:
+    return cell.strip().upper() in ("", *NO_VALUE)
+
+
+def looks_numeric(cells: Sequence[str], is_measure: bool = False) -> bool:
+    """With no number at all, only the column's name can tell a missing rating from "NA" for North America."""
+    values = [cell.strip() for cell in cells if not has_no_value(cell)]
+    if not values:
+        return is_measure and not all(map(is_missing, cells))
+    return all(map(PLAINLY_A_NUMBER.fullmatch, values))
 
 
 def parse_numbers(cells: Sequence[Any], column: str, place: Callable[[int], str]) -> list[float | None]:
     """One column of one file; None for an empty cell. `place` names a row, given its index."""
-    cells = [None if isinstance(cell, str) and cell.strip().upper() in NO_VALUE else cell for cell in cells]
+    cells = [None if isinstance(cell, str) and has_no_value(cell) else cell for cell in cells]
     texts = {i: cell.strip().replace("−", "-") for i, cell in enumerate(cells) if isinstance(cell, str)}
     numbers: list[float | None] = []
     for index, cell in enumerate(cells):

@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+import os
 import re
 import uuid
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -19,9 +20,12 @@ import pyarrow.compute as pc
 from course_lib.core.errors import WorkbookError, first_line
 from course_lib.data.arrays import array_pairs
 from course_lib.data.databases import write_ahead_log
-from course_lib.data.files import GRIDS, files_in, is_table_file, naming, numbered, read_file, suffix_of
+from course_lib.data.decoding import EncodedPath, encoding_of
+from course_lib.data.files import GRIDS, TEXT_FILES, files_in, is_table_file, naming, numbered, read_file, suffix_of
+from course_lib.data.folders import data_in
 from course_lib.data.limits import MAX_CELL_CHARACTERS
-from course_lib.data.names import TEXT_NAMES, matching, plain
+from course_lib.data.memory import as_frame
+from course_lib.data.names import matching, names_a_measure, names_text, plain
 from course_lib.data.numbers import looks_numeric, parse_numbers
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(:\w+(\[[\d:%-]+\])?)?")
@@ -50,13 +54,15 @@ class Part:
         return replace(self, table=self.table.select_columns(list(found)).rename_columns(found))
 
 
-def load_table(source: Any, columns: Sequence[str] | None = None) -> datasets.Dataset:
+def load_table(source: Any, columns: Sequence[str] | None = None, *, encoding: str | None = None) -> datasets.Dataset:
     """The table at `source`, with just these `columns` in this order, or with all of them.
 
     `source` is a file (CSV, TSV, xlsx, JSON, JSON Lines, Parquet, SQLite or plain text), a folder of such files, a Hub
-    id such as "stanfordnlp/imdb:test", a data frame, a dict of columns, or a list of dicts or texts. In a CSV, TSV or
-    xlsx file, a column that has nothing but plain numbers becomes numbers, unless its name says that it is text.
+    id such as "stanfordnlp/imdb:test", a data frame, a dict of columns, a list of dicts, or texts in a list, a Series
+    or an array. In a CSV, TSV or xlsx file, a column that has nothing but plain numbers becomes numbers, unless its
+    name says that it is text. `encoding`, such as "cp1251", is that of the text files; by default it is detected.
     """
+    source = with_encoding(source, encoding)
     return _joined([_with_numbers(part.select(columns), columns) for part in read_parts(source, columns)], source)
 
 
@@ -70,23 +76,50 @@ def read_parts(source: Any, columns: Sequence[str] | None = None) -> list[Part]:
     if isinstance(columns, str):
         raise WorkbookError(f"columns must be a list, such as [{columns!r}].")
     if not isinstance(source, str | PathLike):
-        parts = [_from_memory(source)]
+        parts = [_from_memory(source, columns or ())]
     elif (located := _locate(source))[0].exists():
         path, inner = located
         parts = [
-            _from_frame(read_file(file, columns or (), inner), str(file), suffix_of(file) in GRIDS)
+            _from_frame(read_file(file, columns or (), inner, encoding_of(source)), str(file), suffix_of(file) in GRIDS)
             for file in files_in(path)
         ]
     elif is_hub_id(source):
         parts = [_from_dataset(_from_hub(str(source)), str(source))]
     else:
-        raise WorkbookError(
-            f"There is no file or folder {str(source)!r} (looking from {Path.cwd()}). "
-            "Give a path that exists, or a Hub id with its owner, such as 'stanfordnlp/imdb'."
-        )
+        raise _not_found(source)
     for part in parts:
         _check_rows(part)
     return parts
+
+
+def with_encoding(source: Any, encoding: str | None) -> Any:
+    """`source`, such that whatever reads its text files takes them to be in `encoding`."""
+    if encoding is None:
+        return source
+    try:
+        "".encode(encoding)  # which also refuses codecs that are not for text, such as "hex"
+    except (LookupError, TypeError, ValueError) as error:
+        raise WorkbookError(
+            f"encoding={encoding!r} is not a text encoding. Give one such as 'utf-8', 'cp1252' or 'gbk'."
+        ) from error
+    if has_text_files(source):
+        return EncodedPath(os.fspath(source), encoding)
+    if not isinstance(source, str | PathLike):
+        cause = "the table is already in memory"
+    elif is_hub_id(source):
+        cause = f"{source} is a Hub data set"
+    elif _locate(source)[0].exists():
+        cause = f"there is no text file ({', '.join(TEXT_FILES)}) at {source}"
+    else:
+        raise _not_found(source)
+    raise WorkbookError(f"encoding={encoding!r} would have no effect: {cause}. Leave it out.")
+
+
+def has_text_files(source: Any) -> bool:
+    """Whether `source` is a file that has an encoding, or a folder with one."""
+    if not isinstance(source, str | PathLike) or not (path := _locate(source)[0]).exists():
+        return False
+    return any(suffix_of(file) in TEXT_FILES for file in (data_in(path) if path.is_dir() else [path]))
 
 
 def is_hub_id(source: Any) -> bool:
@@ -130,6 +163,13 @@ def _locate(source: str | PathLike) -> tuple[Path, str | None]:
     return (Path(match[1]).expanduser(), match[2]) if match and not path.exists() else (path, None)
 
 
+def _not_found(source: str | PathLike) -> WorkbookError:
+    return WorkbookError(
+        f"There is no file or folder {str(source)!r} (looking from {Path.cwd()}). "
+        "Give a path that exists, or a Hub id with its owner, such as 'stanfordnlp/imdb'."
+    )
+
+
 def _check_rows(part: Part) -> None:
     if len(part.table) == 0:
         raise WorkbookError(f"There are no rows in {part.where}.")
@@ -144,11 +184,11 @@ def _check_rows(part: Part) -> None:
 
 
 def _with_numbers(part: Part, columns: Sequence[str] | None) -> datasets.Dataset:
-    if not part.is_grid:
+    if not part.is_grid or all(map(names_text, part.table.column_names)):
         return part.table
     table = part.table.to_dict()
     for name, cells in table.items():
-        if not set(plain(name).split()) & set(TEXT_NAMES) and looks_numeric(cells):
+        if not names_text(name) and looks_numeric(cells, names_a_measure(name)):
             try:
                 numbers = parse_numbers(cells, name, part.place)
             except WorkbookError:
@@ -185,20 +225,12 @@ def _from_hub(hub_id: str, **options: Any) -> Any:
         ) from error
 
 
-def _from_memory(source: Any) -> Part:
+def _from_memory(source: Any, columns: Sequence[str]) -> Part:
     if isinstance(source, datasets.DatasetDict):
         raise WorkbookError(f"The data has the splits {', '.join(map(str, source))}. Give one of them.")
     if isinstance(source, datasets.Dataset):
         return _from_dataset(source, "the table")
-    if isinstance(source, list | tuple) and all(isinstance(row, str) for row in source):
-        source = {"text": source}
-    if not isinstance(source, pd.DataFrame | Mapping | list | tuple):
-        raise WorkbookError(f"Cannot read a {type(source).__name__} as a table. Give a path, a data frame or a list.")
-    try:
-        frame = pd.DataFrame(source, dtype=None if isinstance(source, pd.DataFrame) else object)
-    except (TypeError, ValueError) as error:
-        raise WorkbookError(f"Cannot read the table: {first_line(error)}.") from error
-    return _from_frame(numbered(frame), "the table")
+    return _from_frame(numbered(as_frame(source, columns)), "the table")
 
 
 def _from_dataset(table: datasets.Dataset, where: str) -> Part:

@@ -40,5 +40,6 @@ def test_real_web_text_fills_a_long_context(model, real_data):
 
 def test_blank_rows_are_counted_and_a_missing_column_is_named(hub):
     assert Corpus(TEXTS).report == "3 documents; 1 rows had no text"
+    assert Corpus("owner/corpus").text_digest is None
     with pytest.raises(WorkbookError, match="Unknown column 'body' in owner/corpus"):
         Corpus("owner/corpus", "body")

@@ -19,6 +19,7 @@ from course_lib.data.texts import Columns, read_texts
 TEXTS = ["café – €5", 'a, "b"; c\nd\te|f', "007", "NA", "=1+1", "1,5", "TRUE"]
 RATINGS = [4.5, 3.0, -1.25, 0.0, 2.0, 10.0, 0.125]
 CLEAN = {"text": TEXTS, "rating": RATINGS}
+pytestmark = pytest.mark.filterwarnings("ignore:.*was read as cp125")  # test_encodings.py checks this warning
 
 
 def write(path, content):
@@ -136,7 +137,6 @@ def test_any_other_database(tmp_path):
         ("a.csv", "text,rating,note\na,1,\nb,4,5,\n", "line 3 has 4 cells"),
         ("a.csv", "text,rating\na,NA\n", "Row 2 .* is missing"),
         ("a.csv", 'text,rating\n"a,1\nb,2\n', r"a\.csv: line 2"),
-        ("a.csv", "text,rating\né,1\n".encode() + "é,2\n".encode("cp1252"), "line 3 is not UTF-8"),
         ("a.csv", "text,rating\n,1\n", "every row has no text"),
         ("a.jsonl", '{"text": "a", "rating": 1}\n\n{"text": "b"}\n', r"Row 3 of .*a\.jsonl: 'rating' is missing"),
         ("a.jsonl", '{"text": ["a"], "rating": 1}\n', "Row 1 .* not text"),

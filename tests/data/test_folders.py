@@ -1,0 +1,38 @@
+import pytest
+
+from course_lib import load_table
+from course_lib.data.tables import fingerprint
+
+RECORD = '{"format": 1, "config": {}}'
+RUN = ["run.json", "results.json", "metrics.jsonl", "checkpoints/bc/step-1/state.json", "policy/policy.json"]
+
+
+def fill(folder, names, content):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(content)
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        [*RUN, "sft/vocab.txt", "reward/reward.json", "wandb/run/requirements.txt", "attempt-12/metrics.jsonl"],
+        [f"runs/bc/one/{name}" for name in RUN],
+        ["best/policy.json", "best/model/config.json"],
+        ["more/tiny/config.json", "more/tiny/model.safetensors"],
+        ["adapter/adapter_config.json"],
+        ["tokens/tokenizer_config.json", "tokens/merges.txt"],
+    ],
+)
+def test_runs_and_models_are_not_data(tmp_path, written):
+    fill(tmp_path, ["a.txt", "more/results.json", "attempt-one/b.txt"], '"a"')
+    before = fingerprint(tmp_path)
+    fill(tmp_path, written, RECORD)
+    assert load_table(tmp_path).to_dict() == {"text": ['"a"', '"a"', "a"]}
+    assert fingerprint(tmp_path) == before
+
+
+def test_with_no_run_such_names_are_the_users_own(tmp_path):
+    names = ["run.json", "results.json", "sft/a.json", "attempt-1/a.json", "topics/policy.json", "topics/config.json"]
+    fill(tmp_path, names, '[{"text": "a"}]')
+    assert load_table(tmp_path).to_dict() == {"text": ["a"] * 6}
