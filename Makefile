@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run lab test lint notebooks bench book
+.PHONY: run lab test test-all lint digests notebooks bench book
 
 run: .venv/ready  ## run lessons 1 to 3 headless; ARGS="--profile smoke" adds options
 	$(BIN)/workbook run 01 02 03 $(ARGS)
@@ -12,6 +12,12 @@ lab: .venv/ready  ## open the lessons in JupyterLab
 
 test: .venv/dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+test-all: .venv/dev  ## also every mix of method, precision and engine, and all nine released notebooks
+	$(MAKE) test ARGS='-m "" $(ARGS)'
+
+digests: .venv/ready  ## declare the code in course_lib/methods/ to be the package's own, and no user's edit
+	$(BIN)/python -m course_lib.runtime.shipped
 
 lint: .venv/dev
 	$(BIN)/ruff check .

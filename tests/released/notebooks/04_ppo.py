@@ -1,0 +1,482 @@
+# ---
+# jupyter:
+#   jupytext:
+#     formats: py:percent,ipynb
+#     notebook_metadata_filter: kernelspec,jupytext,-jupytext.text_representation.jupytext_version
+#     text_representation:
+#       extension: .py
+#       format_name: percent
+#       format_version: '1.3'
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # 4. PPO: learning from the model's own attempts
+#
+# **How do you follow the gradient of a reward that has no gradient, without wrecking the model on the way?**
+#
+# ILQL learned from fixed data, and steered a model of that data. *Proximal policy optimisation* (PPO) is **online**:
+# the model writes, its texts are scored, and its weights move. It is the method behind the first chat assistants. We
+# start from a one-line algorithm, and add each part of PPO when we meet the problem that it solves.
+#
+# By the end you will be able to
+#
+# - derive PPO from REINFORCE, by way of baselines, advantage estimates, clipping and the KL penalty;
+# - say exactly which policy PPO should converge to, and check that it does;
+# - read a PPO dashboard, and tell a healthy run from a sick one.
+#
+# Running it all takes about 9 minutes on two cores (5 with bf16), and 3 GB. It uses the models of lesson 3. Reading, with
+# the exercises, takes about 90 minutes.
+
+# %% tags=["parameters"]
+profile = "laptop"  # "smoke" only checks that every cell runs; "full" needs a GPU
+seed = 0
+num_processes = 1
+output_dir = None  # None is a folder under runs/, named after the settings
+resume = True  # False trains again, even if this run exists
+overrides = {}  # such as {"kl_coef": 0.1} for the text, or {"walks.kl_coef": 2} for the walks
+model = None  # a Hub id or a folder; None is the profile's, distilbert/distilgpt2
+reward_model = None  # a sentiment classifier; None is the profile's, DistilBERT fine-tuned on SST-2
+data = None  # a file, folder or Hub id with a "text" column, whose first words are the prompts
+
+# %%
+import matplotlib.pyplot as plt
+import torch
+
+from course_lib.classroom import labs, plots, ppo_views, profiles, walk_plots
+from course_lib.classroom.exercises import ppo as exercises
+from course_lib.classroom.lesson import Lesson
+from course_lib.classroom.text import show_source, table
+from course_lib.classroom.widgets import Explorer, Slider, TextBox
+from course_lib.core.classifier import Classifier
+from course_lib.core.pretrained import load_language_model
+from course_lib.tasks.sentiment.data import read_reviews, repeat_to
+from course_lib.tasks.sentiment.openers import HELD_OUT_OPENERS, TRAINING_OPENERS
+from course_lib.tasks.walks import solver
+from course_lib.tasks.walks.graph import random_graph
+
+lesson = Lesson(
+    "04_ppo", profiles.PPO, profile, seed, num_processes, output_dir, resume, overrides,
+    model=model, reward_model=reward_model, data=data,
+)  # fmt: skip
+config = lesson.config
+graph = random_graph(config.seed)
+
+# The second half needs these. Loading them now means that a wrong name shows at once.
+openers, held_out = TRAINING_OPENERS, HELD_OUT_OPENERS
+if "data" in lesson.tables:
+    n_prompts = config.ppo.steps * config.ppo.batch_size
+    reviews = read_reviews(lesson.tables["data"], config.text_column, n_prompts, config.n_samples, config.seed)
+    openers, held_out = reviews.openers, reviews.held_out_openers
+    print(reviews.report)
+base = load_language_model(config.model, config.loading.precision, config.loading.bits)
+classifier = Classifier(config.reward_model, config.loading.precision)
+
+# %% [markdown]
+# ## REINFORCE
+#
+# We want to raise the mean return, $J = \sum_x \pi(x)\, R(x)$, where $x$ is a whole episode, $R(x)$ its return, and
+# $\pi(x) = \prod_t \pi(a_t \mid s_t)$ its probability. Write $\nabla$ for the gradient with respect to the weights. We
+# cannot differentiate the reward, nor the sampling. But we can differentiate $\pi(x)$, and
+# $\nabla \pi = \pi\, \nabla \log \pi$. So
+#
+# $$\nabla J = \sum_x \pi(x)\, R(x)\, \nabla \log \pi(x) = \mathbb{E}\Big[\sum_t R \; \nabla \log \pi(a_t \mid s_t)\Big].$$
+#
+# Here $\mathbb{E}$ is the mean over episodes sampled from $\pi$. This is **REINFORCE**. It is cloning of the model's
+# own samples, with each action *weighted* by its episode's return.
+#
+# It is right on average, and very noisy. On the graph every return is negative, so every action that we sample is
+# pushed down, and the good ones merely less so. Two changes to the weight keep the average and cut the noise.
+#
+# 1. An action cannot change the past. So use $G_t$, the return from that action on, in place of $R$.
+# 2. Subtract a **baseline**, the value $V(s_t)$. It does not depend on the action, and
+#    $\sum_a \nabla \pi(a \mid s) = 0$, so it adds nothing on average. $G_t - V(s_t)$ estimates lesson 2's advantage:
+#    was this better than we expected?
+#
+# On the graph we know the true gradient. So we can measure the error of each estimate, for the random walker.
+#
+# **Predict before you run.** Which of the two changes helps more?
+
+# %%
+from course_lib.core.episodes import returns_to_go
+from course_lib.tasks.walks.ppo import Objective, estimated_gradient, exact_gradient, start_prompts
+
+walker = solver.uniform_policy(graph.states)
+true_gradient = exact_gradient(graph, walker)
+true_v = solver.policy_values(graph.states, walker).v
+batches = [graph.random_walks(256, seed=index) for index in range(40)]
+
+
+def values_along(walks, v):
+    return walks.at_positions(v[graph.states_in(walks)])
+
+
+def gradient_error(weigh):
+    """Its mean over the batches, as a multiple of the true gradient's length, and a 95% interval."""
+    estimates = [estimated_gradient(graph, walker, walks, weigh(walks)) for walks in batches]
+    errors = torch.stack([(estimate - true_gradient).norm() for estimate in estimates]) / true_gradient.norm()
+    return float(errors.mean()), float(2 * errors.std() / len(errors) ** 0.5)
+
+
+weights = {
+    "R": lambda walks: walks.returns[:, None] * walks.action_mask,
+    "G": lambda walks: returns_to_go(walks.rewards),
+    "G − V": lambda walks: returns_to_go(walks.rewards) - values_along(walks, true_v),
+}
+errors = {name: gradient_error(weigh) for name, weigh in weights.items()}
+plt.bar(errors.keys(), [mean for mean, _ in errors.values()], yerr=[interval for _, interval in errors.values()])
+plt.axhline(1, label="an error as large as the gradient", **plots.EXACT)
+plt.xlabel("weight of an action")
+plt.ylabel("relative error, from 256 walks")
+plt.legend()
+plt.show()
+
+# %% [markdown]
+# ## GAE: how far to trust the values
+#
+# With plain REINFORCE, even 256 walks give mostly noise. The baseline removes much of it. What is left comes from
+# $G_t$, which holds the luck of every later move. We could replace that luck by $V$ as well, and keep only this one
+# move's *surprise*:
+#
+# $$\delta_t = r_t + \gamma V(s_{t+1}) - V(s_t).$$
+#
+# But in practice $V$ is learned, and its errors would then become ours. **Generalised advantage estimation** (GAE) puts
+# a dial between the two:
+#
+# $$A_t = \delta_t + \gamma\lambda\, A_{t+1}.$$
+#
+# After the last action, $A$ and $V$ are 0. At $\lambda = 0$ this is $\delta_t$. At $\lambda = 1$ the $V$s in the middle
+# cancel, and it is $G_t - V(s_t)$.
+#
+# ### Exercise 1: GAE (hard, 20 minutes)
+#
+# `values[:, t]` is $V$ *before* action `t`. Episodes differ in length: where the mask is false, `values` holds rubbish,
+# and your result must be 0. Once your function is right, everything below uses it.
+
+
+# %%
+def my_gae(rewards, values, action_mask, gamma, lam):  # the three tensors and the result: [batch, time]
+    raise NotImplementedError
+
+
+gae = exercises.GAE.check(my_gae)
+gae
+
+# %%
+lams = [0, 0.2, 0.4, 0.6, 0.8, 0.9, 1]
+noise = torch.randn(len(true_v), generator=torch.Generator().manual_seed(config.seed))
+for spread in (0, 0.3, 1):
+    v = true_v + spread * noise
+    points = [
+        gradient_error(lambda w, v=v, lam=lam: gae.function(w.rewards, values_along(w, v), w.action_mask, 1.0, lam))
+        for lam in lams
+    ]
+    plt.errorbar(
+        lams, *zip(*points, strict=True), marker=".", label=f"V off by {spread} moves" if spread else "exact V"
+    )
+plt.xlabel("λ")
+plt.ylabel("relative error, from 256 walks")
+plt.ylim(bottom=0)
+plt.legend()
+plt.show()
+
+# %% [markdown]
+# With exact values, a small λ is best. The worse the values, the more λ should lean on real returns. The values of a
+# language model's half-written texts are poor, so the usual choice is 0.95. PPO also **whitens** each batch's
+# advantages, to mean 0 and deviation 1, so that the size of the reward does not set the size of the step.
+#
+# ## Clipping: using a batch more than once
+#
+# Sampling and scoring are dear, so we would like several updates from each batch. But after the first update, the batch
+# comes from an *old* policy. The ratio
+#
+# $$\rho = \frac{\pi(a \mid s)}{\pi_{\text{old}}(a \mid s)}$$
+#
+# corrects for that: we raise $\rho A$, which at $\rho = 1$ has the gradient above. Left alone, though, it would raise
+# one lucky action's probability without end. So PPO takes away the gain from moving $\rho$ more than $\epsilon$ from 1:
+#
+# $$\min\big(\rho A,\; \operatorname{clip}(\rho,\, 1-\epsilon,\, 1+\epsilon)\, A\big).$$
+#
+# Make the advantage negative, and see which side goes flat. The other side never does, so a move the wrong way is still
+# pushed back.
+
+# %%
+Explorer(
+    ppo_views.plot_clipped_objective,
+    clip=Slider("clip ε", [0.05, 0.1, 0.2, 0.3, 0.5], config.ppo.clip),
+    advantage=Slider("advantage", [-2.0, -1.0, -0.5, 0.5, 1.0, 2.0], 1.0),
+)
+
+# %% [markdown]
+# ### Exercise 2: the clipped loss (medium, 10 minutes)
+#
+# Return minus that objective, for each action. `clip` is $\epsilon$.
+
+
+# %%
+def my_policy_loss(log_probs, old_log_probs, advantages, clip):  # the three tensors and the result: [actions]
+    raise NotImplementedError
+
+
+policy_loss = exercises.POLICY_LOSS.check(my_policy_loss)
+policy_loss
+
+# %% [markdown]
+# ## The KL penalty: staying near where we began
+#
+# Clipping keeps each step small, but many small steps can still reach the reward hacking of lesson 3. So we keep a
+# frozen copy of the starting model, the **reference** $\pi_{\text{ref}}$, and charge for straying from it:
+#
+# $$J = \mathbb{E}[R] - c \cdot \mathrm{KL}(\pi \,\|\, \pi_{\text{ref}}).$$
+#
+# The **KL coefficient** $c$ (`kl_coef`) is the price of a nat. This objective has a known best policy: for each prompt,
+# the reference reweighted by the reward.
+#
+# $$\pi^*(x) \;\propto\; \pi_{\text{ref}}(x)\, e^{R(x)/c}.$$
+#
+# (To see it, write $J$ as a constant less $c \cdot \mathrm{KL}(\pi \,\|\, \pi^*)$. A KL is least when its two sides are
+# equal.) In English we cannot normalise that. On the graph we can. Our reference is an untrained transformer, which
+# walks about at random. As $c$ moves, the optimum traces out the **frontier**: the most return that any policy can have
+# for its KL.
+
+# %%
+from course_lib.tasks.walks.language import network_policy, walk_transformer
+
+walk_reference = walk_transformer(graph, config.transformer, config.seed)
+reference_policy = network_policy(walk_reference, graph)
+coefs = sorted({0.05, 0.1, 0.25, 0.4, 0.5, 0.6, 0.75, 1, 1.25, 1.5, 2, 3, 4, 8, 16, 100, config.walks.kl_coef})
+objectives = {c: Objective(graph, reference_policy, c) for c in coefs}
+frontier = {c: objective.kl_and_return(objective.optimum) for c, objective in objectives.items()}
+
+
+def draw_frontier(ax, kl_coef):
+    ax.plot(*zip(*frontier.values(), strict=True), label="exact frontier", **plots.EXACT)
+    ax.plot(*frontier[kl_coef], "o", color=plots.ORANGE, markersize=10, label=f"optimum at c = {kl_coef:g}")
+    ax.set(xlabel="KL from the reference (nats a walk)", ylabel="mean return")
+    ax.legend(loc="lower right")
+
+
+def view_optimum(kl_coef):
+    figure, (left, right) = plots.panels(2, width=5.0, height=3.2)
+    walk_plots.draw_graph(left, graph, moves=solver.moves_made(graph.histories, objectives[kl_coef].optimum))
+    left.set_title("The exact optimum")
+    draw_frontier(right, kl_coef)
+    return figure
+
+
+Explorer(view_optimum, kl_coef=Slider("KL coefficient c", coefs, 2))
+
+# %% [markdown]
+# The penalty needs no new machinery. The KL is the mean of
+# $\sum_t \log \frac{\pi(a_t \mid s_t)}{\pi_{\text{ref}}(a_t \mid s_t)}$ over our own samples, so we take $c$ times each
+# term off that action's reward.
+#
+# ### Exercise 3: rewards with the penalty (easy, 10 minutes)
+
+# %%
+from course_lib.core.episodes import score_rewards  # noqa: F401  (lesson 3's exercise, for you to use)
+
+
+def my_kl_rewards(
+    scores, log_probs, reference_log_probs, action_mask, kl_coef
+):  # scores: [batch]; the rest: [batch, time]
+    raise NotImplementedError
+
+
+kl_rewards = exercises.KL_REWARDS.check(my_kl_rewards)
+kl_rewards
+
+# %% [markdown]
+# ## All of PPO
+#
+# ```
+#   ┌─▶ sample a batch ─▶ score it ─▶ subtract the KL ─▶ GAE ─▶ whiten ─┐
+#   └────────── a few epochs of clipped updates, in minibatches ◀───────┘
+# ```
+#
+# A value head on the policy learns $V$ as we go, by squared error toward $A_t + V(s_t)$, and is clipped in the same
+# spirit. One turn of this loop is a *step*, and holds several updates. Here it is, as the library runs it. (`target_kl`
+# ends a step's updates early if the policy has moved too far, and the adaptive coefficient comes in lesson 5.)
+
+# %%
+from course_lib.methods.ppo.training import Parts, PPOLearner, fit_ppo
+
+show_source(PPOLearner.batches, PPOLearner.with_advantages, PPOLearner.forward)
+
+# %% [markdown]
+# ## PPO against the exact optimum
+#
+# The reward is now a plain function of the finished text, as it will be in English. Every few steps we compute the
+# network's exact KL and return, and the share that it has closed of the gap in $J$ between the reference and the
+# optimum.
+#
+# The dashboard shows each batch's score and KL; its **entropy**, the policy's mean surprise $-\log \pi$ at its own
+# tokens; and the **clipped share**, the actions that had reached the flat part of the objective.
+#
+# **Predict.** Will PPO end at the shortest paths?
+
+# %%
+objective = objectives[config.walks.kl_coef]
+parts = Parts(kl_rewards=kl_rewards.function, gae=gae.function, policy_loss=policy_loss.function)
+
+
+def grade(policy):
+    moves = network_policy(policy.model, graph)
+    kl, mean_return = objective.kl_and_return(moves)
+    return {"exact_kl": kl, "exact_return": mean_return, "exact_gap_closed": objective.gap_closed(moves)}
+
+
+exact = dict(zip(("kl", "reward"), frontier[config.walks.kl_coef], strict=True))
+with plots.live_curves(lesson.run, exact, **ppo_views.DASHBOARD):
+    walk_policy = fit_ppo(
+        walk_reference, start_prompts(graph), graph.returns_of, config.walks, lesson.run,
+        stage="walks", seed=config.seed, parts=parts, evaluate=grade,
+    )  # fmt: skip
+path = [record for record in lesson.run.log("walks").read() if "exact_kl" in record]
+gap_closed = path[-1]["exact_gap_closed"]
+
+# %%
+figure, (left, right) = plots.panels(2, width=4.6, height=3.1)
+left.plot(
+    [point["exact_kl"] for point in path], [point["exact_return"] for point in path], ".-", label="PPO's path", zorder=3
+)
+draw_frontier(left, config.walks.kl_coef)
+right.plot([point["step"] for point in path], [point["exact_gap_closed"] for point in path], ".-")
+right.axhline(1, **plots.EXACT)
+right.set(xlabel="step", ylabel="share of the gap closed", title=f"At the end: {gap_closed:.4f}")
+figure
+
+# %% [markdown]
+# PPO stops at the orange point, short of the shortest paths, and that is right: there, a further gain in return would
+# cost more in KL than it is worth. Nothing can lie above the dashed line.
+#
+# That run is also our picture of health. Keep it in mind when there is no exact answer.
+#
+# | Curve | Healthy | Trouble |
+# |---|---|---|
+# | Score | rises, then levels off | flat: the learning rate is too low, or `kl_coef` too high |
+# | KL | rises with the score, then levels off | climbs on after the score has stopped: reward hacking. This curve is estimated from samples; if it stays below 0, they are not the policy's own |
+# | Entropy | sinks, then levels off | falls toward 0: the policy is collapsing onto a few texts |
+# | Clipped share | a few percent, fading with the learning rate | over 30%: the steps are too large, or the epochs too many |
+#
+# ## Debugging labs
+#
+# Each red run below is broken in one way, and the grey one beside it is healthy. Find the fault from the curves before
+# you open the answer. Training looks for such symptoms too, and warns you when it sees them. Labs 1 and 3 use
+# graphs with more edges, so their scores differ from those above.
+#
+# **Lab 1.** One of these curves is impossible. Which, and what could make it so?
+
+# %%
+labs.TOP_K.show(profile)
+
+# %% [markdown]
+# **Lab 2.** This run learns. But look at its last steps, where the learning rate is nearly 0.
+
+# %%
+labs.DROPOUT.show(profile)
+
+# %% [markdown]
+# **Lab 3.** The red run has a friendlier reward: +1 for each move that lands on the goal or next to it. Its score climbs
+# well. (The two scores are different rewards, so do not compare their heights.) Would you ship it?
+
+# %%
+labs.GAMED_REWARD.show(profile)
+
+# %% [markdown]
+# ## The same code, in English
+#
+# Now lesson 3's task, with $P(\text{positive})$ as the score. (Nothing forbids the log-odds. But $P$ stops paying once
+# a text is clearly positive, which leaves PPO less reason to overdo it.) Two things change.
+#
+# We train a **LoRA adapter** (*low-rank adaptation*) and not the whole model. Each weight matrix $W$ stays frozen, and
+# becomes $W + UD$, where
+# $U$ and $D$ are thin and $U$ starts at zero. That leaves under 1% of the weights to train, and the reference comes
+# free: it is the model without the adapter.
+#
+# And we sample from the whole vocabulary at temperature 1, with no top-k. The ratio and the penalty both assume that
+# the tokens really came from $\pi$.
+#
+# **Predict.** Half of the reference's texts are positive already. So how few nats could a perfect policy pay?
+
+# %%
+with plots.live_curves(lesson.run, **ppo_views.DASHBOARD):
+    policy = fit_ppo(base, openers, classifier.probability, config.ppo, lesson.run, seed=config.seed, parts=parts)
+
+# %% [markdown]
+# The curves are noisier, from smaller batches, but their shapes are the same. Below, both models continue your prompt
+# with the same random numbers. Lower the temperature to see what the policy likes best. Then try a prompt that has
+# nothing to do with films.
+
+
+# %%
+def view_samples(prompt, temperature):
+    return ppo_views.before_and_after(policy, base, classifier.probability, [prompt] * 4, temperature=temperature)
+
+
+Explorer(
+    view_samples,
+    prompt=TextBox("prompt", held_out[0]),
+    temperature=Slider("temperature", [0, 0.4, 0.7, 1, 1.3], 0.7),
+)
+
+# %% [markdown]
+# Finally, lesson 3's measures, on held-out openers.
+
+# %%
+from course_lib.methods.policy import TextPolicy
+from course_lib.tasks.sentiment.evaluation import evaluate_tuned
+
+prompts = repeat_to(held_out, config.n_samples)
+before, after = (evaluate_tuned(one, base, classifier, prompts) for one in (TextPolicy(base, policy.sampling), policy))
+table(
+    ["", "Reference", "After PPO"],
+    [(name, before[name], after[name]) for name in ("positive", "kl", "distinct2", "perplexity")],
+)
+
+# %% [markdown]
+# A perfect policy would just drop the negative half, for $\log 2 \approx 0.7$ nats. PPO pays several times that: it
+# cannot foresee how a text will end, so it plays safe. Do not read this table against lesson 3's too closely. There,
+# both policies kept to the top 20 tokens, which gives another reference, and lower perplexity and diversity.
+#
+# PPO has its own prices. It needs the reward model throughout training, where ILQL needs only scored texts. And $c$ is
+# baked into the weights: another trade-off means another run, where ILQL only moves β.
+#
+# ## How this differs from the papers
+#
+# - The penalty is that of Ziegler et al., against a fixed reference. The PPO paper's own KL penalty is against the
+#   *old* policy, as an alternative to clipping.
+# - We train a LoRA adapter, at a far higher learning rate and on far fewer episodes.
+#   `overrides = {"tuning": "full", "lr": 2e-5}` trains every weight.
+# - There is no entropy bonus, a reward for staying random. The KL penalty does its work.
+# - A text that is cut at the length limit is scored as if it had ended.
+#
+# ## References
+#
+# - Schulman et al. (2015),
+#   [High-Dimensional Continuous Control Using Generalized Advantage Estimation](https://arxiv.org/abs/1506.02438).
+# - Schulman et al. (2017), [Proximal Policy Optimization Algorithms](https://arxiv.org/abs/1707.06347).
+# - Ziegler et al. (2019), [Fine-Tuning Language Models from Human Preferences](https://arxiv.org/abs/1909.08593).
+# - Hu et al. (2021), [LoRA: Low-Rank Adaptation of Large Language Models](https://arxiv.org/abs/2106.09685).
+#
+# ## What we showed
+
+# %%
+lesson.finish(
+    metrics={
+        "exact_gap_closed": gap_closed,
+        **{f"{name}_base": before[name] for name in ("positive", "distinct2", "perplexity")},
+        **after,
+    },
+    claims={
+        "A baseline at least halves REINFORCE's error": errors["G − V"][0] < errors["R"][0] / 2,
+        "On the walks, PPO closes 97% or more of the gap to the exact optimum": gap_closed >= 0.97,
+        "On text, P(positive) reaches 0.9, within two errors": after["positive"] + 2 * after["positive_stderr"] >= 0.9,
+        "That costs at most 8 nats": after["kl"] <= 8,
+        "It keeps at least 70% of distinct-2": after["distinct2"] >= 0.7 * before["distinct2"],
+    },
+    policy=policy,
+)

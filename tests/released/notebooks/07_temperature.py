@@ -1,0 +1,466 @@
+# ---
+# jupyter:
+#   jupytext:
+#     formats: py:percent,ipynb
+#     notebook_metadata_filter: kernelspec,jupytext,-jupytext.text_representation.jupytext_version
+#     text_representation:
+#       extension: .py
+#       format_name: percent
+#       format_version: '1.3'
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # 7. Temperature: likely words, or likely texts?
+#
+# **Turn the temperature down, and a model picks likelier words. Why does that not give its likeliest texts, and what
+# would?**
+#
+# Every sampler has a temperature, and it acts on one token at a time. It cannot see that today's safe word leads to
+# tomorrow's muddle. *Long-horizon temperature scaling* (LHTS) trains a model that can.
+#
+# By the end you will be able to
+#
+# - show by hand where per-token temperature goes wrong;
+# - derive LHTS as weighted cloning, and say what its baseline, horizon and clip each cost;
+# - judge a sampler by likelihood *and* diversity, with intervals.
+#
+# Running it all takes about 7 minutes on two cores without bf16, and 3 GB. It uses `distilgpt2`, from lesson 3.
+# Reading, with the exercises, takes about an hour.
+
+# %% tags=["parameters"]
+profile = "laptop"  # "smoke" only checks that every cell runs; "full" needs a GPU
+seed = 0
+num_processes = 1
+output_dir = None  # None is a folder under runs/, named after the settings
+resume = True  # False trains again, even if this run exists
+overrides = {}  # such as {"temperature": 0.8, "horizon": 4} for the text, or {"walks.clip": 1} for the walks
+model = None  # a Hub id or a folder; None is the profile's, distilbert/distilgpt2
+data = None  # a corpus: a file, folder or Hub id with a "text" column; None is the model's own samples
+
+# %%
+from functools import cache
+
+import numpy as np
+import torch
+
+from course_lib.classroom import plots, profiles, temperature_views
+from course_lib.classroom.exercises import temperature as exercises
+from course_lib.classroom.lesson import Lesson
+from course_lib.classroom.text import show_source, table
+from course_lib.classroom.widgets import Explorer, Slider, TextBox
+from course_lib.core.pretrained import load_language_model
+from course_lib.data.corpus import Corpus
+from course_lib.methods.lhts.training import Parts, check_lhts, fit_lhts
+from course_lib.tasks.openings import HELD_OUT_OPENINGS, TRAINING_OPENINGS
+
+lesson = Lesson(
+    "07_temperature", profiles.TEMPERATURE, profile, seed, num_processes, output_dir, resume, overrides,
+    model=model, data=data,
+)  # fmt: skip
+config = lesson.config
+
+# The second half needs these. Checking them now means that a mistake shows at once.
+corpus = Corpus(lesson.tables["data"], config.text_column) if "data" in lesson.tables else None
+base = load_language_model(config.model, config.precision)
+check_lhts(config.lhts, base, TRAINING_OPENINGS, corpus)
+base.check_length(max(map(len, base.encode_prompts(HELD_OUT_OPENINGS))), config.max_new_tokens, "An opening")
+if corpus:
+    print("The corpus:", corpus.report)
+
+# %% [markdown]
+# ## Two words, by hand
+#
+# A tiny model finishes the sentence *The weather is* in two words.
+#
+# ```
+#                      ┌─ 1/3 ─ hot       0.2
+#         ┌─ 0.6 ─ very ─ 1/3 ─ cold      0.2
+#   is ───┤            └─ 1/3 ─ wet       0.2
+#         └─ 0.4 ─ fine ── 1 ── today     0.4
+# ```
+#
+# The likeliest first word is *very*. The likeliest sentence is *fine today*, by a factor of two.
+#
+# A temperature $T$ raises each probability to the power $1/T$, and normalises. We could do that to the probability
+# $p(x)$ of each whole sentence $x$, which gives the **target** of this lesson:
+#
+# $$p_T(x) \;\propto\; p(x)^{1/T}.$$
+#
+# A sampler does it to each word in turn instead.
+#
+# ### Exercise 1: per-token temperature (easy, 5 minutes)
+#
+# Each row holds the probabilities of the next token in one state.
+
+
+# %%
+def my_per_token_temperature(policy, temperature):  # policy and the result: [states, tokens]
+    raise NotImplementedError
+
+
+per_token = exercises.PER_TOKEN_TEMPERATURE.check(my_per_token_temperature)
+per_token
+
+# %% [markdown]
+# **Predict before you run.** As $T$ falls toward 0, what happens to the chance of *fine today* under each kind?
+
+# %%
+first_word, sentences = torch.tensor([[0.6, 0.4]]), torch.tensor([[0.2, 0.2, 0.2, 0.4]])
+temperatures = np.linspace(0.05, 1.5, 59)
+by_token = [float(per_token.function(first_word, t)[0, 1]) for t in temperatures]  # "today" is then certain
+by_sentence = [float(per_token.function(sentences, t)[0, 3]) for t in temperatures]  # a sentence as one big token
+
+figure, (ax,) = plots.panels(1, width=5.5, height=2.8)
+ax.plot(temperatures, by_sentence, label="temperature on sentences", **plots.EXACT)
+ax.plot(temperatures, by_token, color=plots.ORANGE, label="temperature on tokens")
+ax.set(xlabel="temperature T", ylabel="chance of “fine today”")
+ax.legend()
+figure
+
+# %% [markdown]
+# They go opposite ways. At $T = 0.5$, the words give *fine* $0.16 / (0.36 + 0.16) = 0.31$, and the sentences give it
+# $0.16 / (3 \times 0.04 + 0.16) = 0.57$. Per-token temperature is **myopic**: it favours *very*, and never learns that
+# *very* is about to split three ways.
+#
+# ## The same gap on the walks
+#
+# Lesson 1's walker chose evenly among its edges, and temperature does nothing to an even choice. So this one has
+# habits. We clone its walks into a transformer, and call that the **scorer**, $p$. From here on the scorer is frozen,
+# and its probabilities are the truth. We can list every walk, so we know $p_T$ exactly.
+
+# %%
+from course_lib.methods.cloning import fit_cloning
+from course_lib.tasks.walks import solver
+from course_lib.tasks.walks.graph import random_graph
+from course_lib.tasks.walks.language import network_policy, walk_transformer
+from course_lib.tasks.walks.lhts import AllWalks, uneven_chances
+from course_lib.tasks.walks.ppo import start_prompts
+
+graph = random_graph(config.seed)
+habitual = graph.random_walks(config.n_walks, config.seed, uneven_chances(graph, config.seed))
+untrained = walk_transformer(graph, config.transformer, config.seed)
+scorer = fit_cloning(untrained, habitual, config.cloning, lesson.run, stage="scorer", seed=config.seed)
+
+walks, cold = AllWalks(graph, network_policy(scorer, graph)), config.walks.temperature
+myopic = per_token.function(walks.scorer, cold)
+target = solver.tempered_policy(graph.histories, walks.scorer, cold)
+gaps = (walks.probabilities(target) - walks.probabilities(myopic)).abs()
+clearest = int(walks.starts[gaps.argmax()])  # the start at which the two differ most
+temperature_views.plot_whole_walks(walks, clearest, cold)
+
+# %% [markdown]
+# The orange bars should reach the black marks, and they do not. The legend has the whole gap: $\mathrm{KL}(p_T \,\|\,
+# \text{sampler})$ over all walks, averaged over the starts.
+#
+# ## Learning the target by weighted cloning
+#
+# If we had samples of $p_T$, we could clone them into a new model $q$. We have only samples of $p$. But
+# $p(x)^{1/T} = p(x) \cdot p(x)^{1/T - 1}$, so a sample of $p$ can stand in for one of $p_T$ if it gets an **importance
+# weight**:
+#
+# $$\mathbb{E}_{x \sim p_T}[-\log q(x)] \;\propto\; \mathbb{E}_{x \sim p}\big[\,p(x)^{1/T - 1} \cdot -\log q(x)\,\big].$$
+#
+# Here $\mathbb{E}_{x \sim p}$ is the mean over samples of $p$. Now look at one token $x_t$. What $q$ learns after a
+# given beginning depends only on how the weights *compare* among the texts with that beginning. Any factor that they
+# all share can go. That lets us drop the likelihood of the tokens before $t$, and keep the **suffix sum** $S_t$, the
+# log-likelihood from $t$ on. We can also subtract a **baseline** $b_t$, the mean of $S_t$ over the texts. The token's
+# weight is then
+#
+# $$w_t = \exp\big((1/T - 1)(S_t - b_t)\big), \qquad S_t = \sum_{i \ge t} \log p(x_i \mid x_{<i}).$$
+#
+# So a token is copied eagerly if it, *and what followed it*, was likelier than usual. The sum may also stop after
+# `horizon` tokens, and the exponent may be capped at `clip`. We will see why in a moment.
+#
+# ### Exercise 2: suffix sums (medium, 10 minutes)
+#
+# The horizon counts the token itself, and `None` means all the rest. Padding holds zeros. Once your functions are
+# right, the training below uses them.
+
+
+# %%
+def my_suffix_sums(log_probs, horizon):  # log_probs and the result: [batch, time]
+    raise NotImplementedError
+
+
+suffix_sums = exercises.SUFFIX_SUMS.check(my_suffix_sums)
+suffix_sums
+
+# %% [markdown]
+# ### Exercise 3: the weights (easy, 5 minutes)
+#
+# `centred` is $S_t - b_t$. `clip` is the largest *exponent* allowed, or `None` for no limit.
+
+
+# %%
+def my_importance_weights(centred, temperature, clip):  # centred and the result: [actions]
+    raise NotImplementedError
+
+
+importance_weights = exercises.IMPORTANCE_WEIGHTS.check(my_importance_weights)
+importance_weights
+
+# %% [markdown]
+# Here is the rest of the method. The loss also has a KL term, which pulls $q$ back toward the scorer at every
+# position. We leave it off on the walks.
+
+# %%
+from course_lib.methods.lhts.maths import centred_suffixes, lhts_terms
+
+show_source(centred_suffixes, lhts_terms)
+
+# %%
+parts = Parts(suffix_sums=suffix_sums.function, importance_weights=importance_weights.function)
+
+
+def train_for(temperature):
+    def grade(policy):
+        return {"exact_kl": walks.kl_from_target(network_policy(policy.model, graph), temperature)}
+
+    policy = fit_lhts(
+        scorer, config.walks.updated({"temperature": temperature}), lesson.run,
+        prompts=start_prompts(graph), stage=f"walks-{temperature:g}", seed=config.seed, parts=parts, evaluate=grade,
+    )  # fmt: skip
+    return network_policy(policy.model, graph)
+
+
+with plots.live_curves(lesson.run, scale="log", exact_kl="KL(target ‖ model), exact"):
+    trained = {cold: train_for(cold)}
+trained |= {temperature: train_for(temperature) for temperature in config.other_walk_temperatures}
+exact_kl = {"myopic": walks.kl_from_target(myopic, cold), "lhts": walks.kl_from_target(trained[cold], cold)}
+
+# %% [markdown]
+# The trained model is sampled at temperature 1: its temperature is in its weights. That is also its drawback, since
+# each $T$ takes a run of its own. We made three. Move the slider to find them, and to see what happens above $T = 1$.
+
+
+# %%
+def view_walks(temperature, start):
+    return temperature_views.plot_whole_walks(walks, start, temperature, trained.get(temperature))
+
+
+Explorer(
+    view_walks,
+    temperature=Slider("temperature", [0.2, 0.35, 1, 1.4, 4, *trained], cold),
+    start=Slider("start node", range(1, graph.n_nodes), clearest),
+)
+
+# %% [markdown]
+# ## The price: variance
+#
+# Importance weights are right on average, but if a few samples carry most of the weight, the rest were drawn in vain.
+# The **effective share**, $\mathbb{E}[w]^2 / \mathbb{E}[w^2]$, says what a batch is worth: at 10%, a thousand weighted
+# samples are about as good as a hundred plain ones.
+
+# %%
+temperature_views.plot_weights(walks, config.walks)
+
+# %% [markdown]
+# And these walks have at most nine moves. The log-weight is a sum, so its variance grows with the length, and the
+# weights themselves spread exponentially. For a page of text, one sample would outweigh all the others.
+#
+# Three settings tame the weights: the baseline, the horizon and the clip. On the graph we can compute what each would
+# converge to after endless training, and so its **bias**: how far that is from the target.
+#
+# **Predict.** One of the three adds no bias. Which?
+
+# %%
+remedies = {"baseline": ["none", "position", "per_token"], "horizon": [1, 2, 4, 6, None], "clip": [0, 0.5, 1, 2, None]}
+temperature_views.plot_trade_offs(walks, config.walks, remedies)
+
+# %% [markdown]
+# - The **baseline** by position adds none. It is shared by all the texts with one beginning, so it cancels. Nor need it
+#   raise the effective share. Its job is to put the positions on one scale: without it, early tokens, whose suffixes
+#   are long, get next to no weight, and a clip would have nothing to be measured from. The third bar is a tempting
+#   variant, which subtracts the mean from each token before summing. Longer texts then get more back. That offsets the
+#   target's liking for short texts, which you may want, but it is another target.
+# - The **horizon** is a dial. At 1, the weight is the token's own $p^{1/T-1}$, and LHTS *is* per-token temperature.
+#   Each further token buys foresight, and pays in variance.
+# - The **clip** trims the largest weights. Those belong to the likeliest texts, so it falls short just where the target
+#   is heaviest. Training logs the share of the weights that it touched, as the *clipped share*.
+#
+# ## You have met this before
+#
+# Lesson 4's objective, $\mathbb{E}[R] - c\,\mathrm{KL}(q \,\|\, p)$, has the optimum $q^* \propto p\, e^{R/c}$. Take
+# the scorer's own log-likelihood as the reward, $R = \log p(x)$. Then
+#
+# $$q^*(x) \;\propto\; p(x)^{1 + 1/c}, \qquad \text{which is } p_T \text{ for } c = \frac{T}{1 - T}.$$
+#
+# So below $T = 1$, LHTS is RL with a KL penalty, or *KL-regularised* RL. $S_t$ is the return to go $G_t$, $b_t$ is a
+# crude $V$, and the horizon is a discount with a hard edge. PPO would climb to this optimum with its own samples; LHTS
+# jumps at it, by reweighting the reference's. We can check that with the solver that drew lesson 4's frontier, against
+# the definition.
+
+# %%
+log_p = torch.where(walks.scorer > 0, walks.scorer.log(), 0.0)
+optimum, _ = solver.regularised_optimum(graph.histories, walks.scorer, kl_coef=3, reward=log_p)  # so T = 0.75
+
+powers = walks.probabilities(walks.scorer) ** (1 / 0.75)
+by_definition = powers / torch.bincount(walks.starts, powers)[walks.starts]
+difference = float((walks.probabilities(optimum) - by_definition).abs().max())
+print(f"Over all {len(powers)} walks, the largest difference in probability is {difference:.0e}.")
+
+# %% [markdown]
+# ## The same code, in English
+#
+# Now the scorer is `distilgpt2`, and $q$ is a LoRA adapter on it. The training text is the scorer's own continuations
+# of a few everyday openings, fresh at every step. English tokens vary far more in likelihood than moves do, so we use a
+# mild $T$, a short horizon, a clip, and a little of the KL term.
+#
+# Any fine-tuning might change the samples a little. So, as in lesson 6, we also train a **control**: in the same way,
+# but at $T = 1$, where every weight is 1.
+
+# %%
+options = {"prompts": TRAINING_OPENINGS, "corpus": corpus, "seed": config.seed, "parts": parts}
+control = fit_lhts(base, config.lhts.updated({"temperature": 1}), lesson.run, stage="control", **options)
+
+curves = {
+    "kl": "KL from the scorer (nats a token)",
+    "effective_share": "effective share",
+    "clipped_share": "clipped share",
+}
+with plots.live_curves(lesson.run, **curves):
+    policy = fit_lhts(base, config.lhts, lesson.run, **options)
+policy.sampling = policy.sampling.updated({"max_new_tokens": config.max_new_tokens})
+
+# %% [markdown]
+# Likelihood alone is easy to win: a model that writes one dull text for ever has plenty. So we plot it against
+# diversity, on held-out openings. (`loglik` is the scorer's log-likelihood of a sample, for each token.) Each model
+# can be given a per-token temperature as well, which traces out a curve. Distinct-2 looks at words, and cannot see a
+# run of blank lines. So we add **repetition**: the share of a text's pairs of tokens that it has used before.
+#
+# **Predict.** At the same diversity, will LHTS be above per-token temperature?
+
+# %%
+from course_lib.methods.lhts.evaluation import measure_samples
+from course_lib.methods.policy import TextPolicy
+from course_lib.tasks.sentiment.data import repeat_to
+
+prompts, plain = repeat_to(HELD_OUT_OPENINGS, config.n_samples), TextPolicy(base, policy.sampling)
+
+
+def curve_of(one, temperatures):
+    settings = {"max_new_tokens": config.max_new_tokens, "label": "Sampling"}
+    return {t: measure_samples(one, base, prompts, temperature=t, **settings) for t in temperatures}
+
+
+cooling = sorted({1, *config.token_temperatures}, reverse=True)
+scorer_curve, lhts_curve, control_curve = (
+    curve_of(plain, cooling),
+    curve_of(policy, cooling[:-1]),
+    curve_of(control, [1]),
+)
+temperature_views.plot_likelihood_against_diversity(
+    {
+        "the scorer, at each per-token T": scorer_curve,
+        "LHTS, alone (1) and with both": lhts_curve,
+        "control": control_curve,
+    }
+)
+
+# %%
+from course_lib.methods.judging import standard_error
+
+rows = {"The scorer": scorer_curve[1], "Control": control_curve[1], "LHTS": lhts_curve[1]}
+rows |= {f"Per-token T = {t:g}": samples for t, samples in scorer_curve.items() if t != 1}
+names = ("loglik", "distinct2", "repetition", "length")
+table(["", *names], [(row, *(samples.metrics[name] for name in names)) for row, samples in rows.items()])
+
+# %%
+from course_lib.methods.lhts.evaluation import lead_at_equal_diversity
+
+before, after = scorer_curve[1], lhts_curve[1]
+gain_stderr = standard_error(after.loglik - before.loglik)
+lead, lead_stderr = lead_at_equal_diversity(after, list(scorer_curve.values()))
+verdict = "ahead of" if lead > 2 * lead_stderr else "behind" if lead < -2 * lead_stderr else "not to be told from"
+print(f"LHTS gains {(after.loglik - before.loglik).mean():+.2f} ± {gain_stderr:.2f} nats a token on the scorer.")
+print(f"At equal distinct-2 it is {verdict} per-token temperature: {lead:+.2f} ± {lead_stderr:.2f} nats a token.")
+
+# %% [markdown]
+# LHTS does raise the likelihood, and the control shows that the weights did it. But at this scale it does not clearly
+# beat the plain temperature knob. Against distinct-2 it leads by about its margin of error, and against repetition it
+# is *behind*.
+#
+# The samples show why. Once `distilgpt2` has written a few blank lines, more of them are almost certain. A method with
+# foresight finds that cheap stretch, and steers toward it, just as it favoured short walks on the graph. It is doing
+# what we asked: the likeliest text is not the best, and likelihood can be hacked like any other reward.
+#
+# All three columns use the same random numbers.
+
+
+# %%
+@cache  # the middle column does not change with the slider
+def three_samples(one, prompt, temperature):
+    return measure_samples(one, base, [prompt] * 3, temperature=temperature)
+
+
+def view_samples(prompt, temperature):
+    columns = {
+        f"Per-token T = {temperature:g}": (plain, temperature),
+        "LHTS": (policy, 1),
+        "Both": (policy, temperature),
+    }
+    samples = {name: three_samples(one, prompt, t) for name, (one, t) in columns.items()}
+    return temperature_views.side_by_side(prompt, samples)
+
+
+Explorer(
+    view_samples,
+    prompt=TextBox("prompt", HELD_OUT_OPENINGS[0]),
+    temperature=Slider("per-token T", [0, 0.5, 0.7, 0.8, 0.9, 1], 0.8),
+)
+
+# %% [markdown]
+# ## Other text to train on
+#
+# The derivation needed samples of the frozen $p$. Two other sources are on offer, and each changes the target.
+#
+# - A **corpus** (`data=`) is cheap, since nothing is sampled. Its texts come from people, and not from $p$, so $q$
+#   learns the corpus reweighted by $p^{1/T-1}$. `{"source": "mix"}` makes one batch in five a sample.
+# - Samples of the **moving** $q$ (`{"sample_from": "model"}`) get the same weights again and again. Each round sharpens
+#   the last, and $q$ slides toward its single likeliest text.
+#
+# ## How this differs from the paper
+#
+# - Shih et al. tell one model its temperature through an embedding, and train it for many at once. We train one for
+#   each temperature.
+# - They fine-tune all of GPT-2 on a web corpus, as our `full` profile does. We train an adapter on some thousand
+#   samples.
+# - They also temper diffusion models, which have no tokens to be myopic about.
+#
+# ## References
+#
+# - Shih, Sadigh and Ermon (2023), [Long Horizon Temperature Scaling](https://arxiv.org/abs/2302.03686).
+# - Holtzman et al. (2019), [The Curious Case of Neural Text Degeneration](https://arxiv.org/abs/1904.09751), on why the
+#   likeliest text is not the best.
+#
+# ## What we showed
+
+# %%
+lesson.finish(
+    metrics={
+        "exact_kl_myopic": exact_kl["myopic"],
+        "exact_kl_lhts": exact_kl["lhts"],
+        "loglik_base": before.metrics["loglik"],
+        "loglik_control": control_curve[1].metrics["loglik"],
+        "loglik_lhts": after.metrics["loglik"],
+        "loglik_gain_stderr": gain_stderr,
+        "lead_at_equal_diversity": lead,
+        "lead_stderr": lead_stderr,
+        **{f"{name}_base": before.metrics[name] for name in names[1:]},
+        **{name: after.metrics[name] for name in names[1:]},
+        "clipped_share": np.mean([record["clipped_share"] for record in lesson.run.log("lhts").read()]),
+    },
+    claims={
+        "On the walks, LHTS is ten times closer to the target": exact_kl["lhts"] <= exact_kl["myopic"] / 10,
+        "The target is the optimum of KL-regularised RL": difference < 1e-4,
+        "On text, likelihood rises by over three standard errors": (after.loglik - before.loglik).mean()
+        > 3 * gain_stderr,
+        "It beats the control": after.metrics["loglik"] > control_curve[1].metrics["loglik"],
+        "It keeps at least 70% of distinct-2": after.metrics["distinct2"] >= 0.7 * before.metrics["distinct2"],
+    },
+    policy=policy,
+)
