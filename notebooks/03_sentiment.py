@@ -40,6 +40,7 @@ overrides = {}  # any setting, such as {"beta": 1.5} or {"text_column": "review"
 model = None  # a Hub id or a folder; None is the profile's, distilbert/distilgpt2
 reward_model = None  # a sentiment classifier; None is the profile's, DistilBERT fine-tuned on SST-2
 data = None  # a file, folder or Hub id with a "text" column; None is the model's own samples
+encoding = None  # of your text files, such as "cp1251"; None finds it out
 
 # %%
 from dataclasses import replace
@@ -55,7 +56,7 @@ from course_lib.classroom.widgets import Explorer, Slider, TextBox
 
 lesson = Lesson(
     "03_sentiment", profiles.SENTIMENT, profile, seed, num_processes, output_dir, resume, overrides,
-    model=model, reward_model=reward_model, data=data,
+    model=model, reward_model=reward_model, data=data, encoding=encoding,
 )  # fmt: skip
 config, steering = lesson.config, lesson.config.steering
 

@@ -41,6 +41,7 @@ overrides = {}  # such as {"kl_coef": 0.1} for the text, or {"walks.kl_coef": 2}
 model = None  # a Hub id or a folder; None is the profile's, distilbert/distilgpt2
 reward_model = None  # a sentiment classifier; None is the profile's, DistilBERT fine-tuned on SST-2
 data = None  # a file, folder or Hub id with a "text" column, whose first words are the prompts
+encoding = None  # of your text files, such as "cp1251"; None finds it out
 
 # %%
 import matplotlib.pyplot as plt
@@ -60,7 +61,7 @@ from course_lib.tasks.walks.graph import random_graph
 
 lesson = Lesson(
     "04_ppo", profiles.PPO, profile, seed, num_processes, output_dir, resume, overrides,
-    model=model, reward_model=reward_model, data=data,
+    model=model, reward_model=reward_model, data=data, encoding=encoding,
 )  # fmt: skip
 config = lesson.config
 graph = random_graph(config.seed)

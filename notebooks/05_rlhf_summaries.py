@@ -51,6 +51,7 @@ sft_model = None  # a model that is fine-tuned already: skips stage 1
 reward_model = None  # a reward adapter's folder, or a classifier: skips stage 2
 gold_model = None  # a classifier to be the gold judge
 saved_policy = None  # a policy/ folder to evaluate: skips all training
+encoding = None  # of your text files, such as "cp1251"; None finds it out
 
 # %%
 from course_lib.classroom import plots, ppo_views, profiles, rlhf
@@ -62,7 +63,7 @@ from course_lib.classroom.widgets import Explorer, Slider
 lesson = Lesson(
     "05_rlhf_summaries", profiles.SUMMARIES, profile, seed, num_processes, output_dir, resume, overrides,
     model=model, data=data, comparisons=comparisons, sft_model=sft_model, reward_model=reward_model,
-    gold_model=gold_model, saved_policy=saved_policy,
+    gold_model=gold_model, saved_policy=saved_policy, encoding=encoding,
 )  # fmt: skip
 config, run = lesson.config, lesson.run
 

@@ -40,6 +40,7 @@ resume = True  # False trains again, even if this run exists
 overrides = {}  # such as {"level": "BabyAI-PickupLoc-v0"}, {"history": 3} or {"dagger.rounds": 4}
 model = None  # a Hub id or a folder, encoder-decoder or causal; None is the profile's, google/flan-t5-small
 data = None  # .npy pairs, or a table of prompts and actions; None is the bot's demonstrations
+encoding = None  # of your text files, such as "cp1251"; None finds it out
 
 # %%
 import math
@@ -60,7 +61,7 @@ from course_lib.tasks.babyai.text import ACTIONS
 
 lesson = Lesson(
     "06_behavioral_cloning", profiles.BABYAI, profile, seed, num_processes, output_dir, resume, overrides,
-    model=model, data=data,
+    model=model, data=data, encoding=encoding,
 )  # fmt: skip
 config, game = lesson.config, lesson.config.game
 if "data" in lesson.tables:

@@ -40,6 +40,7 @@ resume = True  # False trains again, even if this run exists
 overrides = {}  # such as {"temperature": 0.8, "horizon": 4} for the text, or {"walks.clip": 1} for the walks
 model = None  # a Hub id or a folder; None is the profile's, distilbert/distilgpt2
 data = None  # a corpus: a file, folder or Hub id with a "text" column; None is the model's own samples
+encoding = None  # of your text files, such as "cp1251"; None finds it out
 
 # %%
 from functools import cache
@@ -59,7 +60,7 @@ from course_lib.tasks.openings import HELD_OUT_OPENINGS, TRAINING_OPENINGS
 
 lesson = Lesson(
     "07_temperature", profiles.TEMPERATURE, profile, seed, num_processes, output_dir, resume, overrides,
-    model=model, data=data,
+    model=model, data=data, encoding=encoding,
 )  # fmt: skip
 config = lesson.config
 

@@ -43,6 +43,7 @@ reward_model = None  # a sentence encoder; None is the profile's, sentence-trans
 data = None  # a table with "text" and "rating", or Simulacra's SQLite file; None is generated captions
 stories = None  # a table with "text"; None is the model's own stories
 review = "a happy ending"  # what the critic looks for: type your own
+encoding = None  # of your text files, such as "cp1251"; None finds it out
 
 # %%
 import random
@@ -66,7 +67,7 @@ from course_lib.tasks.sentiment.data import read_reviews, repeat_to
 
 lesson = Lesson(
     "08_your_own_data", profiles.OWN_DATA, profile, seed, num_processes, output_dir, resume, overrides,
-    model=model, reward_model=reward_model, data=data, stories=stories, review=review,
+    model=model, reward_model=reward_model, data=data, stories=stories, review=review, encoding=encoding,
 )  # fmt: skip
 config = lesson.config
 

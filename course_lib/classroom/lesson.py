@@ -16,7 +16,7 @@ from course_lib.classroom.profiles.common import LessonConfig
 from course_lib.classroom.text import Html, table
 from course_lib.core.devices import best_device
 from course_lib.core.errors import WorkbookError, unknown
-from course_lib.data.tables import fingerprint
+from course_lib.data.tables import fingerprint, has_text_files, with_encoding
 from course_lib.methods.policy import TextPolicy
 from course_lib.runtime.config import Count, parse
 from course_lib.runtime.launch import check_processes
@@ -58,12 +58,18 @@ class Lesson(Generic[C]):
         given = {key: value for key, value in choices.items() if not _is_none(value)}
         in_memory = {key: given[key] for key in TABLES if not isinstance(given.get(key, ""), str | PathLike)}
         named = {key: "a table in memory" if key in in_memory else str(value) for key, value in given.items()}
+        overrides = profiles[profile].resolved(parse_overrides(overrides))
         seeds = {key: seed for key in profiles[profile].flat() if key.rpartition(".")[2] == "seed"}
-        self.config: C = profiles[profile].updated(seeds | named).updated(parse_overrides(overrides))
+        self.config: C = profiles[profile].updated(seeds | named).updated(overrides)
+        self.config.warn_of_idle(overrides, profiles[profile])
         self.is_default = self.config == profiles["laptop"]
 
         settings = self.config.flat()
         self.tables = {key: settings[key] for key in TABLES if settings.get(key) is not None} | in_memory
+        if encoding := self.config.encoding:
+            if not (files := {key: source for key, source in self.tables.items() if has_text_files(source)}):
+                raise WorkbookError(f"encoding is {encoding!r}, but this lesson was given no text file.")
+            self.tables |= {key: with_encoding(source, encoding) for key, source in files.items()}
         digests = {f"{key}_digest": fingerprint(source) for key, source in self.tables.items()}
         folder = None if _is_none(output_dir) else str(output_dir)
         resume = parse(resume, bool, "resume")
@@ -77,7 +83,8 @@ class Lesson(Generic[C]):
 
     def finish(self, metrics: Mapping[str, float], claims: Mapping[str, bool], policy: TextPolicy) -> None:
         """Store the policy and the results. A claim that fails is an error only at the default settings."""
-        policy.save(self.run.directory / "policy")
+        if not policy.is_saved_in(self.run.directory / "policy"):
+            policy.save(self.run.directory / "policy")
         self.run.write_results(metrics, claims={claim: bool(holds) for claim, holds in claims.items()})
         display(table(["Metric", "Value"], [(name, float(value)) for name, value in metrics.items()]))
         display(table(["Claim", "Holds"], [(claim, "yes" if holds else "no") for claim, holds in claims.items()]))

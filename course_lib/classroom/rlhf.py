@@ -14,7 +14,7 @@ from course_lib.methods.loading import load_policy
 from course_lib.methods.policy import TextPolicy
 from course_lib.methods.preferences.model import RewardModel
 from course_lib.methods.rewards import Reward
-from course_lib.runtime.storage import atomic_folder, read_record
+from course_lib.runtime.storage import atomic_folder, read_record, saving
 from course_lib.tasks.summaries.data import Rows, Split, fitted_prompts, read_comparisons, read_posts, some_of
 from course_lib.tasks.summaries.generated import generated_comparisons, generated_posts, true_scores
 from course_lib.tasks.summaries.rouge import RougeJudge
@@ -83,6 +83,8 @@ def _split_of(training: dict[str, list[str]], held_out: dict[str, list[str]]) ->
 def brought_base(config: SummariesLesson) -> tuple[LanguageModel | None, TextPolicy | None]:
     """The fine-tuned model, if the user has one, and the saved policy, if there is only that to evaluate."""
     saved = load_policy(config.saved_policy) if config.saved_policy else None
+    if not isinstance(saved, TextPolicy | None):
+        raise WorkbookError(f"{config.saved_policy} holds a reward model, and no policy. Give another saved_policy.")
     if isinstance(saved, AdapterPolicy):
         return saved.base, saved
     if saved is not None and not config.sft_model:
@@ -93,7 +95,7 @@ def brought_base(config: SummariesLesson) -> tuple[LanguageModel | None, TextPol
 
 def store_and_reopen(model: LanguageModel, folder: Path, config: SummariesLesson) -> LanguageModel:
     """The fine-tuned model is the base of all that follows, so it is saved first and quantised, if at all, after."""
-    with atomic_folder(folder) as scratch:
+    with saving(folder), atomic_folder(folder) as scratch:
         save_language_model(model, scratch)
     return load_language_model(folder, config.loading.precision, config.loading.bits)
 

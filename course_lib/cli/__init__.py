@@ -47,7 +47,10 @@ def make_parser() -> argparse.ArgumentParser:
         "folder", type=Path, metavar="DIR"
     )
     commands.add_parser("lab", help="open the notebooks in JupyterLab, which is given any further options")
-    commands.add_parser("doctor", help="report devices, versions and reachable models")
+    doctor = commands.add_parser("doctor", help="report devices, versions and reachable models")
+    doctor.add_argument("--train", action="store_true", help="check a few steps of every method on these devices")
+    doctor.add_argument("--processes", metavar="N", help="with --train: on N processes, one for each GPU")
+    doctor.add_argument("--precision", help="with --train: auto (the default), fp32, bf16 or fp16")
     return parser
 
 
@@ -91,9 +94,7 @@ def dispatch(arguments: argparse.Namespace, rest: list[str]) -> int:
 
         join(arguments.address)
     if arguments.command == "doctor":
-        from course_lib.cli.doctor import examine
-
-        return examine()
+        return examine(arguments)
     if arguments.command == "init":
         notebooks.copy_to(arguments.folder.expanduser())
         return 0
@@ -101,6 +102,19 @@ def dispatch(arguments: argparse.Namespace, rest: list[str]) -> int:
     if folder is None:
         raise WorkbookError("There are no lessons here. Run `workbook init DIR`, then `workbook lab` inside DIR.")
     os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", str(folder), *rest])
+
+
+def examine(arguments: argparse.Namespace) -> int:
+    from course_lib.cli import doctor
+
+    if not arguments.train and (arguments.processes or arguments.precision):
+        raise WorkbookError("--processes and --precision are for `workbook doctor --train`.")
+    doctor.describe_machine()
+    if not arguments.train:
+        return doctor.check_models()
+    from course_lib.cli.checkup import check_training
+
+    return check_training(arguments.processes or 1, arguments.precision or "auto")
 
 
 def parameters_from(arguments: argparse.Namespace) -> dict[str, str]:

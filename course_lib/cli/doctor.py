@@ -12,24 +12,31 @@ from course_lib.core.devices import best_device, has_native_bf16
 from course_lib.core.errors import first_line
 from course_lib.runtime.storage import cache_folder
 
-PACKAGES = ("torch", "transformers", "accelerate", "datasets", "papermill", "jupytext", "jupyterlab", "ipywidgets")
+PACKAGES = (
+    *("torch", "transformers", "accelerate", "peft", "datasets"),
+    *("papermill", "jupytext", "jupyterlab", "ipywidgets"),
+)
 
 
-def examine() -> int:
-    """Print the report. Returns 1 if a lesson's model is neither on disk nor reachable."""
+def describe_machine() -> None:
     device = best_device()
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     facts = {
         "course_lib": course_lib.__version__,
         "python": platform.python_version(),
+        "system": platform.platform(),
         **{package: version(package) for package in PACKAGES},
         "device": ", ".join([device.type, *gpus]),
         "CPU threads": torch.get_num_threads(),
         "native bf16": "yes" if has_native_bf16(device) else "no: lessons compute in fp32",
-        "data cache": cache_folder(),
     }
     for name, fact in facts.items():
         print(f"{name:<14}{fact}")
+
+
+def check_models() -> int:
+    """Returns 1 if a lesson's model is neither on disk nor reachable."""
+    print(f"{'data cache':<14}{cache_folder()}")
     states = {name: model_state(name) for name in LAPTOP_MODELS}
     for name, state in states.items():
         print(f"{name}: {state}")

@@ -103,9 +103,12 @@ def execute(
 
 def read_notebook(path: Path) -> NotebookNode:
     try:
-        return jupytext.read(path)
-    except (OSError, ValueError) as error:
-        raise WorkbookError(f"Cannot read {path}: {first_line(error)}") from error
+        notebook = jupytext.read(path)
+        if not all(isinstance(cell.source, str) and isinstance(cell.metadata, dict) for cell in notebook.cells):
+            raise ValueError("a cell has no source")
+    except Exception as error:  # on a file that is no notebook, jupytext and nbformat raise many kinds
+        raise WorkbookError(f"Cannot read {path} as a notebook: {first_line(error)}") from error
+    return notebook
 
 
 def parameter_names(notebook: NotebookNode) -> list[str]:

@@ -8,12 +8,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from nbformat import NotebookNode
+
 from course_lib.classroom.comparing import compare_runs
-from course_lib.classroom.lesson import parse_overrides
+from course_lib.classroom.lesson import TABLES, parse_overrides
 from course_lib.classroom.profiles import BY_LESSON
 from course_lib.cli.running import parameter_names, read_notebook, run_lesson
 from course_lib.core.errors import WorkbookError, unknown
+from course_lib.data.tables import fingerprint
 from course_lib.runtime.digests import digest
+from course_lib.runtime.shipped import current
 from course_lib.runtime.storage import read_record, write_record
 
 HOW = ("num_processes", "resume")  # parameters that do not make a run another
@@ -35,14 +39,15 @@ def sweep(path: Path, grid: Sequence[Sequence[str]], fixed: Mapping[str, str], o
 
     failed = []
     for index, (folder, parameters) in enumerate(runs.items(), 1):
-        is_done = _is_finished(folder, parameters)
+        made_from = _made_from(notebook, parameters)
+        is_done = _is_finished(folder, parameters, made_from)
         print(f"[{index}/{len(runs)}] {folder.name}{' is finished' * is_done}", flush=True)
         try:
             is_done = is_done or run_lesson(path.stem, notebook, parameters | {"output_dir": str(folder)})
         except WorkbookError as error:  # such as a kernel that ran out of memory
             print(error, file=sys.stderr)
         if is_done:
-            write_record(folder / "sweep.json", {"parameters": _what(parameters)})
+            write_record(folder / "sweep.json", {"parameters": _what(parameters), "made_from": made_from})
         else:
             failed.append(folder)
     if len(failed) < len(runs):
@@ -73,9 +78,17 @@ def _what(parameters: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in parameters.items() if name not in HOW}
 
 
-def _is_finished(folder: Path, parameters: Mapping[str, Any]) -> bool:
+def _made_from(notebook: NotebookNode, parameters: Mapping[str, Any]) -> str:
+    """If this has changed, the lesson is run again, and itself finds out whether its run is still the same."""
+    cells = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+    given = {**parameters, **parameters["overrides"]}
+    files = [given[name] for name in TABLES if isinstance(given.get(name), str)]
+    return digest(cells, list(map(fingerprint, files)), current())
+
+
+def _is_finished(folder: Path, parameters: Mapping[str, Any], made_from: str) -> bool:
     with suppress(WorkbookError, KeyError):
-        return (
-            read_record(folder / "sweep.json")["parameters"] == _what(parameters) and (folder / "results.json").exists()
-        )
+        record = read_record(folder / "sweep.json")
+        is_same = record["parameters"] == _what(parameters) and record["made_from"] == made_from
+        return is_same and (folder / "results.json").exists()
     return False

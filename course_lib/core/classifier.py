@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification
 from course_lib.core import ranks
 from course_lib.core.devices import autocast, has_native_bf16
 from course_lib.core.errors import WorkbookError
-from course_lib.core.pretrained import DTYPES, Precision, load_pretrained
+from course_lib.core.pretrained import DTYPES, PROBE, Precision, check_accuracy, load_pretrained
 
 
 class Classifier(nn.Module):
@@ -23,30 +23,51 @@ class Classifier(nn.Module):
         self.positive = positive_label(self.network.config.id2label, name)
         # Decoders are left in fp32, since some of them lose all accuracy in bf16.
         is_safe = has_native_bf16(self.network.device) and "bert" in self.network.config.model_type and bits is None
-        self.dtype = DTYPES.get(precision, torch.bfloat16 if is_safe else torch.float32)
+        self.dtype = torch.float32
         self.limit = min(self.tokenizer.model_max_length, getattr(self.network.config, "max_position_embeddings", 512))
         self.tokenizer.truncation_side = "left"  # what is being judged comes last
+
+        probe = ["ok", PROBE]
+        exact = torch.cat([self._judge([text]) for text in probe])
+        self.can_pad = self._choose_padding(probe, exact)
+        self.dtype = DTYPES.get(precision, torch.bfloat16 if is_safe else torch.float32)
+        if precision in ("bf16", "fp16"):
+            check_accuracy(float((self._judge(probe[1:]) - exact[1:]).abs()), name, precision)
 
     @torch.no_grad()
     def log_odds(self, texts: Sequence[str], label: str | None = None) -> Float[Tensor, "texts"]:
         """log(P(positive) / P(anything else)), or a reward model's one output."""
-        can_pad = self.tokenizer.pad_token is not None and self.network.config.pad_token_id is not None
-
-        def judge(rows: ranks.Rows) -> Float[Tensor, "rows"]:
-            batch, device = [texts[row] for row in rows], self.network.device
-            inputs = self.tokenizer(batch, padding=can_pad, truncation=True, max_length=self.limit, return_tensors="pt")
-            with autocast(device, self.dtype):
-                logits = self.network(**inputs.to(device)).logits.float().cpu()
-            others = logits.index_fill(1, torch.tensor(self.positive), -torch.inf)
-            return logits[:, self.positive] - (others.logsumexp(1) if logits.shape[1] > 1 else 0)
-
+        texts = list(texts)
         by_length = torch.tensor([len(text) for text in texts]).argsort(stable=True)  # for little padding
-        return ranks.shared(judge, by_length, 32 if can_pad else 1, label)
+        size = 32 if self.can_pad else 1
+        return ranks.shared(lambda rows: self._judge([texts[row] for row in rows]), by_length, size, label)
 
     def probability(self, texts: Sequence[str], label: str | None = None) -> Float[Tensor, "texts"]:
         return self.log_odds(texts, label).sigmoid()
 
     forward = log_odds
+
+    @torch.no_grad()
+    def _judge(self, texts: list[str]) -> Float[Tensor, "texts"]:
+        if not self.tokenizer.num_special_tokens_to_add():  # an empty text would have no token to read a score from
+            texts = [text or self.tokenizer.eos_token or " " for text in texts]
+        inputs = self.tokenizer(
+            texts, padding=len(texts) > 1, truncation=True, max_length=self.limit, return_tensors="pt"
+        )
+        with autocast(self.network.device, self.dtype):
+            logits = self.network(**inputs.to(self.network.device)).logits.float().cpu()
+        others = logits.index_fill(1, torch.tensor(self.positive), -torch.inf)
+        return logits[:, self.positive] - (others.logsumexp(1) if logits.shape[1] > 1 else 0)
+
+    def _choose_padding(self, texts: list[str], alone: Float[Tensor, "texts"]) -> bool:
+        """Pad on the side where that changes no score, and say if there is one. A tokenizer's own may not be it."""
+        if self.tokenizer.pad_token is None or self.network.config.pad_token_id is None:
+            return False
+        rounding = 0.1 if hasattr(self.network, "hf_quantizer") else 1e-3  # in 8 bits, a batch is rounded together
+        for self.tokenizer.padding_side in ("right", "left"):
+            if torch.allclose(self._judge(texts), alone, atol=rounding, rtol=1e-3):
+                return True
+        return False
 
 
 def positive_label(labels: dict[int, str], name: object) -> int:

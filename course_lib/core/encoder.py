@@ -20,9 +20,12 @@ class SentenceEncoder(nn.Module):
         super().__init__()
         self.network, self.tokenizer = load_pretrained(AutoModel, name)
         self.limit = min(self.tokenizer.model_max_length, self.network.config.max_position_embeddings)
+        self.tokenizer.padding_side = "right"  # padding on the left would shift a short text's positions
 
     @torch.no_grad()
     def forward(self, texts: Sequence[str]) -> Float[Tensor, "texts width"]:
+        texts = list(texts)
+
         def encode(rows: ranks.Rows) -> Float[Tensor, "rows width"]:
             batch = [texts[row] for row in rows]
             inputs = self.tokenizer(batch, padding=True, truncation=True, max_length=self.limit, return_tensors="pt")

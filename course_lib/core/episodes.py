@@ -196,9 +196,9 @@ def shorten(prompt: Tokens, limit: int) -> list[int]:
 
 
 def build_episodes(
-    prompts: Sequence[Tokens], responses: Sequence[Tokens], eos_id: int, limit: int | None = None
+    prompts: Sequence[Tokens], responses: Sequence[Tokens], eos_id: int, limit: int | None = None, stop_ids: Tokens = ()
 ) -> Episodes:
-    """Episodes with no rewards yet. A response that ended has `eos_id` as its last token.
+    """Episodes with no rewards yet. A response that ended has `eos_id`, or one of `stop_ids`, as its last token.
 
     An empty prompt becomes a single EOS, since the first action needs a state. Past `limit` tokens, the prompt and
     the response are each entitled to half, and a response that loses its end loses its EOS too.
@@ -222,5 +222,5 @@ def build_episodes(
     tokens = torch.tensor([row + [eos_id] * (width - len(row)) for row in rows])
     action_index = torch.arange(1, width)
     action_mask = (action_index >= torch.tensor(starts)[:, None]) & (action_index < lengths[:, None])
-    ended = torch.tensor([row[-1] == eos_id for row in rows])
+    ended = torch.tensor([row[-1] in (eos_id, *stop_ids) for row in rows])
     return Episodes(tokens, lengths, action_mask, torch.zeros(action_mask.shape), ended)

@@ -4,24 +4,26 @@ Keeping them apart lets a method pay for the vocabulary-wide product only where 
 """
 
 import copy
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
-from course_lib.core.devices import autocast
+from course_lib.core.devices import autocast, tf32_products
 from course_lib.core.episodes import Episodes, Tokens, per_action
 from course_lib.core.errors import WorkbookError, first_line
 from course_lib.core.readers import CausalReader, Reader
-from course_lib.core.shortcuts import only_at, vocabulary_product
+from course_lib.core.shortcuts import EarlyGradient, only_at, rounding_once, vocabulary_product
 
 ROWS_AT_ONCE = 192  # of logits, on a CPU: fewer multiply slowly, and more no longer stay in its cache
 WIDE = 128  # in a narrower model, skipping positions costs more than it saves
+
+_tokenizing = threading.Lock()  # a tokenizer keeps its latest call's options in itself
 
 
 class LanguageModel(nn.Module):
@@ -39,6 +41,7 @@ class LanguageModel(nn.Module):
         self.tokenizer = tokenizer
         self.register_buffer("allowed", allowed)
         self.dtype = self.output_dtype = torch.float32  # of the trunk, and of the product with the output matrix
+        self.uses_tf32 = False  # for its products in fp32, on a GPU
         self.is_sharded = False  # if so, every pass needs every process
         self._centred: tuple[tuple[Any, ...], Tensor] | None = None
         self.eval()
@@ -54,8 +57,22 @@ class LanguageModel(nn.Module):
 
     @property
     def eos_id(self) -> int:
+        """The token that is put at the end of a text."""
         named = self.tokenizer.eos_token_id
-        return self.network.config.eos_token_id if named is None else named
+        own = self.network.config.eos_token_id if named is None else named
+        return own[0] if isinstance(own, list | tuple) and own else own
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """Every token with which the model may end a text. A chat model often has one more, for the end of a turn."""
+        stops: list[Any] = [self.eos_id]
+        for config in (self.network.config, getattr(self.network, "generation_config", None)):
+            named = getattr(config, "eos_token_id", None)
+            if isinstance(named, list | tuple):
+                stops += named
+            elif named in self.tokenizer.added_tokens_decoder:  # an ordinary token is a default that was never changed
+                stops.append(named)
+        return list(dict.fromkeys(stops))
 
     @property
     def bits(self) -> int | None:
@@ -70,7 +87,7 @@ class LanguageModel(nn.Module):
     @property
     def is_exact(self) -> bool:
         """Whether the sampler's numbers are those of a training pass. In fewer bits the two round differently."""
-        return self.dtype == self.output_dtype == torch.float32 and not self.bits
+        return self.dtype == self.output_dtype == torch.float32 and not self.uses_tf32 and not self.bits
 
     @property
     def rows_at_once(self) -> int:
@@ -93,7 +110,8 @@ class LanguageModel(nn.Module):
         texts, options = list(texts), {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
         pieces = (texts[first : first + 1024] for first in range(0, len(texts), 1024))  # its by-products are large
         try:
-            return [tokens for piece in pieces for tokens in self.tokenizer(piece, **options).input_ids]
+            with _tokenizing:
+                return [tokens for piece in pieces for tokens in self.tokenizer(piece, **options).input_ids]
         except Exception as error:  # tokenizers raises plain ones
             raise WorkbookError(
                 f"The model cannot read a text ({first_line(error)}). Use valid Unicode, and words that it knows."
@@ -101,25 +119,22 @@ class LanguageModel(nn.Module):
 
     def encode_prompts(self, texts: Sequence[str]) -> list[list[int]]:
         """Like `encode`, behind the start token for models that were trained with one."""
-        start = [token for token in self.tokenizer("").input_ids if token == self.tokenizer.bos_token_id]
+        with _tokenizing:
+            start = [token for token in self.tokenizer("").input_ids if token == self.tokenizer.bos_token_id]
         return [start + tokens for tokens in self.encode(texts)]
 
     def decode(self, rows: Sequence[Tokens]) -> list[str]:
-        return [self.tokenizer.decode(row, skip_special_tokens=True) for row in rows]
+        with _tokenizing:
+            return [self.tokenizer.decode(row, skip_special_tokens=True) for row in rows]
 
     @contextmanager
-    def rounded_weights(self) -> Iterator[None]:
-        """For many short passes without gradients: round the matrices to `dtype` once, not in every pass."""
-        layers = [layer for layer in self.network.base_model.modules() if type(layer) in (nn.Linear, Conv1D)]
-        exact = {layer.weight: layer.weight.data for layer in layers if layer.weight is not self.embeddings}
-        exact = {} if self.is_sharded else exact
-        try:
-            for weight, data in exact.items():
-                weight.data = data.to(self.dtype)
+    def computing_in(self, dtype: torch.dtype) -> Iterator[None]:
+        with autocast(self.device, dtype), tf32_products(self.uses_tf32):
             yield
-        finally:
-            for weight, data in exact.items():
-                weight.data = data
+
+    def rounded_weights(self) -> AbstractContextManager[None]:
+        """For many short passes without gradients: round the matrices to `dtype` once, not in every pass."""
+        return nullcontext() if self.is_sharded else rounding_once()
 
     def read(self, prompts: Sequence[Tokens]) -> Reader:
         return CausalReader(self, prompts)
@@ -135,7 +150,7 @@ class LanguageModel(nn.Module):
         if attention_mask is not None:  # positions count real tokens only, so that left padding changes nothing
             positions = (attention_mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
             padding = {"attention_mask": attention_mask.long(), "position_ids": positions}
-        with autocast(self.device, self.dtype):
+        with self.computing_in(self.dtype):
             output = self.network.base_model(input_ids=tokens, cache=cache, use_cache=cache is not None, **padding)
         return output.last_hidden_state.float()
 
@@ -167,7 +182,7 @@ class LanguageModel(nn.Module):
         return self.mask_illegal(self._scores(hidden, self._output_matrix()).contiguous(), previous)
 
     def _scores(self, hidden: Float[Tensor, "n width"], matrix: Tensor) -> Float[Tensor, "n vocab"]:
-        with autocast(self.device, self.output_dtype):
+        with self.computing_in(self.output_dtype):
             return vocabulary_product(hidden, matrix, self.network.get_output_embeddings().bias).float()
 
     def mask_illegal(
@@ -208,29 +223,37 @@ class LanguageModel(nn.Module):
         previous: Int[Tensor, "actions"],
         terms_of: Callable[[Float[Tensor, "some vocab"], slice], dict[str, Tensor]],
     ) -> dict[str, Float[Tensor, "actions"]]:
-        """`terms_of(logits, rows)` for a few rows at a time. Their gradient is taken at once, so no logits are kept.
+        """`terms_of(logits, rows)` for a few rows at a time, with gradients through the logits, which are not kept.
 
-        That gradient is of the *sum* of the "loss" term: it is right for a caller that weighs every action alike.
+        It is quickest if only the "loss" term is trained on and, where the output matrix learns, every action alike.
         """
-        head, pieces = self.network.get_output_embeddings(), []
+        head, names = self.network.get_output_embeddings(), ["loss"]
         matrix = self._output_matrix().detach().to(self.output_dtype)
-        sources = {"states": states, "weight": head.weight, "bias": head.bias}
-        slopes = {name: torch.zeros_like(x) for name, x in sources.items() if x is not None and x.requires_grad}
-        for first in range(0, len(states), self.rows_at_once):
-            rows = slice(first, first + self.rows_at_once)
-            with torch.no_grad():
-                logits = self._scores(states[rows], matrix).contiguous()
-            terms = terms_of(self.mask_illegal(logits.requires_grad_(), previous[rows]), rows)
-            (slope,) = torch.autograd.grad(terms["loss"].sum(), logits)
-            pieces.append({name: term.detach() for name, term in terms.items()})
-            slopes["states"][rows] = slope.to(matrix.dtype) @ matrix
-            if "weight" in slopes:
-                slopes["weight"].addmm_(slope.T, states[rows].detach())
-            if "bias" in slopes:
-                slopes["bias"] += slope.sum(0)
-        joined = {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
-        linear = torch.stack([sources[name].flatten() @ slope.flatten() for name, slope in slopes.items()]).sum()
-        return joined | {"loss": joined["loss"] + (linear - linear.detach()) / len(states)}
+
+        def make(weights: Sequence[Tensor | None] | None) -> tuple[list[Tensor], list[Tensor | None]]:
+            of_states, pieces = torch.zeros_like(states), []
+            of_matrix, of_bias = (
+                torch.zeros_like(x) if x is not None and x.requires_grad else None for x in (head.weight, head.bias)
+            )
+            for first in range(0, len(states), self.rows_at_once):
+                rows = slice(first, first + self.rows_at_once)
+                logits = self._scores(states[rows], matrix).contiguous().requires_grad_()
+                with torch.enable_grad():
+                    terms = terms_of(self.mask_illegal(logits, previous[rows]), rows)
+                    names[1:] = [name for name in terms if name != "loss"]
+                    weighted = zip(names, weights or (), strict=False)
+                    parts = [terms[name] * weight[rows] for name, weight in weighted if weight is not None]
+                    (slope,) = torch.autograd.grad([part.sum() for part in parts or [terms["loss"]]], logits)
+                pieces.append([terms[name].detach() for name in names])
+                of_states[rows] = slope.to(matrix.dtype) @ matrix
+                if of_matrix is not None:
+                    of_matrix.addmm_(slope.T, states[rows])
+                if of_bias is not None:
+                    of_bias += slope.sum(0)
+            return [torch.cat(column) for column in zip(*pieces, strict=True)], [of_states, of_matrix, of_bias]
+
+        terms = EarlyGradient.apply(make, states, head.weight, head.bias)
+        return dict(zip(names, terms, strict=True))
 
     def sharing_weights(self) -> Self:
         """Another model made of the same layers, any of which can be wrapped or replaced without touching this one."""

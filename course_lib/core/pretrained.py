@@ -1,6 +1,7 @@
 """Loading models from the Hub or a folder, and choosing the precision that they compute in."""
 
 import logging
+import math
 import os
 import warnings
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from jaxtyping import Float
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from course_lib.core.devices import best_device, has_native_bf16
+from course_lib.core.devices import best_device, has_native_bf16, has_tf32
 from course_lib.core.episodes import Episodes, build_episodes
 from course_lib.core.errors import WorkbookError, first_line
 from course_lib.core.models import LanguageModel
@@ -100,7 +101,11 @@ def _explaining_failure(name: str | Path) -> Iterator[None]:
     except Exception as error:  # the Hub client, transformers and safetensors each raise their own kinds
         raise WorkbookError(
             f"Cannot load the model {str(name)!r}: {first_line(error)}\n"
-            "Check the name and the connection (`workbook doctor`), or give a folder that holds the model."
+            + (
+                "Check that the folder holds a whole model, and that you may read its files."
+                if os.path.exists(name)
+                else "Check the name and the connection (`workbook doctor`), or give a folder that holds the model."
+            )
         ) from error
 
 
@@ -120,7 +125,7 @@ def load_language_model(
 ) -> LanguageModel:
     """A causal model; with `seq2seq`, an encoder-decoder will do as well.
 
-    With `precision="auto"`, it computes in bf16 where the device has it and this model stays accurate.
+    With `precision="auto"`, it computes in bf16 or TF32 where the device has them and this model stays accurate.
     """
     with _explaining_failure(name):
         has_encoder = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).is_encoder_decoder
@@ -138,8 +143,9 @@ def load_language_model(
     probe = build_episodes([tokens[:n_prompt]], [tokens[n_prompt:]], model.eos_id).to(model.device)
     exact = _own_log_probs(model, probe)
 
-    def error_in(dtype: torch.dtype, output_dtype: torch.dtype) -> float:
-        model.dtype, model.output_dtype = dtype, output_dtype
+    def error_in(dtype: torch.dtype, output_dtype: torch.dtype, uses_tf32: bool = False) -> float:
+        """It is left in that precision."""
+        model.dtype, model.output_dtype, model.uses_tf32 = dtype, output_dtype, uses_tf32
         with torch.no_grad():
             return float((model.log_probs(probe) - exact).abs().mean())
 
@@ -148,13 +154,54 @@ def load_language_model(
             f"{str(name)!r} alters its logits after the output matrix, which is not supported. "
             "Choose a model of the GPT-2, GPT-NeoX, Llama or T5 family."
         )
-    if precision == "auto" and has_native_bf16(best_device()):
-        # Pythia's trunk loses its accuracy in bf16, but its output matrix does not.
-        choices = [(torch.bfloat16, torch.bfloat16), (torch.float32, torch.bfloat16), (torch.float32, torch.float32)]
-        model.dtype, model.output_dtype = next(choice for choice in choices if error_in(*choice) <= TOLERANCE)
-    else:
-        model.dtype = model.output_dtype = DTYPES.get(precision, torch.float32)
+    if precision == "auto":
+        next(choice for choice in _precisions_here() if error_in(*choice) <= TOLERANCE)
+    elif precision != "fp32":
+        check_accuracy(error_in(DTYPES[precision], DTYPES[precision]), name, precision)
     return model
+
+
+def _precisions_here() -> list[tuple[torch.dtype, torch.dtype, bool]]:
+    """Of the trunk, of the output matrix, and whether fp32 may be TF32; the quickest first."""
+    half, full = torch.bfloat16, torch.float32
+    # Pythia's trunk loses its accuracy in bf16, but its output matrix does not.
+    outputs = [half, full] if has_native_bf16(best_device()) else [full]
+    roundings = [True, False] if has_tf32(best_device()) else [False]
+    return [(half, half, False)] * (half in outputs) + [(full, one, tf32) for tf32 in roundings for one in outputs]
+
+
+def check_accuracy(error: float, name: str | Path, precision: Precision) -> None:
+    """A precision that was asked for by name is refused if it overflows, and warned of if it is inaccurate."""
+    if not math.isfinite(error):
+        raise WorkbookError(f"{str(name)!r} overflows in {precision}, and gives NaN. Set precision to 'auto'.")
+    if error > TOLERANCE:
+        warnings.warn(
+            f"In {precision}, the log-probabilities of {str(name)!r} are off by {error:.2f} nats on average, where "
+            f"precision='auto' allows {TOLERANCE}.",
+            stacklevel=3,
+        )
+
+
+def precision_record(model: LanguageModel) -> dict[str, Any]:
+    names = {dtype: name for name, dtype in DTYPES.items()}
+    computes_in = {"trunk": names[model.dtype], "output": names[model.output_dtype], "tf32": model.uses_tf32}
+    return {
+        "precision": names[model.output_dtype].replace("bf16", "auto"),  # the next machine may lack bf16
+        "computes_in": computes_in | {"had_native_bf16": has_native_bf16(best_device())},
+    }
+
+
+def restore_precision(model: LanguageModel, record: dict[str, Any]) -> None:
+    """As it was saved, since a new probe of trained weights may choose otherwise. Native bf16 is never emulated."""
+    if (saved := record.get("computes_in")) is None:
+        if record["precision"] != "auto":
+            model.dtype = model.output_dtype = DTYPES[record["precision"]]
+            model.uses_tf32 = False
+        return
+    has_lost_bf16 = saved["had_native_bf16"] and not has_native_bf16(best_device())
+    dtypes = DTYPES | ({"bf16": torch.float32} if has_lost_bf16 else {})
+    model.dtype, model.output_dtype = dtypes[saved["trunk"]], dtypes[saved["output"]]
+    model.uses_tf32 = saved["tf32"] and has_tf32(best_device())
 
 
 def save_language_model(model: LanguageModel, folder: Path) -> None:

@@ -1,6 +1,6 @@
 """The one sampler: batched, with a key-value cache, and a hook that reshapes next-token scores.
 
-It never reads a checkpoint's generation config, so it samples from exactly the distribution asked for.
+It takes only the stop tokens from a checkpoint's generation config, so it samples from the very distribution asked for.
 """
 
 import math
@@ -90,8 +90,9 @@ def sample(
 ) -> Episodes:
     """Continue each prompt until EOS or the limit. What `observe` returns becomes the episodes' notes.
 
-    A row's random numbers depend only on `seed` and its index, so its sample does not depend on the batch, device or
-    process that it lands in.
+    A row's random numbers depend only on `seed` and its index. So in fp32 its sample does not depend on the batch,
+    device or process that it lands in, but for a rare near tie. In 16 bits its neighbours change its rounding, and
+    such ties are common.
     """
     check_sampling(max_new_tokens, temperature, top_k)
     contexts = [list(prompt) or [model.eos_id] for prompt in prompts]
@@ -126,9 +127,8 @@ def sample(
             notes[name][batch] = values
 
     tokens = notes.pop("token") - 1
-    episodes = build_episodes(
-        contexts, [[token for token in row if token >= 0] for row in tokens.tolist()], model.eos_id
-    )
+    responses = [[token for token in row if token >= 0] for row in tokens.tolist()]
+    episodes = build_episodes(contexts, responses, model.eos_id, stop_ids=model.stop_ids)
     return episodes.with_notes(**{name: episodes.at_positions(note[tokens >= 0]) for name, note in notes.items()})
 
 
@@ -144,6 +144,7 @@ def _decode(
     reader = model.read(prompts)
     tokens = torch.tensor([prompt[-1] for prompt in prompts], device=model.device)
     rows, has_finished = torch.arange(len(prompts), device=model.device), False
+    stops = torch.tensor(model.stop_ids, device=model.device)
 
     for index in range(uniforms.shape[1]):
         step = Step(reader.hidden, model.logits(reader.hidden, tokens), tokens)
@@ -152,7 +153,7 @@ def _decode(
         tokens = choices.tokens.gather(1, column[:, None])[:, 0]
         yield rows[:0] if has_finished else rows, step, choices, tokens
 
-        keep = (tokens != model.eos_id).nonzero()[:, 0]
+        keep = (tokens[:, None] != stops).all(1).nonzero()[:, 0]
         has_finished = has_finished or len(keep) == 0 or index == uniforms.shape[1] - 1
         # Sharded weights need every process in every pass, so one that has finished idles along with the others.
         if not (ranks.anyone(not has_finished) if model.is_sharded else not has_finished):

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
-from course_lib.core.devices import autocast
 from course_lib.core.episodes import Episodes, Tokens, length_mask
 from course_lib.core.models import LanguageModel, blocks_of
 from course_lib.core.readers import Reader, Seq2SeqReader
@@ -44,7 +43,7 @@ class Seq2SeqModel(LanguageModel):
         self, prompts: Int[Tensor, "batch time"], mask: Bool[Tensor, "batch time"]
     ) -> Float[Tensor, "batch time width"]:
         encoder, real = self.network.get_encoder(), mask.flatten().nonzero()[:, 0]
-        with autocast(self.device, self.dtype), ExitStack() as skipping:
+        with self.computing_in(self.dtype), ExitStack() as skipping:
             if self.network.config.model_type == "t5" and self.may_skip(blocks_of(encoder)[0], real, mask.numel()):
                 for block in blocks_of(encoder):  # the feed-forward layers skip the padding
                     skipping.enter_context(only_at(block.get_submodule("layer.1.DenseReluDense"), real))
@@ -58,7 +57,7 @@ class Seq2SeqModel(LanguageModel):
         cache: Any = None,
     ) -> Float[Tensor, "batch new width"]:
         """The decoder's state after each token, given the encoder's `memory` of the prompt."""
-        with autocast(self.device, self.dtype):
+        with self.computing_in(self.dtype):
             hidden = self.network.get_decoder()(
                 input_ids=tokens,
                 encoder_hidden_states=memory,

@@ -1,7 +1,9 @@
 """Quicker ways to the same numbers. No method needs them to be understood, and each is tested against the plain way."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,6 +16,31 @@ from transformers.pytorch_utils import Conv1D
 SPARE_POSITIONS = 32
 FEW = 16  # rows of input
 LONG = 4096  # rows of a matrix
+
+_rounded: ContextVar[dict[Tensor, Tensor] | None] = ContextVar("rounded", default=None)
+
+
+@contextmanager
+def rounding_once() -> Iterator[None]:
+    """In this block and this thread, passes without gradients share one 16-bit copy of each matrix.
+
+    The weights themselves must not be swapped for it: a new dtype would cut them off from the exchange of gradients.
+    """
+    outer = _rounded.set({})
+    try:
+        yield
+    finally:
+        _rounded.reset(outer)
+
+
+def rounded(weight: Tensor) -> Tensor:
+    """What autocast would make of `weight` anew for every product."""
+    copies, kind = _rounded.get(), weight.device.type
+    if copies is None or torch.is_grad_enabled() or not torch.is_autocast_enabled(kind):
+        return weight
+    if weight not in copies:
+        copies[weight] = weight.to(torch.get_autocast_dtype(kind))
+    return copies[weight]
 
 
 def vocabulary_product(
@@ -48,6 +75,29 @@ class TakenAndTotal(torch.autograd.Function):
         return odds.index_put_((rows, taken), scale * slopes[0], accumulate=True), None, None
 
 
+class EarlyGradient(torch.autograd.Function):
+    """Terms for each row, whose gradient was taken as they were made, as if the loss would be their plain sum.
+
+    `make(weights)` returns the terms, and the gradient of their weighted sum for each source; None stands for the sum
+    of the first term. The first source has a row for each row. If the guess proves wrong, the terms are made again.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, make: Callable[..., tuple[list[Tensor], list[Any]]], *sources: Tensor | None) -> Any:
+        terms, ctx.gradients = make(None)
+        ctx.make = make
+        ctx.set_materialize_grads(False)
+        return tuple(terms)
+
+    @staticmethod
+    def backward(ctx: Any, *weights: Any) -> tuple[Tensor | None, ...]:
+        (of_rows, *shared), (first, *others) = ctx.gradients, weights
+        is_guessed = first is not None and all(other is None for other in others)
+        if not is_guessed or (any(one is not None for one in shared) and not (first == first[0]).all()):
+            return None, *ctx.make(weights)[1]
+        return None, of_rows * first[:, None], *(None if one is None else one * first[0] for one in shared)
+
+
 class CloningAndKL(torch.autograd.Function):
     """−log q(action) and KL(q ‖ p), from the logits of q and of p. It works in place, and gives p no gradient."""
 
@@ -74,7 +124,7 @@ class CloningAndKL(torch.autograd.Function):
 
 def linear(layer: Any, inputs: Float[Tensor, "*n width"]) -> Float[Tensor, "*n out"]:
     """What `layer` computes. For a few rows, as in sampling, a CPU's usual product reads the weights at half speed."""
-    weight, is_by_input = layer.weight, isinstance(layer, Conv1D)
+    weight, is_by_input = rounded(layer.weight), isinstance(layer, Conv1D)
     is_plain_cpu = inputs.is_cpu and not torch.is_autocast_enabled("cpu") and not torch.is_grad_enabled()
     if not is_plain_cpu or inputs.shape[:-1].numel() > FEW or weight.numel() < LONG * 64 or len(weight) % 4:
         return F.linear(inputs, weight.T if is_by_input else weight, layer.bias)
@@ -90,12 +140,17 @@ def linear(layer: Any, inputs: Float[Tensor, "*n width"]) -> Float[Tensor, "*n o
 def only_at(layer: nn.Module, positions: Int[Tensor, "some"]) -> Iterator[None]:
     """A layer that treats each position alone skips all but these of its flattened input, and gives 0 for the rest."""
     shape: list[int] = []
+    thread = threading.get_ident()  # another may be using the same layer
 
-    def gather(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    def gather(_: nn.Module, inputs: tuple[Tensor]) -> Tensor | None:
+        if threading.get_ident() != thread:
+            return None
         shape[:] = inputs[0].shape
         return inputs[0].flatten(0, 1).index_select(0, positions)
 
-    def scatter(_: nn.Module, __: object, output: Tensor) -> Tensor:
+    def scatter(_: nn.Module, __: object, output: Tensor) -> Tensor | None:
+        if threading.get_ident() != thread:
+            return None
         return output.new_zeros(shape[0] * shape[1], shape[2]).index_copy_(0, positions, output).view(shape)
 
     with layer.register_forward_pre_hook(gather), layer.register_forward_hook(scatter):
@@ -125,7 +180,7 @@ def cross_attention(layer: Any, states: Float[Tensor, "batch new width"], **inpu
         return type(layer).forward(layer, states, **inputs)
     memory, mask, heads = inputs["key_value_states"][:, None], inputs["mask"], (layer.n_heads, -1)
     queries = layer.q(states).unflatten(2, heads)  # first, as in T5: ZeRO-2 needs one order of gradients everywhere
-    to_keys, to_values = (part.weight.unflatten(0, heads) for part in (layer.k, layer.v))
+    to_keys, to_values = (rounded(part.weight).unflatten(0, heads) for part in (layer.k, layer.v))
     queries = torch.einsum("bnhk,hkw->bnhw", queries, to_keys)
     mask = None if mask is None else mask[:, :, :1]  # of the prompt's padding, which is the same for every query
     means = F.scaled_dot_product_attention(queries.flatten(1, 2)[:, None], memory, memory, mask, scale=1.0)

@@ -1,6 +1,5 @@
 """Finding a column by its name, however it was typed."""
 
-import re
 from collections.abc import Sequence
 
 from course_lib.core.errors import WorkbookError, unknown
@@ -11,14 +10,13 @@ TEXT_NAMES = (
 )
 REWARD_NAMES = ("reward", "rating", "score", "label")
 HEADER_NAMES = (*TEXT_NAMES, *REWARD_NAMES, "question", "answer", "instruction")
-# Words of a name that say what its digits are: a measure, as in "response_length", or a code, as in "zip_code".
+# Words of a name that say that its digits are a measure, as in "response_length".
 MEASURES = (
     *REWARD_NAMES,
     *("rewards", "ratings", "scores", "labels", "stars", "grade", "rank", "votes", "weight", "margin", "quality"),
     *("length", "len", "count", "n", "num", "tokens", "words", "chars", "time", "seconds", "ms"),
     *("prob", "probability", "logp", "logps", "logprob", "logprobs", "loss"),
 )
-CODES = re.compile(r"(.* )?((tele)?phone|tel|fax|zip|post(al)? ?code|dial(l?ing)? code)( ?(number|no|code))?")
 
 
 def plain(name: str) -> str:
@@ -40,9 +38,8 @@ def names_a_measure(name: str) -> bool:
 
 
 def names_text(name: str) -> bool:
-    """Such a column is text even if it has only digits: "review" and "phone" are, but "review_score" is not."""
-    is_about_text = bool(set(plain(name).split()) & set(TEXT_NAMES))
-    return (is_about_text and not names_a_measure(name)) or bool(CODES.fullmatch(plain(name)))
+    """Such a column is text even if it has only digits: "review" is, but "review_score" is not."""
+    return bool(set(plain(name).split()) & set(TEXT_NAMES)) and not names_a_measure(name)
 
 
 def first_of(names: Sequence[str], usual: Sequence[str]) -> str:

@@ -12,6 +12,7 @@ class AdapterPolicy(TextPolicy):
     """Saved as `model/`, the base, and `adapter/`, which plain `peft` loads onto it."""
 
     kind = "adapter"
+    parts = ("adapter/adapter_config.json", "adapter/adapter_model.safetensors")
 
     def __init__(self, model: LanguageModel, base: LanguageModel, sampling: Sampling | None = None) -> None:
         super().__init__(model, sampling)
@@ -22,9 +23,8 @@ class AdapterPolicy(TextPolicy):
         base = load_saved_model(folder, record)
         return cls(load_adapter(base, folder / "adapter")[0], base, Sampling(**record["sampling"]))
 
-    def _save_more(self, folder: Path, final: Path) -> dict[str, Any]:
+    def _save_more(self, folder: Path, final: Path) -> None:
         save_adapter(self.model, folder / "adapter", base_name=str(final.resolve() / "model"))
-        return {}
 
 
 def tuned_policy(model: LanguageModel, base: LanguageModel, tuning: Tuning, sampling: Sampling | None) -> TextPolicy:

@@ -80,5 +80,5 @@ class Agent(TextPolicy):
         model, sampling = load_saved_model(folder, record), Sampling(**record["sampling"])
         return cls(model, record["actions"], sampling, record["prompt_format"])
 
-    def _save_more(self, folder: Path, final: Path) -> dict[str, Any]:
-        return {"actions": self.actions, "prompt_format": self.prompt_format}
+    def _record(self) -> dict[str, Any]:
+        return super()._record() | {"actions": self.actions, "prompt_format": self.prompt_format}

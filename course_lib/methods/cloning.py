@@ -14,7 +14,6 @@ from course_lib.methods import symptoms
 from course_lib.methods.adapters import Lora, Tuning, adapter_dropout, merged, trainable_copy
 from course_lib.methods.policy import TextPolicy, openings, sample_table
 from course_lib.runtime.config import Count, Positive, Share, TrainingConfig
-from course_lib.runtime.digests import digest
 from course_lib.runtime.learner import Learner, Terms
 from course_lib.runtime.metrics import Record
 from course_lib.runtime.run import Run
@@ -34,6 +33,10 @@ class CloningConfig(TrainingConfig):
     encoder_lr: Positive | None = None  # None is `lr`
     short_first: Share = 0.0  # this share of the steps, at the start, sees only the shorter half of the episodes
     lora: Lora = field(default_factory=Lora)
+
+    def idle(self) -> dict[str, str]:
+        unused = ("lora",) if self.tuning == "full" else ("n_layers_unfrozen", "train_embeddings")
+        return super().idle() | dict.fromkeys(unused, f"tuning is {self.tuning!r}")
 
 
 def cloning_loss(logits: Float[Tensor, "actions vocab"], actions: Int[Tensor, "actions"]) -> Float[Tensor, "actions"]:
@@ -63,6 +66,7 @@ class CloningLearner(Learner[Episodes]):
             blocks[: round(config.frozen_encoder_share * len(blocks))].requires_grad_(False)
         super().__init__(student, episodes, config, seed)
         self.loss, self.evaluator, self._flaws = loss, evaluate, symptoms.of_episodes(episodes)
+        self.supplied = {"loss": loss}
 
     def forward(self, batch: Episodes) -> Terms:
         with adapter_dropout(self.model):
@@ -86,9 +90,6 @@ class CloningLearner(Learner[Episodes]):
 
     def samples(self) -> dict[str, list[Any]]:
         return sample_table(TextPolicy(self.model), openings(self.episodes))
-
-    def identity(self) -> dict[str, Any]:
-        return super().identity() | {"loss": digest(self.loss)}
 
 
 def fit_cloning(

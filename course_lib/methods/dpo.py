@@ -20,7 +20,6 @@ from course_lib.methods.policy import Sampling, TextPolicy, openings, sample_tab
 from course_lib.methods.preferences.pairs import Pairs
 from course_lib.methods.preferences.training import accuracy
 from course_lib.runtime.config import Positive, TrainingConfig
-from course_lib.runtime.digests import digest
 from course_lib.runtime.learner import Learner, Terms
 from course_lib.runtime.run import Run
 from course_lib.runtime.seeding import seeded
@@ -34,6 +33,9 @@ class DPOConfig(TrainingConfig):
     kl_coef: Positive = 0.1  # the paper's β
     tuning: Tuning = "lora"
     lora: Lora = field(default_factory=Lora)
+
+    def idle(self) -> dict[str, str]:
+        return super().idle() | ({"lora": "tuning is 'full'"} if self.tuning == "full" else {})
 
 
 def dpo_loss(
@@ -59,6 +61,7 @@ class DPOLearner(Learner[Pairs]):
         with seeded(seed):
             super().__init__(trainable_copy(base, config.tuning, config.lora), pairs, config, seed)
         self.reference, self.held_out, self.loss = base, held_out, loss
+        self.supplied = {"loss": loss}
         self.policy = tuned_policy(self.model, base, config.tuning, sampling)
 
     def forward(self, batch: Pairs) -> Terms:
@@ -90,9 +93,6 @@ class DPOLearner(Learner[Pairs]):
 
     def samples(self) -> dict[str, list[Any]]:
         return sample_table(self.policy, openings(self.episodes.chosen))
-
-    def identity(self) -> dict[str, Any]:
-        return super().identity() | {"loss": digest(self.loss)}
 
     @torch.no_grad()
     def _with_reference(self, pairs: Pairs) -> Pairs:

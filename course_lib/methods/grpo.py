@@ -5,7 +5,7 @@ It departs from the paper as TRL's defaults do:
 - The KL estimate is weighted by the ratio, which makes its gradient that of KL(π ‖ π_ref).
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -20,7 +20,15 @@ from course_lib.core.sampler import sample
 from course_lib.methods import symptoms
 from course_lib.methods.adapter_policy import tuned_policy
 from course_lib.methods.adapters import Lora, Tuning, trainable_copy
-from course_lib.methods.online import describe, encoded_prompts, minibatches, note_log_prob, scored_table
+from course_lib.methods.online import (
+    describe,
+    encoded_prompts,
+    fitting_sizes,
+    idle_online,
+    minibatches,
+    note_log_prob,
+    scored_table,
+)
 from course_lib.methods.policy import Sampling, TextPolicy
 from course_lib.methods.ppo.maths import kl_estimate, policy_loss
 from course_lib.methods.rewards import Reward, detached, score
@@ -60,10 +68,17 @@ class GRPOConfig(TrainingConfig):
             if size and self.batch_size % size:
                 raise WorkbookError(f"{name} ({size}) must divide batch_size ({self.batch_size}).")
 
+    def following(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return fitting_sizes(self, given, {"group_size": 2, "minibatch_size": 1})
+
+    def idle(self) -> dict[str, str]:
+        return super().idle() | idle_online(self.tuning == "lora")
+
 
 def group_advantages(scores: Float[Tensor, "prompts group"], is_scaled: bool) -> Float[Tensor, "prompts group"]:
     """Each score less the mean of its own prompt's; if `is_scaled`, in units of their deviation."""
-    centred = scores - scores.mean(1, keepdim=True)
+    is_tied = (scores == scores[:, :1]).all(1, keepdim=True)  # the mean of equal numbers may round to another
+    centred = torch.where(is_tied, 0.0, scores - scores.mean(1, keepdim=True))
     return centred / (scores.std(1, keepdim=True) + 1e-4) if is_scaled else centred
 
 
@@ -79,20 +94,21 @@ class GRPOLearner(Learner[Episodes]):
         seed: int = 0,
         advantages: Callable[..., Tensor] = group_advantages,
     ) -> None:
-        self.prompts, longest = encoded_prompts(base, prompts, config.max_new_tokens)
+        self.prompts, longest = encoded_prompts(base, prompts, config.max_new_tokens, "max_new_tokens")
         with seeded(seed):
             super().__init__(trainable_copy(base, config.tuning, config.lora), longest, config, seed)
         self.reference, self.reward, self.advantages = base, detached(reward), advantages
         self.policy = tuned_policy(self.model, base, config.tuning, Sampling(config.max_new_tokens, seed=seed))
-        self._reward_digest = digest(reward)
+        self.supplied = {"reward": reward, "loss": advantages}
 
     def batches(self, step: int) -> Iterator[Episodes]:
         config = self.config
         rows = shuffled_rows(len(self.prompts), config.batch_size // config.group_size, step, self.seed)
         episodes = self.roll_out([self.prompts[row] for row in rows.repeat_interleave(config.group_size)], step)
-        advantages = self.advantages(episodes.returns.view(-1, config.group_size), config.scale_rewards == "group")
+        scores = episodes.returns.view(-1, config.group_size)
+        advantages = self.advantages(scores, config.scale_rewards == "group")
         episodes = episodes.with_notes(advantage=advantages.reshape(-1, 1) * episodes.action_mask)
-        self.step_metrics = describe(episodes) | {"tied_share": float((advantages == 0).all(1).float().mean())}
+        self.step_metrics = describe(episodes) | {"tied_share": float((scores == scores[:, :1]).all(1).float().mean())}
         yield from minibatches(episodes, config.minibatch_size, config.epochs, self.seed + step)
 
     def forward(self, batch: Episodes) -> Terms:
@@ -121,8 +137,7 @@ class GRPOLearner(Learner[Episodes]):
         return scored_table(self.policy, self.prompts, self.reward)
 
     def identity(self) -> dict[str, Any]:
-        made_from = {"data": digest(self.prompts), "reward": self._reward_digest, "loss": digest(self.advantages)}
-        return super().identity() | made_from
+        return {"data": digest(self.prompts)}
 
 
 def fit_grpo(

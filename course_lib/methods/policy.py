@@ -1,21 +1,26 @@
 """A trained model as its users meet it: text in, text out, and a folder to keep it in."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
+from torch import nn
 
 from course_lib.core.episodes import Episodes, Tokens
 from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
-from course_lib.core.pretrained import load_language_model, save_language_model
+from course_lib.core.pretrained import load_language_model, precision_record, restore_precision, save_language_model
 from course_lib.core.sampler import sample
 from course_lib.methods.turns import conversation_prompt
 from course_lib.runtime.config import Config, Count, NonNegative, Whole
-from course_lib.runtime.storage import atomic_folder, write_record
+from course_lib.runtime.digests import digest
+from course_lib.runtime.identity import changes
+from course_lib.runtime.storage import atomic_folder, is_sound, read_record, saving, write_record
 
+MODEL_PARTS = ("model/config.json", "model/tokenizer_config.json", "model/*.safetensors")
 N_SAMPLES = 8  # in a tracker's table
 DEFAULT: Any = ...  # "as the policy was saved"; None cannot say that, since top_k=None means every token
 
@@ -32,6 +37,7 @@ class TextPolicy:
     """A language model, and the sampling settings that it uses unless told otherwise."""
 
     kind: ClassVar[str] = "text"
+    parts: ClassVar[tuple[str, ...]] = ()  # its files beside model/
 
     def __init__(self, model: LanguageModel, sampling: Sampling | None = None) -> None:
         self.model, self.sampling = model, sampling or Sampling()
@@ -62,21 +68,34 @@ class TextPolicy:
         path = Path(path).expanduser()
         if path.exists() and not (path / "policy.json").exists() and (path.is_file() or any(path.iterdir())):
             raise WorkbookError(f"{path} exists and is not a policy. Nothing was overwritten. Choose another folder.")
-        with atomic_folder(path) as folder:
+        with saving(path), atomic_folder(path) as folder:
             save_language_model(self.base, folder / "model")
+            self._save_more(folder, path)
             allowed = None if self.model.allowed is None else self.model.allowed.nonzero().tolist()
-            record = {"kind": self.kind, "sampling": asdict(self.sampling), **self._save_more(folder, path)}
-            # Not "bf16", which the next machine may lack.
-            precision = {torch.float32: "fp32", torch.float16: "fp16"}.get(self.model.output_dtype, "auto")
-            write_record(folder / "policy.json", record | {"precision": precision, "allowed_pairs": allowed})
+            more = {**precision_record(self.model), "weights": self._digest(), "allowed_pairs": allowed}
+            write_record(folder / "policy.json", self._record() | more)
+
+    def is_saved_in(self, folder: Path, by_weights: bool = True) -> bool:
+        """Whether `folder` holds this policy, whole. Only `by_weights` tells it from another of the same kind."""
+        with suppress(WorkbookError):
+            wanted = self._record() | ({"weights": self._digest()} if by_weights else {})
+            is_whole = all(is_sound(folder, name) for name in (*MODEL_PARTS, *self.parts))
+            return is_whole and not changes(wanted, read_record(folder / "policy.json"))
+        return False
 
     @classmethod
     def load(cls, folder: Path, record: dict[str, Any]) -> Self:
         return cls(load_saved_model(folder, record), Sampling(**record["sampling"]))
 
-    def _save_more(self, folder: Path, final: Path) -> dict[str, Any]:
-        """A subclass writes its own files in `folder`, soon to be `final`, and returns what to add to `policy.json`."""
-        return {}
+    def _record(self) -> dict[str, Any]:
+        """What `load` needs to know. A subclass adds to it."""
+        return {"kind": self.kind, "sampling": asdict(self.sampling)}
+
+    def _digest(self) -> str:
+        return digest([part for part in vars(self).values() if isinstance(part, nn.Module)])
+
+    def _save_more(self, folder: Path, final: Path) -> None:
+        """A subclass writes its own `parts` in `folder`, which is soon to be `final`."""
 
     def _generate(self, prompts: Sequence[str], **settings: Any) -> list[str]:
         if not isinstance(prompts, str) and len(prompts) == 0:
@@ -128,7 +147,9 @@ def sample_table(policy: TextPolicy, prompts: Sequence[Tokens]) -> dict[str, lis
 def load_saved_model(folder: Path, record: dict[str, Any]) -> LanguageModel:
     if not (folder / "model").is_dir():
         raise WorkbookError(f"{folder} has lost its model/ folder. Copy the policy again, whole.")
-    model = load_language_model(folder / "model", record["precision"], seq2seq=True, use_safetensors=True)
+    is_probed = record["precision"] == "auto" and "computes_in" not in record
+    model = load_language_model(folder / "model", "auto" if is_probed else "fp32", seq2seq=True, use_safetensors=True)
+    restore_precision(model, record)
     if record["allowed_pairs"] is not None:
         model.allowed = torch.zeros(len(model.embeddings), len(model.embeddings), dtype=torch.bool, device=model.device)
         model.allowed[tuple(torch.tensor(record["allowed_pairs"]).T)] = True

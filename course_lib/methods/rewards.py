@@ -1,7 +1,7 @@
 """Scoring episodes with a reward model, a classifier, or any function of text."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import replace
 from typing import Any
 
@@ -81,6 +81,9 @@ def _checked_call(reward: Callable[..., Any], arguments: list[list[str]], texts:
             f"The reward function raised {type(error).__name__}: {first_line(error)}\nIts first text was {texts[0]!r}."
         ) from error
     try:
+        # Going through a dict or a data frame would give its keys. A set has no order, and a string is one value.
+        if isinstance(answer, Set | str | bytes) or (hasattr(answer, "keys") and getattr(answer, "ndim", 0) != 1):
+            raise TypeError(f"a {type(answer).__name__} is no list")
         scores = torch.tensor([float(value) for value in answer])
     except (TypeError, ValueError, RuntimeError) as error:
         raise WorkbookError(

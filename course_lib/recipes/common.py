@@ -1,11 +1,9 @@
-"""What every recipe does: check its settings, account for the data, open a run, and store the result."""
+"""What the recipes share: their common settings, and an account of their data."""
 
 import random
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import torch
 
@@ -13,15 +11,9 @@ from course_lib.core.episodes import Episodes
 from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
 from course_lib.core.pretrained import Precision
-from course_lib.data.tables import fingerprint
 from course_lib.data.texts import Texts
-from course_lib.methods.policy import TextPolicy
 from course_lib.methods.turns import marked_tokens, turn_episodes
-from course_lib.runtime.config import Config, Count, Range, Whole, parse
-from course_lib.runtime.launch import check_processes
-from course_lib.runtime.run import Run
-
-P = TypeVar("P", bound=TextPolicy)
+from course_lib.runtime.config import Config, Range, Whole
 
 
 @dataclass(frozen=True)
@@ -29,28 +21,15 @@ class Recipe(Config):
     seed: Whole = 0
     precision: Precision = "auto"
 
+    def sized_for(self, n_rows: int) -> dict[str, Any]:
+        """The defaults that follow the size of the data, or another setting."""
+        return {name: self.seed for name in self.flat() if name.endswith(".seed")}
+
 
 @dataclass(frozen=True)
 class TextRecipe(Recipe):
     max_tokens: Annotated[int, Range(2)] = 128  # of an episode; a longer one is cut, and counted
     drop_unrated: bool = False
-
-
-def open_run(
-    name: str,
-    model: str | Path,
-    data: Any,
-    recipe: Recipe,
-    output_dir: str | Path | None,
-    num_processes: int,
-    resume: bool,
-) -> closing[Run]:
-    """The reward is no part of its name: each stage records a digest of what it was really given."""
-    check_processes(processes := parse(num_processes, Count, "num_processes"))
-    settings = {"model": str(model), "data_digest": None if data is None else fingerprint(data), **recipe.flat()}
-    run = Run(name, settings, output_dir, resume=parse(resume, bool, "resume"), num_processes=processes)
-    run.lend_workers()
-    return closing(run)
 
 
 def steps_for(n_rows: int, batch_size: int, epochs: float, fewest: int, most: int) -> int:
@@ -81,6 +60,11 @@ def spread(values: Sequence[float]) -> str:
     )
 
 
+def refuse_unused(reason: str, **arguments: Any) -> None:
+    if given := [name for name, value in arguments.items() if value]:
+        raise WorkbookError(f"{given[0]}= would have no effect, since {reason}.")
+
+
 def announce(report: Mapping[str, Any]) -> None:
     print("\n".join(f"{name}: {value}" for name, value in report.items()))
 
@@ -101,16 +85,3 @@ def split_rows(keys: Sequence[str], share: float, most: int, seed: int) -> tuple
     for row, key in enumerate(keys):
         sides[key in held_out].append(row)
     return sides
-
-
-def finish(run: Run, policy: P, stage: str, report: Mapping[str, Any]) -> P:
-    policy.save(run.directory / "policy")
-    write_results(run, stage, report)
-    return policy
-
-
-def write_results(run: Run, stage: str, report: Mapping[str, Any]) -> None:
-    """The metrics are the last line of the stage's log."""
-    last = run.log(stage).read()[-1]
-    run.write_results({name: value for name, value in last.items() if isinstance(value, float)}, data=dict(report))
-    print(f"Saved in {run.directory}")

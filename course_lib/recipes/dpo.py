@@ -6,11 +6,11 @@ from typing import Any
 
 from course_lib.core.episodes import Episodes, build_episodes, shorten
 from course_lib.core.models import LanguageModel
-from course_lib.core.pretrained import load_language_model
 from course_lib.methods.dpo import DPOConfig, fit_dpo
 from course_lib.methods.policy import Sampling, TextPolicy
 from course_lib.methods.preferences.pairs import Pairs
 from course_lib.recipes import common
+from course_lib.recipes.calls import Call
 from course_lib.recipes.comparisons import Comparison, read_comparisons
 from course_lib.runtime.config import Count
 
@@ -21,6 +21,9 @@ class DPORecipe(common.Recipe):
     dpo: DPOConfig = DPOConfig(batch_size=16, microbatch_size=4, sort_batches=8, lr=3e-4)
     sampling: Sampling = Sampling(max_new_tokens=48)
 
+    def sized_for(self, n_rows: int) -> dict[str, Any]:
+        return super().sized_for(n_rows) | {"steps": common.steps_for(n_rows, self.dpo.batch_size, 1, 30, 5000)}
+
 
 def train_dpo(
     model: str | Path,
@@ -30,6 +33,7 @@ def train_dpo(
     prompt: str | None = None,
     chosen: str = "chosen",
     rejected: str = "rejected",
+    encoding: str | None = None,
     num_processes: int = 1,
     resume: bool = True,
     **settings: Any,
@@ -38,24 +42,23 @@ def train_dpo(
 
     `data` has the columns `chosen` and `rejected`, and perhaps a prompt. `settings` change any field of `DPORecipe`.
     """
-    recipe = DPORecipe().updated(settings)
-    training, held_out, report = read_comparisons(data, prompt, chosen, rejected, recipe.seed)
-    steps = common.steps_for(len(training), recipe.dpo.batch_size, 1, 30, 5000)
-    recipe = recipe.updated({"steps": steps, "sampling.seed": recipe.seed}).updated(settings)
+    call = Call("train_dpo", DPORecipe(), settings, model, data, encoding, output_dir, num_processes, resume)
+    training, held_out, report = read_comparisons(call.data, prompt, chosen, rejected, call.recipe.seed)
 
-    with common.open_run("train_dpo", model, data, recipe, output_dir, num_processes, resume) as run:
-        base = load_language_model(model, recipe.precision)
+    with call.opened(len(training)) as run:
+        recipe, base = call.recipe, call.load_model()
         limit = max(2, min(recipe.max_tokens, base.context))
         pairs, n_cut = pairs_of(base, training, limit)
         report |= {
             "pairs to train on": len(pairs),
             "pairs held out": len(held_out),
             f"pairs cut at {limit} tokens": n_cut,
+            "pairs of equal tokens, which teach nothing": len(pairs) - len(pairs.distinct() or ()),
         }
         common.announce(report)
         watched = pairs_of(base, held_out, limit)[0] if held_out else None
         policy = fit_dpo(base, pairs, recipe.dpo, run, seed=recipe.seed, sampling=recipe.sampling, held_out=watched)
-        return common.finish(run, policy, "dpo", report)
+        return call.finish(policy, "dpo", report)
 
 
 def pairs_of(model: LanguageModel, rows: list[Comparison], limit: int) -> tuple[Pairs, int]:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,18 +12,21 @@ from course_lib.core.classifier import Classifier
 from course_lib.core.episodes import build_episodes
 from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
-from course_lib.core.pretrained import load_language_model
 from course_lib.data.names import first_of
 from course_lib.data.tables import name_of, read_parts
 from course_lib.data.texts import text_cells
 from course_lib.methods.grpo import GRPOConfig, fit_grpo
+from course_lib.methods.online import encoded_prompts
 from course_lib.methods.policy import Sampling, TextPolicy
 from course_lib.methods.ppo.config import PPOConfig
 from course_lib.methods.ppo.training import fit_ppo
+from course_lib.methods.preferences.function import holds_reward_function, load_reward_function
 from course_lib.methods.rewards import Reward, score
 from course_lib.recipes import common
-from course_lib.recipes.reward_model import load_reward_function
+from course_lib.recipes.calls import Call
+from course_lib.runtime.code import Survey
 from course_lib.runtime.digests import digest
+from course_lib.runtime.identity import Identity, computed
 from course_lib.runtime.run import Run
 from course_lib.runtime.seeding import seeded
 
@@ -46,6 +50,7 @@ def train_ppo(
     *,
     output_dir: str | Path | None = None,
     prompt: str | None = None,
+    encoding: str | None = None,
     num_processes: int = 1,
     resume: bool = True,
     **settings: Any,
@@ -56,12 +61,13 @@ def train_ppo(
     of a `train_reward_model` run; or a classifier's name, for its log-odds. `settings` change any field of
     `PPORecipe`. The default `kl_coef` suits rewards that differ by about 1.
     """
-    recipe = PPORecipe().updated(settings)
-    prompts, report = read_prompts(data, prompt, reward)
-    with common.open_run("train_ppo", model, data, recipe, output_dir, num_processes, resume) as run:
-        base = load_language_model(model, recipe.precision)
-        scorer = _tried_reward(reward, base, prompts, recipe.ppo.response_length[1], recipe, run, report)
-        return common.finish(run, fit_ppo(base, prompts, scorer, recipe.ppo, run, seed=recipe.seed), "ppo", report)
+    call = Call("train_ppo", PPORecipe(), settings, model, data, encoding, output_dir, num_processes, resume)
+    prompts, report = read_prompts(call.data, prompt, reward)
+    with call.opened() as run:
+        recipe, base = call.recipe, call.load_model()
+        encoded_prompts(base, prompts, most := recipe.ppo.response_length[1], "response_length")
+        scorer = _tried_reward(reward, base, prompts, most, recipe, run, report)
+        return call.finish(fit_ppo(base, prompts, scorer, recipe.ppo, run, seed=recipe.seed), "ppo", report)
 
 
 def train_grpo(
@@ -71,6 +77,7 @@ def train_grpo(
     *,
     output_dir: str | Path | None = None,
     prompt: str | None = None,
+    encoding: str | None = None,
     num_processes: int = 1,
     resume: bool = True,
     **settings: Any,
@@ -79,12 +86,13 @@ def train_grpo(
 
     `settings` change any field of `GRPORecipe`. Advantages are standardised, so the reward's units do not matter.
     """
-    recipe = GRPORecipe().updated(settings)
-    prompts, report = read_prompts(data, prompt, reward)
-    with common.open_run("train_grpo", model, data, recipe, output_dir, num_processes, resume) as run:
-        base = load_language_model(model, recipe.precision)
-        scorer = _tried_reward(reward, base, prompts, recipe.grpo.max_new_tokens, recipe, run, report)
-        return common.finish(run, fit_grpo(base, prompts, scorer, recipe.grpo, run, seed=recipe.seed), "grpo", report)
+    call = Call("train_grpo", GRPORecipe(), settings, model, data, encoding, output_dir, num_processes, resume)
+    prompts, report = read_prompts(call.data, prompt, reward)
+    with call.opened() as run:
+        recipe, base = call.recipe, call.load_model()
+        encoded_prompts(base, prompts, most := recipe.grpo.max_new_tokens, "max_new_tokens")
+        scorer = _tried_reward(reward, base, prompts, most, recipe, run, report)
+        return call.finish(fit_grpo(base, prompts, scorer, recipe.grpo, run, seed=recipe.seed), "grpo", report)
 
 
 def _tried_reward(
@@ -98,23 +106,24 @@ def _tried_reward(
 ) -> Reward:
     """Loaded if it is a name, and tried on a few samples, so that a broken one shows before any training does."""
     if isinstance(reward, str | PathLike):
-        is_ours = (Path(reward).expanduser() / "reward" / "reward.json").exists()
+        is_ours = holds_reward_function(Path(reward).expanduser())
         reward = load_reward_function(Path(reward)) if is_ours else Classifier(str(reward), recipe.precision)
     asked, stored = [prompts[len(prompts) * n // 32] for n in range(32)], run.identity_of("trial")
     # A run keeps its trial's texts, since another processor or release would sample others.
     responses = (
         stored.get("responses") or TextPolicy(base, Sampling(max_new_tokens, seed=recipe.seed)).sample(asked).responses
     )
-    with seeded(recipe.seed):
+    with seeded(recipe.seed), run.watching(survey := partial(Survey, {"reward": reward})):
         scores = score(reward, base, build_episodes(base.encode_prompts(asked), responses, base.eos_id)).tolist()
     report["rewards before training"] = common.spread(scores)
     common.announce(report)
     # A function's digest cannot see into every library or file that it uses, but its scores show an edit there.
-    identity = {"rewards": digest([f"{value:.3g}" for value in scores]), "responses": responses}
-    if stored and "responses" not in stored and stored["rewards"] != identity["rewards"]:
+    rounded = digest([f"{value:.3g}" for value in scores])
+    values = {"rewards": computed(rounded, scores), "responses": responses}
+    if stored and "responses" not in stored and stored["rewards"] != rounded:
         warnings.warn("This run kept no trial texts, so its reward is checked by its code alone.", stacklevel=3)
     else:
-        run.enter_stage("trial", identity)
+        run.enter_stage("trial", Identity(values, survey(), lambda: {"rewards": rounded}))
     if min(scores) == max(scores):
         warnings.warn(
             f"All of {len(scores)} trial texts got the reward {scores[0]:g}. While rewards are constant, there is "

@@ -1,26 +1,22 @@
 """`train_reward_model`: learn a reward from comparisons, or from ratings."""
 
 import random
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
-from course_lib.core.episodes import Episodes, build_episodes, shorten
 from course_lib.core.errors import WorkbookError
-from course_lib.core.models import LanguageModel
-from course_lib.core.pretrained import load_language_model, save_language_model
+from course_lib.core.pretrained import save_language_model
 from course_lib.data.tables import name_of
 from course_lib.data.texts import Columns, read_texts
-from course_lib.methods.preferences.model import RewardModel
+from course_lib.methods.preferences.function import RewardFunction, as_episodes
 from course_lib.methods.preferences.pairs import Pairs
 from course_lib.methods.preferences.training import RewardConfig, fit_reward_model
 from course_lib.recipes import common
+from course_lib.recipes.calls import Call
 from course_lib.recipes.comparisons import Comparison, read_comparisons
 from course_lib.runtime.config import Count
-from course_lib.runtime.storage import atomic_folder, read_record
+from course_lib.runtime.storage import atomic_folder, is_sound, saving
 
 
 @dataclass(frozen=True)
@@ -28,18 +24,8 @@ class RewardRecipe(common.TextRecipe):
     max_tokens: Count = 256
     reward: RewardConfig = RewardConfig(batch_size=16, microbatch_size=4, sort_batches=8, lr=3e-4)
 
-
-class RewardFunction(nn.Module):
-    """From a list of whole texts, each with its prompt, to a list of numbers."""
-
-    def __init__(self, reward: RewardModel, max_tokens: int) -> None:
-        super().__init__()
-        self.reward, self.max_tokens = reward, max_tokens
-
-    def forward(self, texts: Sequence[str]) -> list[float]:
-        if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
-            raise WorkbookError('A reward function takes a list of strings, such as ["The film was good."].')
-        return self.reward.score(_episodes(self.reward.model, texts, self.max_tokens)).tolist() if len(texts) else []
+    def sized_for(self, n_rows: int) -> dict[str, Any]:
+        return {"steps": common.steps_for(n_rows, self.reward.batch_size, 1, 30, 5000)}
 
 
 def train_reward_model(
@@ -54,6 +40,7 @@ def train_reward_model(
     messages: str | None = None,
     chosen: str = "chosen",
     rejected: str = "rejected",
+    encoding: str | None = None,
     num_processes: int = 1,
     resume: bool = True,
     **settings: Any,
@@ -63,53 +50,49 @@ def train_reward_model(
     `data` has the columns `chosen` and `rejected`, and perhaps a prompt. Or `reward` names a column of ratings, and
     texts are compared by those. `settings` change any field of `RewardRecipe`.
     """
-    recipe = RewardRecipe().updated(settings)
+    call = Call(
+        "train_reward_model", RewardRecipe(), settings, model, data, encoding, output_dir, num_processes, resume
+    )
     if reward is None:
-        training, held_out, report = read_comparisons(data, prompt, chosen, rejected, recipe.seed)
+        reason = "with no column of ratings as reward, it reads chosen and rejected"
+        common.refuse_unused(reason, text=text, response=response, messages=messages)
+        training, held_out, report = read_comparisons(call.data, prompt, chosen, rejected, call.recipe.seed)
     else:
-        training, held_out, report = _compare_ratings(data, Columns(text, prompt, response, messages), reward, recipe)
-    steps = common.steps_for(len(training), recipe.reward.batch_size, 1, 30, 5000)
-    recipe = recipe.updated({"steps": steps}).updated(settings)
+        common.refuse_unused("it compares by ratings", chosen=chosen != "chosen", rejected=rejected != "rejected")
+        columns = Columns(text, prompt, response, messages)
+        training, held_out, report = _compare_ratings(call.data, columns, reward, call.recipe)
 
-    with common.open_run("train_reward_model", model, data, recipe, output_dir, num_processes, resume) as run:
-        base = load_language_model(model, recipe.precision)
+    with call.opened(len(training)) as run:
+        recipe, base = call.recipe, call.load_model()
         limit = min(recipe.max_tokens, base.context)
         n_cut = sum(
             len(tokens) >= limit
             for tokens in base.encode_prompts([row.prompt + text for row in training for text in row[1:]])
         )
+
+        def as_pairs(rows: list[Comparison]) -> Pairs:
+            return Pairs(*(as_episodes(base, [row.prompt + row[side] for row in rows], limit) for side in (1, 2)))
+
+        pairs, watched = as_pairs(training), as_pairs(held_out) if held_out else None
+        n_pairs, n_watched = (len((one and one.distinct()) or ()) for one in (pairs, watched))
+        if n_pairs == 0:
+            raise WorkbookError(f"In every pair, both texts are the same when cut to {limit} tokens. Raise max_tokens.")
         report |= {
-            "pairs to train on": len(training),
-            "pairs held out": len(held_out),
+            "pairs to train on": n_pairs,
+            "pairs held out": n_watched,
             f"texts cut at {limit} tokens": n_cut,
+            "pairs dropped for being equal once cut": len(training) + len(held_out) - n_pairs - n_watched,
         }
         common.announce(report)
 
-        def pairs(rows: list[Comparison]) -> Pairs:
-            return Pairs(*(_episodes(base, [row.prompt + row[side] for row in rows], limit) for side in (1, 2)))
-
-        trained = fit_reward_model(
-            base, pairs(training), recipe.reward, run, seed=recipe.seed, held_out=pairs(held_out) if held_out else None
-        )
-        with atomic_folder(run.directory / "sft") as folder:  # its base, so that the run needs no other file
-            save_language_model(base, folder)
-        trained.save(run.directory / "reward", str(run.directory.resolve() / "sft"))
-        common.write_results(run, "reward", report)
+        trained = fit_reward_model(base, pairs, recipe.reward, run, seed=recipe.seed, held_out=watched)
+        parts = ("sft/*.json", "sft/*.safetensors", "reward/reward.json", "reward/*.safetensors")
+        if not (run.is_finished and all(is_sound(run.directory, part) for part in parts)):
+            with saving(own := run.directory.resolve() / "sft"), atomic_folder(own) as folder:
+                save_language_model(base, folder)  # so that the run needs no other file
+            trained.save(run.directory / "reward", str(own))
+            call.write_results("reward", report)
         return RewardFunction(trained, limit)
-
-
-def load_reward_function(output_dir: str | Path) -> RewardFunction:
-    folder = Path(output_dir).expanduser()
-    config = read_record(folder / "run.json")["config"]
-    base = load_language_model(folder / "sft", config.get("precision", "auto"), use_safetensors=True)
-    return RewardFunction(RewardModel.load(folder / "reward", base), config.get("max_tokens", base.context))
-
-
-def _episodes(model: LanguageModel, texts: Sequence[str], max_tokens: int) -> Episodes:
-    """A long text loses its middle: two responses to one prompt differ at the end."""
-    limit = max(min(max_tokens, model.context), 2)
-    rows = [[*shorten(tokens or [model.eos_id], limit - 1), model.eos_id] for tokens in model.encode_prompts(texts)]
-    return build_episodes([row[:1] for row in rows], [row[1:] for row in rows], model.eos_id)
 
 
 def _compare_ratings(

@@ -1,4 +1,4 @@
-"""Checkpoints of one training stage: `step-N/` with weights, optimiser state and a record.
+"""Checkpoints of one training stage: `step-N/` with weights, optimiser state, the log so far and a record.
 
 Batches, random numbers and the learning rate are all functions of the seed and the step, so the step restores them.
 """
@@ -18,7 +18,7 @@ from course_lib.core import ranks
 from course_lib.core.errors import WorkbookError, first_line
 from course_lib.runtime.storage import LaterFormatError, atomic_folder, read_record, unused_path, write_record
 
-WEIGHTS, OPTIMIZER, RECORD = "weights.safetensors", "optimizer.pt", "checkpoint.json"
+WEIGHTS, OPTIMIZER, RECORD, LOG = "weights.safetensors", "optimizer.pt", "checkpoint.json", "metrics.jsonl"
 
 
 def save_weights(weights: dict[str, Tensor], path: Path) -> None:
@@ -50,7 +50,9 @@ class Checkpoints:
         return self.folder / f"step-{step:07d}"
 
     def steps(self) -> list[int]:
-        return sorted(int(path.name.removeprefix("step-")) for path in self.folder.glob("step-*[0-9]"))
+        """A copy such as "step-0000040 2", which a file manager or a syncing service has left, is passed over."""
+        numbers = {path: path.name.removeprefix("step-") for path in self.folder.glob("step-*") if path.is_dir()}
+        return sorted(int(n) for path, n in numbers.items() if n.isdecimal() and path == self.path(int(n)))
 
     def latest_step(self) -> int:
         """0 if there is no checkpoint."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from importlib.util import find_spec
@@ -99,28 +100,57 @@ class Config:
                 flat |= {f"{name}.{key}": value for key, value in section.flat().items()}
         return flat
 
-    def updated(self, overrides: Mapping[str, Any]) -> Self:
-        """A copy with some settings changed. A bare name such as "steps" means the first in `flat` that has it."""
+    def resolved(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
+        """By their full names. A short one, such as "steps" or "lora.rank", means the first in `flat` that ends so."""
         full_names = {name: name for name in self.flat()}
         for name in self.flat():
-            full_names.setdefault(name.rpartition(".")[2], name)
-        own: dict[str, Any] = {}
-        sections: dict[str, dict[str, Any]] = {}
+            for first in range(1, name.count(".") + 1):
+                full_names.setdefault(name.split(".", first)[-1], name)
+        resolved: dict[str, Any] = {}
         for name, value in _dotted(overrides).items():
             if name not in full_names:
+                if inner := [known for known in full_names if known.startswith(f"{name}.")]:
+                    raise WorkbookError(f"{name} is a section. Give a dict of its settings, such as {inner[0]}.")
                 raise unknown("setting", name, sorted({n.rpartition(".")[2] for n in full_names}))
-            first, dot, rest = full_names[name].partition(".")
+            resolved[full_names[name]] = value
+        return resolved
+
+    def updated(self, overrides: Mapping[str, Any]) -> Self:
+        """A copy with some settings changed, and with any that must follow them."""
+        own: dict[str, Any] = {}
+        sections: dict[str, dict[str, Any]] = {}
+        for name, value in self.resolved(overrides).items():
+            first, dot, rest = name.partition(".")
             if dot:
                 sections.setdefault(first, {})[rest] = value
             else:
                 own[first] = value
+        own = self.following(own) | own
         return replace(self, **own, **{name: getattr(self, name).updated(new) for name, new in sections.items()})
+
+    def following(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """New values for settings that would otherwise clash with those `given`."""
+        return {}
+
+    def idle(self) -> dict[str, str]:
+        """The settings and sections that have no effect, and why."""
+        sections = {name: value for name, value in vars(self).items() if isinstance(value, Config)}
+        return {f"{name}.{key}": why for name, section in sections.items() for key, why in section.idle().items()}
+
+    def warn_of_idle(self, given: Mapping[str, Any], defaults: "Config") -> None:
+        """Not an error, since a sweep or a program may well hold a setting that only some of its runs use."""
+        values, usual = self.flat(), defaults.flat()
+        for name in defaults.resolved(given):
+            reasons = [why for idle, why in self.idle().items() if f"{name}.".startswith(f"{idle}.")]
+            if reasons and values[name] != usual[name]:
+                warnings.warn(f"{name} has no effect, since {reasons[0]}.", stacklevel=4)
 
 
 def _dotted(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """{"ilql": {"tau": 0.8}} as {"ilql.tau": 0.8}."""
     flat: dict[str, Any] = {}
     for name, value in overrides.items():
+        value = value.flat() if isinstance(value, Config) else value
         nested = isinstance(value, Mapping)
         flat |= {f"{name}.{key}": item for key, item in _dotted(value).items()} if nested else {name: value}
     return flat
@@ -162,6 +192,9 @@ class TrainingConfig(Config):
             raise WorkbookError("Adafactor needs whole matrices, so it cannot be sharded. Set optimizer to 'adamw'.")
         if self.uses_deepspeed:
             zero_settings(self)
+
+    def idle(self) -> dict[str, str]:
+        return super().idle() | ({"adam_betas": "optimizer is 'adafactor'"} if self.optimizer == "adafactor" else {})
 
     @property
     def uses_deepspeed(self) -> bool:

@@ -1,4 +1,7 @@
-"""Short fingerprints of data, weights and functions, which tell one run or cache entry from another."""
+"""Short fingerprints of data, weights and functions, which tell one run or cache entry from another.
+
+Stored runs hold these, so no value's digest may ever change. `code.py` looks more closely at functions.
+"""
 
 import functools
 import hashlib
@@ -15,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 # Settings that count only when they are set, so that a run which was stored without them is still found.
-OPTIONAL = ("keep_every", "sharding", "deepspeed_config", "gradient_checkpointing")
+OPTIONAL = ("keep_every", "sharding", "deepspeed_config", "gradient_checkpointing", "encoding")
 
 
 def digest(*values: Any) -> str:
@@ -23,6 +26,11 @@ def digest(*values: Any) -> str:
     for piece in _pieces(values, set()):
         hasher.update(len(piece).to_bytes(8) + piece)
     return hasher.hexdigest()[:12]
+
+
+def some_weights(model: nn.Module) -> list[Tensor]:
+    """Training moves nearly every weight, so a thousand from each tensor tell models apart, and cost nothing."""
+    return [tensor.flatten()[:: tensor.numel() // 1000 + 1] for tensor in model.state_dict().values()]
 
 
 def _pieces(value: Any, seen: set[int]) -> Iterator[bytes]:
@@ -38,9 +46,8 @@ def _pieces(value: Any, seen: set[int]) -> Iterator[bytes]:
             .tobytes()
         )
     elif isinstance(value, nn.Module):
-        # Training moves nearly every weight, so a thousand from each tensor tell models apart, and cost nothing.
-        for tensor in value.state_dict().values():
-            yield from _pieces(tensor.flatten()[:: tensor.numel() // 1000 + 1], seen)
+        for tensor in some_weights(value):
+            yield from _pieces(tensor, seen)
     elif isinstance(value, Mapping):
         yield from _pieces(list(value.items()), seen)
     elif isinstance(value, list | tuple):
@@ -74,22 +81,22 @@ def _object_pieces(value: Any, seen: set[int]) -> Iterator[bytes]:
     if is_dataclass(kind):
         entries = {field.name: getattr(value, field.name) for field in fields(kind)}
         yield from _pieces([entry for name, entry in entries.items() if name not in OPTIONAL or entry], seen)
-    if _is_library(kind):
+    if is_library(kind.__module__):
         yield from _pieces((kind.__name__, getattr(value, "__dict__", {}).get("model")), seen)
     else:
         methods = [method for method in vars(kind).values() if isinstance(method, FunctionType)]
         yield from _pieces((getattr(value, "__dict__", {}), methods), seen)
 
 
-def _is_library(code: type | FunctionType) -> bool:
-    package = (code.__module__ or "").partition(".")[0]
+def is_library(module: str | None) -> bool:
+    package = (module or "").partition(".")[0]
     is_installed = "-packages" in (getattr(sys.modules.get(package), "__file__", None) or "") and package != "__main__"
     return package == "course_lib" or package in sys.stdlib_module_names or is_installed
 
 
 def _function_pieces(function: FunctionType, seen: set[int]) -> Iterator[bytes]:
     """A user's function by its code and the values that it reads; a library's by its name, which outlasts releases."""
-    if _is_library(function) or id(function) in seen:
+    if is_library(function.__module__) or id(function) in seen:
         yield function.__name__.encode()
         return
     seen.add(id(function))

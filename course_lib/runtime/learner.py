@@ -47,6 +47,7 @@ class Learner(nn.Module, Generic[B]):
                 f"An episode has {longest} tokens, over the model's limit of {model.context}. Shorten it."
             )
         self.model, self.episodes, self.config, self.seed = model, episodes, config, seed
+        self.supplied: dict[str, Any] = {}  # the functions that it was given, such as a reward: an edit to one counts
         self.step_metrics: dict[str, float] = {}  # of the latest step as a whole, to be logged with the terms
 
     def forward(self, batch: B) -> Terms:
@@ -102,8 +103,8 @@ class Learner(nn.Module, Generic[B]):
         return list(dict.fromkeys(units))
 
     def identity(self) -> dict[str, Any]:
-        """Everything that decides the result of training."""
-        return {**self.config.flat(), "seed": self.seed, "model": digest(self.model), "data": digest(self.episodes)}
+        """What it learns from. With its model, its settings and its code, that decides the result of training."""
+        return {"data": digest(self.episodes)}
 
     def changing_weights(self) -> dict[str, Tensor]:
         """What a checkpoint must hold: all but the frozen parts of pretrained models."""

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 from accelerate import Accelerator
@@ -12,11 +13,11 @@ from accelerate.utils import DistributedDataParallelKwargs
 from torch import Tensor
 
 from course_lib.core import ranks
-from course_lib.core.devices import best_device
+from course_lib.core.devices import best_device, tf32_products
 from course_lib.core.errors import WorkbookError, first_line
 from course_lib.core.models import LanguageModel
 from course_lib.runtime import stopping
-from course_lib.runtime.checkpoints import Checkpoints
+from course_lib.runtime.checkpoints import LOG, Checkpoints
 from course_lib.runtime.config import TrainingConfig
 from course_lib.runtime.engines.replicated import Engine
 from course_lib.runtime.learner import Batch, Learner
@@ -47,6 +48,11 @@ def fit(learner: Learner, checkpoints: Checkpoints, log: MetricLog, report: rank
         learner.start()
     before = time.perf_counter() - began + max((line.get("train_seconds", 0.0) for line in log.read()), default=0.0)
 
+    def save(folder: Path) -> None:
+        engine.save(folder)
+        if ranks.index() == 0:
+            log.copy_to(folder / LOG)
+
     with (
         recomputing(learner.blocks() if config.gradient_checkpointing else []),
         recording(log, accelerator, config, done) as record,
@@ -64,6 +70,7 @@ def fit(learner: Learner, checkpoints: Checkpoints, log: MetricLog, report: rank
             evaluates = is_last or step % config.eval_every == 0
             if evaluates or step % config.log_every == 0:
                 values = {**summarise(seen, learner.spread_of, seconds), "lr": engine.optimizer.param_groups[0]["lr"]}
+                values |= {"loss_scale": engine.loss_scale} if engine.is_scaled else {}
                 values["train_seconds"] = before = before + seconds
                 if evaluates:
                     evaluate(learner, step, values, record, checkpoints)
@@ -73,8 +80,9 @@ def fit(learner: Learner, checkpoints: Checkpoints, log: MetricLog, report: rank
                 seen, seconds = defaultdict(list), 0.0
             stops = ranks.anyone(stopping.is_requested())
             if is_last or stops or any(step % n == 0 for n in (config.checkpoint_every, config.keep_every) if n):
+                engine.check_agreement(step)
                 with writing(step, checkpoints):
-                    checkpoints.save(step, engine.save, config.keep_checkpoints, config.keep_every)
+                    checkpoints.save(step, save, config.keep_checkpoints, config.keep_every)
             report(step)
             if stops:
                 break
@@ -100,7 +108,8 @@ def accumulate_gradients(engine: Engine, batch: Batch, seen: Seen) -> None:
     for index, (rows, counts) in enumerate(pieces):
         with engine.accumulating(is_last=index == len(pieces) - 1):
             terms = engine.model(batch[rows].to(engine.accelerator.device))
-            engine.backward(terms["loss"].sum() * scale * counts)
+            with tf32_products(engine.learner.model.uses_tf32):
+                engine.backward(terms["loss"].sum() * scale * counts)
         for name, values in terms.items():
             seen[name].append(values.detach() if counts else values.detach()[:0])
 

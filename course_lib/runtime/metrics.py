@@ -31,7 +31,7 @@ class MetricLog:
         records: list[Record] = []
         place = 0
         while True:
-            with self.path.open("rb") as file:
+            with self.path.open("ab+") as file:  # which makes it anew, should it have been deleted
                 file.seek(place)
                 lines, end, _ = file.read().rpartition(b"\n")
             place += len(lines + end)
@@ -39,8 +39,8 @@ class MetricLog:
             yield records
 
     def copy_to(self, path: Path) -> None:
-        for record in self.read():
-            MetricLog(path, self.stage).append(record["step"], record)
+        with path.open("a", encoding="utf-8") as file:
+            file.writelines(to_json(record) + "\n" for record in self.read())
 
     def rewind(self, step: int) -> None:
         """Forget what was logged after `step`, since a resumed run will log it again."""
@@ -57,4 +57,4 @@ def _parsed(lines: bytes) -> list[Record]:
     for line in lines.splitlines():
         with suppress(ValueError):  # it is still being written, or a crash has torn it
             records.append(json.loads(line))
-    return [record for record in records if isinstance(record, dict)]
+    return [record for record in records if isinstance(record, dict) and {"stage", "step"} <= record.keys()]

@@ -10,9 +10,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from course_lib.core.errors import WorkbookError, first_line
 
 FORMAT = 1
+# What a saved model or policy consists of. Any other file in its folder is the user's.
+MODEL_FILES = (
+    *("model*.safetensors*", "adapter_model.safetensors", "heads.safetensors", "policy.json", "reward.json"),
+    *("config.json", "generation_config.json", "adapter_config.json", "chat_template.*", "tokenizer.*"),
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*piece.model"),
+)
 
 
 class LaterFormatError(WorkbookError):
@@ -70,23 +78,67 @@ def read_record(path: Path) -> dict[str, Any]:
     return record
 
 
+def is_sound(folder: Path, pattern: str) -> bool:
+    """Whether there are such files, and none is cut short."""
+    files = list(folder.glob(pattern))
+    try:
+        for file in files:
+            safe_open(file, "pt") if file.suffix == ".safetensors" else json.loads(file.read_bytes())
+    except (OSError, ValueError, SafetensorError):
+        return False
+    return bool(files)
+
+
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yields a scratch folder, which takes the place of `path` only if the block ends well."""
+    """Yields a scratch folder, which takes the place of `path` only if the block ends well. A user's files stay."""
+    path = path.resolve()
     partial, old = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "old"))
+    if old.exists() and not path.exists():  # a crash came between the two renamings below
+        old.rename(path)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
         yield partial
         for file in filter(Path.is_file, partial.rglob("*")):
+            with suppress(PermissionError):  # some file systems have no modes
+                file.chmod(partial.stat().st_mode & 0o666)  # as the umask says; safetensors lets only the owner read
             _flush(file)
         if path.exists():
+            _keep_users_files(path, partial)
             shutil.rmtree(old, ignore_errors=True)
             path.rename(old)
         partial.rename(path)
         shutil.rmtree(old, ignore_errors=True)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _keep_users_files(old: Path, new: Path) -> None:
+    for path in old.iterdir():
+        target = new / path.name
+        if path.is_dir() and not path.is_symlink():
+            if path.name in ("model", "adapter"):
+                _keep_users_files(path, target)
+            else:
+                shutil.copytree(path, target, symlinks=True, dirs_exist_ok=True)
+        elif not target.exists() and not any(map(path.match, MODEL_FILES)):
+            new.mkdir(exist_ok=True)
+            shutil.copy2(path, target, follow_symlinks=False)
+
+
+@contextmanager
+def saving(path: Path) -> Iterator[None]:
+    """For what is written when training is over."""
+    try:
+        yield
+    except WorkbookError:
+        raise
+    except Exception as error:  # on a full disk, safetensors and tokenizers each raise their own kinds
+        raise WorkbookError(
+            f"Cannot save {path}: {first_line(error)}\nIf the disk is full, make room, and run it again. "
+            "Finished training is loaded from its checkpoint, and not repeated."
+        ) from error
 
 
 def cache_folder() -> Path:

@@ -73,3 +73,12 @@ def test_kl_divergence_by_hand():
 def test_bad_settings_are_named(model, wrong):
     with pytest.raises(WorkbookError, match=next(iter(wrong))):
         sample(model, PROMPTS, **{"max_new_tokens": 2} | wrong)
+
+
+@pytest.mark.parametrize("where", ["config", "generation_config"])
+def test_any_of_several_stop_tokens_ends_a_response(model, where):
+    (unstopped,) = sample(model, [[5, 6]], max_new_tokens=8, temperature=0).responses
+    getattr(model.network, where).eos_token_id = [0, stop := unstopped[2]]
+    episodes = sample(model, [[5, 6]], max_new_tokens=8, temperature=0)
+    assert len(unstopped) > 3
+    assert (episodes.responses, episodes.ended.tolist()) == ([unstopped[: unstopped.index(stop) + 1]], [True])

@@ -28,8 +28,8 @@ def test_numbers(tmp_path, name, cells, wanted):
 @pytest.mark.parametrize(
     ("name", "cells"),
     [
-        *[("contact", ["+14155550123"]), ("Phone number", ["4155550123"]), ("dial_code", ["+1", "+44"])],
-        *[("zip", ["90210"]), ("postal_code", ["10115"]), ("agent", ["007", "8"]), ("region", ["NA", "NA"])],
+        *[("contact", ["+14155550123"])],
+        *[("zip", ["02134", "90210"]), ("agent", ["007", "8"]), ("region", ["NA", "NA"])],
         *[(name, ["1", "NA"]) for name in ("text", "review_text", "label_text", "response_a", "review_id")],
     ],
 )

@@ -87,7 +87,7 @@ def test_ppo_notices_an_edit_that_only_the_scores_show(tiny, tmp_path):
     (tmp_path / "weight").write_text("1")
     assert train().generate(["x"]) == train().generate(["x"])
     (tmp_path / "weight").write_text("-1")
-    with pytest.raises(WorkbookError, match="trial: rewards was"):
+    with pytest.raises(WorkbookError, match="the same texts now get other rewards"):
         train()
 
 

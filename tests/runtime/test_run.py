@@ -62,7 +62,8 @@ def test_running_a_cell_again_stays_in_the_same_run(tmp_path):
     run = Run("a", {}, tmp_path)
     for _ in range(2):
         run.enter_stage("ilql", {"adam_betas": (0.9, 0.95)})
-    assert json.loads((tmp_path / "run.json").read_text())["stages"] == {"ilql": {"adam_betas": [0.9, 0.95]}}
+        run.write_results({})
+    assert json.loads((tmp_path / "run.json").read_text())["stages"]["ilql"]["adam_betas"] == [0.9, 0.95]
 
 
 def test_an_edited_stage_takes_the_earlier_stages_to_its_new_folder(tmp_path, monkeypatch):
@@ -71,11 +72,11 @@ def test_an_edited_stage_takes_the_earlier_stages_to_its_new_folder(tmp_path, mo
     for stage in ("sft", "ppo"):
         run.enter_stage(stage, {"loss": "ours"})
         run.log(stage).append(1, {"loss": 2})
-        (run.directory / "checkpoints" / stage).mkdir(parents=True)
+        (run.directory / "checkpoints" / stage / "step-0000001").mkdir(parents=True)
     (run.directory / "sft").mkdir()
     run.enter_stage("ppo", {"loss": "yours"})
     made = {path.relative_to(run.directory).as_posix() for path in run.directory.rglob("*") if path.is_dir()}
-    assert made == {"sft", "checkpoints", "checkpoints/sft"}
+    assert made == {"sft", "checkpoints", "checkpoints/sft", "checkpoints/sft/step-0000001"}
     assert (len(run.log("sft").read()), len(run.log("ppo").read())) == (1, 0)
 
 

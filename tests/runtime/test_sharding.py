@@ -105,7 +105,7 @@ def test_a_users_deepspeed_config_brings_its_optimiser(model, episodes, tmp_path
     assert_close(list(tuned.parameters()), [weight - 0.1 * weight.grad for weight in model.parameters()])
 
     (tmp_path / "ds.json").write_text(json.dumps(theirs | {"gradient_clipping": 1}))
-    with pytest.raises(WorkbookError, match="deepspeed_settings was"):
+    with pytest.raises(WorkbookError, match="deepspeed_config file was edited"):
         fit_cloning(model, episodes, config, on(2, tmp_path / "run"))
 
 

@@ -11,6 +11,7 @@ from course_lib.runtime.config import Config, Whole
 @dataclass(frozen=True)
 class LessonConfig(Config):
     seed: Whole = 0
+    encoding: str | None = None  # of the text files among its tables; None is found out
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ def steer(
 
 class ILQLPolicy(TextPolicy):
     kind = "ilql"
+    parts = ("heads.safetensors",)
     sampling: Steering
 
     def __init__(self, model: LanguageModel, heads: ValueHeads, sampling: Steering | None = None) -> None:
@@ -131,6 +132,9 @@ class ILQLPolicy(TextPolicy):
         eos_id = self.model.eos_id
         return build_episodes(self._encode([prompt]), [[eos_id]], eos_id, self.model.context).to(self.model.device)
 
-    def _save_more(self, folder: Path, final: Path) -> dict[str, Any]:
+    def _save_more(self, folder: Path, final: Path) -> None:
         save_weights(self.heads.state_dict(), folder / "heads.safetensors")
-        return {"heads": {"kind": self.heads.kind, "n_q_heads": len(self.heads.q_heads), "rank": self.heads.rank}}
+
+    def _record(self) -> dict[str, Any]:
+        heads = {"kind": self.heads.kind, "n_q_heads": len(self.heads.q_heads), "rank": self.heads.rank}
+        return super()._record() | {"heads": heads}

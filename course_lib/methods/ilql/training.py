@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,7 @@ from course_lib.methods.ilql.losses import expectile_loss, q_targets
 from course_lib.methods.ilql.policy import ILQLPolicy
 from course_lib.methods.policy import openings, sample_table
 from course_lib.runtime.digests import digest
+from course_lib.runtime.identity import computed
 from course_lib.runtime.learner import Learner, Terms, shuffled_rows
 from course_lib.runtime.metrics import Record
 from course_lib.runtime.run import Run
@@ -62,6 +63,7 @@ class ILQLLearner(Learner[Episodes]):
             head.dtype = model.output_dtype  # type: ignore[assignment]
         self.policy = ILQLPolicy(self.model, self.heads.to(model.device), steering)
         self.parts, self.evaluator = parts or Parts(), evaluate
+        self.supplied = {"loss": self.parts}
         returns = episodes.at_actions(returns_to_go(episodes.rewards))
         self._bounds = min(float(returns.min()), 0), max(float(returns.max()), 0)  # discounting pulls toward 0
         self._flaws = symptoms.of_episodes(episodes)
@@ -125,7 +127,9 @@ class ILQLLearner(Learner[Episodes]):
         return self.evaluator(self.policy) if self.evaluator else {}
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | {"loss": digest(self.parts)}
+        episodes = self.episodes  # their rewards may be a model's, and so are known apart from their text
+        unrewarded = replace(episodes, rewards=torch.zeros_like(episodes.rewards))
+        return {"data": digest(unrewarded), "rewards": computed(digest(episodes.rewards), episodes.returns.tolist())}
 
 
 def fit_ilql(

@@ -23,3 +23,10 @@ class LHTSConfig(TrainingConfig):
     context: Annotated[int, Range(2)] = 32  # the most tokens in an episode, its prompt included
     tuning: Tuning = "lora"
     lora: Lora = field(default_factory=Lora)
+
+    def idle(self) -> dict[str, str]:
+        unused = {"sort_batches": "each batch is made anew"}
+        unused |= {"lora": "tuning is 'full'"} if self.tuning == "full" else {}
+        unused |= {"sample_every": "source is not 'mix'"} if self.source != "mix" else {}
+        unused |= {"sample_from": "source is 'corpus'"} if self.source == "corpus" else {}
+        return super().idle() | unused | ({"baseline_decay": "baseline is 'none'"} if self.baseline == "none" else {})

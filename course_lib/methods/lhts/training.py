@@ -70,6 +70,7 @@ class LHTSLearner(Learner[Episodes]):
         sampling = Sampling(max_new_tokens=config.context - max(map(len, self.prompts)), seed=seed)
         self.policy = tuned_policy(model, scorer, config.tuning, sampling)
         self.parts, self.evaluator = parts or Parts(), evaluate
+        self.supplied = {"loss": self.parts}
 
     def batches(self, step: int) -> Iterator[Episodes]:
         config = self.config
@@ -141,8 +142,8 @@ class LHTSLearner(Learner[Episodes]):
         return sample_table(self.policy, self.prompts * N_SAMPLES)
 
     def identity(self) -> dict[str, Any]:
-        corpus = self.passages.corpus.fingerprint if self.passages else None
-        return super().identity() | {"data": digest(self.prompts, corpus), "loss": digest(self.parts)}
+        corpus = self.passages and self.passages.corpus
+        return {"data": digest(self.prompts, corpus and corpus.fingerprint), "corpus": corpus and corpus.text_digest}
 
 
 def fit_lhts(

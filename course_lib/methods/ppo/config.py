@@ -1,10 +1,12 @@
 """PPO's settings."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from course_lib.core.errors import WorkbookError
 from course_lib.methods.adapters import Lora, Tuning
+from course_lib.methods.online import fitting_sizes, idle_online
 from course_lib.runtime.config import Count, NonNegative, Positive, Range, Share, TrainingConfig
 
 
@@ -51,3 +53,10 @@ class PPOConfig(TrainingConfig):
             raise WorkbookError(f"response_length must be [shortest, longest], not {list(self.response_length)}.")
         if self.kl_control == "adaptive" and self.kl_coef == 0:
             raise WorkbookError("Adaptive control multiplies kl_coef, so it cannot start from 0. Raise kl_coef.")
+
+    def following(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return fitting_sizes(self, given, {"minibatch_size": 1})
+
+    def idle(self) -> dict[str, str]:
+        fixed = dict.fromkeys(("kl_goal", "kl_horizon") * (self.kl_control == "fixed"), "kl_control is 'fixed'")
+        return super().idle() | idle_online(self.tuning == "lora" or self.value == "adapter") | fixed

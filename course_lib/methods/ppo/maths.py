@@ -40,7 +40,8 @@ def gae(
 
 def whiten(values: Float[Tensor, "actions"]) -> Float[Tensor, "actions"]:
     """Mean 0 and deviation 1. Values that are all the same become 0."""
-    return (values - values.mean()) / (values.std(correction=0) + 1e-6)
+    is_tied = (values == values[0]).all()  # the mean of equal numbers may round to another
+    return torch.where(is_tied, 0.0, values - values.mean()) / (values.std(correction=0) + 1e-6)
 
 
 def policy_loss(

@@ -64,7 +64,7 @@ def roll_out(
     # No temperature and no top-k: the ratio and the KL are only right for samples of the policy itself.
     sampled = sample(policy, prompts, max_new_tokens=int(limits.max()), seed=seed, observe=observe)
     responses = [response[:limit] for response, limit in zip(sampled.responses, limits, strict=True)]
-    episodes = build_episodes(prompts, responses, policy.eos_id)
+    episodes = build_episodes(prompts, responses, policy.eos_id, stop_ids=policy.stop_ids)
 
     size, mask = config.microbatch_size or config.minibatch_size, episodes.action_mask
     if trusts_sampler:

@@ -55,15 +55,17 @@ class PPOLearner(Learner[Episodes]):
         evaluate: Evaluate | None = None,
     ) -> None:
         sampling = Sampling(max_new_tokens=config.response_length[1], seed=seed)
-        self.prompts, longest = encoded_prompts(base, prompts, sampling.max_new_tokens)
+        self.prompts, longest = encoded_prompts(base, prompts, sampling.max_new_tokens, "response_length")
         with seeded(seed):
             actor = ActorCritic(base, reward, config)
         super().__init__(actor.policy, longest, config, seed)
         self.actor, self.reference = actor, base
         self.reward = detached(reward)
-        self._reward_digest = digest(reward)
         self.policy = tuned_policy(self.model, base, config.tuning, sampling)
         self.parts, self.evaluator = parts or Parts(), evaluate
+        is_fixed = config.kl_control == "fixed"
+        used = replace(self.parts, adapted_kl_coef=Parts.adapted_kl_coef) if is_fixed else self.parts
+        self.supplied = {"reward": reward, "loss": used, "judge": evaluate}
         self.register_buffer("kl_coef", torch.tensor(config.kl_coef))  # a buffer, so that checkpoints hold it
         self._moved: list[Tensor] = []  # the KL from the sampling policy, at the actions of this minibatch
 
@@ -150,17 +152,7 @@ class PPOLearner(Learner[Episodes]):
         return symptoms.of_online_training(log)
 
     def identity(self) -> dict[str, Any]:
-        parts = (
-            self.parts
-            if self.config.kl_control == "adaptive"
-            else replace(self.parts, adapted_kl_coef=Parts.adapted_kl_coef)
-        )
-        made_from = {"data": self.prompts, "loss": parts, "judge": self.evaluator}
-        return (
-            super().identity()
-            | {name: digest(value) for name, value in made_from.items()}
-            | {"reward": self._reward_digest}
-        )
+        return {"data": digest(self.prompts)}
 
 
 def explained_variance(episodes: Episodes, returns: Float[Tensor, "batch time"]) -> float:

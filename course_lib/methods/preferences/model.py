@@ -15,7 +15,7 @@ from course_lib.core.heads import ScalarHead
 from course_lib.core.models import LanguageModel
 from course_lib.methods.adapters import load_adapter, save_adapter
 from course_lib.runtime.digests import digest
-from course_lib.runtime.storage import atomic_folder, read_record, write_record
+from course_lib.runtime.storage import atomic_folder, read_record, saving, write_record
 
 
 def last_positions(attention_mask: Bool[Tensor, "batch time"]) -> Int[Tensor, "batch"]:
@@ -46,7 +46,7 @@ class RewardModel(nn.Module):
     def save(self, folder: Path, base_name: str) -> None:
         """A `peft` adapter for sequence classification. Its head has no bias, so that goes in `reward.json`."""
         weight = self.head.weight / self.head.scale.std
-        with atomic_folder(folder) as scratch:
+        with saving(folder), atomic_folder(folder) as scratch:
             save_adapter(self.model, scratch, base_name, head=weight[None])
             offset = float(self.head.bias - weight @ self.head.scale.mean)
             base = {

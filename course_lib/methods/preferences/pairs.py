@@ -25,6 +25,12 @@ class Pairs:
     def to(self, device: torch.device | str) -> "Pairs":
         return Pairs(self.chosen.to(device), self.rejected.to(device))
 
+    def distinct(self) -> "Pairs | None":
+        """Without those whose sides are the same tokens, as two texts may be once they are cut. None if all are."""
+        sides = (zip(side.tokens.tolist(), side.lengths.tolist(), strict=True) for side in (self.chosen, self.rejected))
+        rows = [row for row, ((a, m), (b, n)) in enumerate(zip(*sides, strict=True)) if a[:m] != b[:n]]
+        return self[rows] if rows else None
+
     @property
     def lengths(self) -> Int[Tensor, "batch"]:
         return self.chosen.lengths.maximum(self.rejected.lengths)

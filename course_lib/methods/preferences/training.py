@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
+from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
 from course_lib.methods.adapters import Lora, adapter_dropout, add_adapter
 from course_lib.methods.policy import N_SAMPLES, whole_texts
@@ -15,8 +16,8 @@ from course_lib.methods.preferences.model import RewardModel
 from course_lib.methods.preferences.pairs import Pairs
 from course_lib.methods.rewards import Reward, score
 from course_lib.runtime.config import TrainingConfig
-from course_lib.runtime.digests import digest
 from course_lib.runtime.learner import Learner, Terms, shuffled_rows
+from course_lib.runtime.metrics import Record
 from course_lib.runtime.run import Run
 from course_lib.runtime.seeding import seeded
 from course_lib.runtime.training import train
@@ -49,7 +50,11 @@ class RewardLearner(Learner[Pairs]):
     ) -> None:
         with seeded(seed):
             super().__init__(add_adapter(base, config.lora), pairs, config, seed)
-        self.reward, self.held_out, self.loss = RewardModel(self.model), held_out, loss
+        if (distinct := pairs.distinct()) is None:
+            raise WorkbookError("In every pair, both texts are the same once they are cut. Allow them more tokens.")
+        self.distinct, self.n_dropped = distinct, len(pairs) - len(distinct)
+        self.reward, self.held_out, self.loss = RewardModel(self.model), held_out and held_out.distinct(), loss
+        self.supplied = {"loss": loss}
 
     def forward(self, batch: Pairs) -> Terms:
         with adapter_dropout(self.model):
@@ -60,6 +65,13 @@ class RewardLearner(Learner[Pairs]):
         some = self.episodes.chosen[shuffled_rows(len(self.episodes), 16, 1, self.seed).unique()]
         self.reward.head.scale.calibrate(self.model.states(some.to(self.model.device)))
 
+    def start(self) -> None:
+        self.episodes = self.distinct
+
+    def symptoms(self, log: list[Record]) -> list[str]:
+        found = f"Pairs dropped, since both texts are the same once they are cut: {self.n_dropped}."
+        return [found] if self.n_dropped else []
+
     def samples(self) -> dict[str, list[Any]]:
         pairs = (self.held_out or self.episodes)[:N_SAMPLES]
         table: dict[str, list[Any]] = {}
@@ -69,9 +81,6 @@ class RewardLearner(Learner[Pairs]):
 
     def evaluate(self) -> dict[str, float]:
         return {"held_out_accuracy": pair_accuracy(self.reward, self.model, self.held_out)} if self.held_out else {}
-
-    def identity(self) -> dict[str, Any]:
-        return super().identity() | {"loss": digest(self.loss)}
 
 
 def fit_reward_model(

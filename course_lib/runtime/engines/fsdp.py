@@ -51,6 +51,9 @@ class FSDPEngine(Engine):
     def shard(self, tensor: Tensor) -> Tensor:
         return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
+    def is_replicated(self, weight: Tensor) -> bool:
+        return not isinstance(weight, DTensor)
+
     def save(self, folder: Path) -> None:
         self.model.reshard()
         super().save(folder)

@@ -12,9 +12,14 @@ from torch import Tensor, nn
 from transformers import Adafactor
 
 from course_lib.core import ranks
+from course_lib.core.devices import arithmetic
 from course_lib.core.errors import WorkbookError
 from course_lib.runtime.checkpoints import OPTIMIZER, WEIGHTS, save_weights
 from course_lib.runtime.learner import Learner
+
+LOSS_SCALE = 4096.0
+UPDATES_TO_REGROW = 50
+DISAGREEMENT = "the processes' weights differ"
 
 
 class Engine:
@@ -22,8 +27,11 @@ class Engine:
 
     def __init__(self, learner: Learner, accelerator: Accelerator) -> None:
         self.learner, self.config, self.accelerator = learner, learner.config, accelerator
-        # In fp16 the loss is scaled up, so that small gradients do not round to zero. An overflow halves that scale.
-        self.loss_scale = 4096.0 if learner.model.dtype == torch.float16 else 1.0
+        # In fp16 the loss is scaled up, so that small gradients do not round to zero. An overflow halves that scale,
+        # and a series of sound updates doubles it again.
+        self.is_scaled = learner.model.dtype == torch.float16
+        self.loss_scale, self.sound_updates = LOSS_SCALE if self.is_scaled else 1.0, 0
+        self.is_loss_finite = torch.tensor(True)
         self.model, self.optimizer = self.prepare()
 
     def prepare(self) -> tuple[Any, Any]:
@@ -35,6 +43,7 @@ class Engine:
         return nullcontext() if is_last else self.accelerator.no_sync(self.model)
 
     def backward(self, loss: Float[Tensor, ""]) -> None:
+        self.is_loss_finite = self.is_loss_finite & loss.isfinite()
         # A loss that is not finite spoils the gradient on purpose, so that `update` sees it on every process.
         (loss * (self.loss_scale + 0 * loss.detach())).backward()
 
@@ -52,10 +61,13 @@ class Engine:
                 torch._foreach_mul_([self.shard(gradient) for gradient in gradients], factor)
             self.optimizer.step()
             self.learner.after_update(step)
-        elif self.loss_scale > 1:
-            self.loss_scale /= 2
+            self.sound_updates += 1
+            if self.is_scaled and self.sound_updates % UPDATES_TO_REGROW == 0:
+                self.loss_scale = min(2 * self.loss_scale, LOSS_SCALE)
+        elif self.loss_scale > 1 and not ranks.anyone(not self.is_loss_finite):  # a smaller scale cannot mend a loss
+            self.loss_scale, self.sound_updates = self.loss_scale / 2, 0
         else:
-            raise not_finite(step)
+            raise not_finite(step, self.is_scaled)
         self.optimizer.zero_grad()
         return norm if is_finite else None
 
@@ -67,11 +79,36 @@ class Engine:
         """This process's part of it."""
         return tensor
 
+    def is_replicated(self, weight: Tensor) -> bool:
+        """Whether every process holds all of it."""
+        return True
+
+    @torch.no_grad()
+    def check_agreement(self, step: int) -> None:
+        """Processes that have stopped sharing their gradients show no other sign of it."""
+        if ranks.count() == 1:
+            return
+        weights = {name: w for name, w in self.learner.changing_weights().items() if self.is_replicated(w)}
+        sums = {name: (float(w.sum(dtype=torch.float64)), float(w.float().norm())) for name, w in weights.items()}
+        everyones, machines = zip(*ranks.gather((sums, arithmetic())), strict=True)
+        rounding = 1e-6 if len(set(machines)) == 1 else 1e-4  # of the norm
+        differing = [
+            name
+            for name, (total, norm) in everyones[0].items()
+            if any(math.dist(theirs[name], (total, norm)) > rounding * norm for theirs in everyones)
+        ]
+        if differing:
+            raise WorkbookError(
+                f"At step {step} {DISAGREEMENT}, in {len(differing)} of {len(sums)} tensors, such as "
+                f"{differing[0]}. Training stopped without saving them. Code of your own must treat the weights alike "
+                "on every process. If you have none, run `workbook doctor --train`, and report what it prints."
+            )
+
     def save(self, folder: Path) -> None:
         """Every process calls this, and the first one writes."""
         weights, state = self.gathered(self.learner.changing_weights()), self.optimizer.state_dict()
         state["state"] = {index: self.gathered(entries) for index, entries in state["state"].items()}
-        state["param_groups"][0]["loss_scale"] = self.loss_scale
+        state["param_groups"][0] |= {"loss_scale": self.loss_scale, "sound_updates": self.sound_updates}
         if ranks.index() == 0:
             save_weights(weights, folder / WEIGHTS)
             torch.save(state, folder / OPTIMIZER)
@@ -88,17 +125,19 @@ class Engine:
             for index, entries in stored["state"].items()
         }
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
-        self.loss_scale = stored["param_groups"][0]["loss_scale"]
+        first = stored["param_groups"][0]
+        self.loss_scale, self.sound_updates = first["loss_scale"], first.get("sound_updates", 0)
 
     def placed(self, value: Any, weight: Tensor) -> Any:
         """An entry of the optimiser's state, out of its file and laid out as its weight is."""
         return value.clone() if isinstance(value, Tensor) else value
 
 
-def not_finite(step: int) -> WorkbookError:
+def not_finite(step: int, is_fp16: bool = False) -> WorkbookError:
+    fix = "Some models overflow in fp16: set precision to 'auto'. Or check" if is_fp16 else "Check"
     return WorkbookError(
         f"The loss or its gradient at step {step} is not finite, so training stopped before it reached the weights. "
-        "Check the loss and the rewards, or lower lr."
+        f"{fix} the loss and the rewards, or lower lr."
     )
 
 

@@ -20,7 +20,7 @@ from course_lib.runtime.storage import read_record
 class ZeroEngine(Engine):
     def prepare(self) -> tuple[Any, Any]:
         learner, config, settings = self.learner, self.config, zero_settings(self.config)
-        self.is_scheduled, self._is_finite = "scheduler" in settings, torch.tensor(True)
+        self.is_scheduled = "scheduler" in settings
         self.shards_weights = settings["zero_optimization"]["stage"] == 3
 
         groups = [group for group in parameter_groups(learner) if group["params"]]
@@ -57,7 +57,7 @@ class ZeroEngine(Engine):
         return nullcontext()
 
     def backward(self, loss: Float[Tensor, ""]) -> None:
-        self._is_finite = self._is_finite & loss.isfinite()
+        self.is_loss_finite = self.is_loss_finite & loss.isfinite()
         self.model.backward(loss)
 
     def set_learning_rate(self, share_of_peak: float) -> None:
@@ -65,7 +65,7 @@ class ZeroEngine(Engine):
             super().set_learning_rate(share_of_peak)
 
     def update(self, step: int) -> Float[Tensor, ""] | None:
-        if ranks.anyone(not self._is_finite):
+        if ranks.anyone(not self.is_loss_finite):
             raise not_finite(step)
         self.model.step()
         norm = torch.as_tensor(self.model.get_global_grad_norm() or 0.0).float()
@@ -74,11 +74,13 @@ class ZeroEngine(Engine):
         self.learner.after_update(step)
         return norm
 
+    def is_replicated(self, weight: Tensor) -> bool:
+        return getattr(weight, "ds_persist", True)
+
     def save(self, folder: Path) -> None:
         weights = {}
         for name, weight in self.learner.changing_weights().items():
-            is_whole = getattr(weight, "ds_persist", True)
-            with deepspeed.zero.GatheredParameters([weight], enabled=not is_whole):
+            with deepspeed.zero.GatheredParameters([weight], enabled=not self.is_replicated(weight)):
                 if ranks.index() == 0:
                     weights[name] = weight.detach().to("cpu", copy=True)
         if ranks.index() == 0:

@@ -39,10 +39,10 @@ def own_samples(model: LanguageModel, prompts: list[str], sampling: Sampling) ->
     sampling = Sampling(sampling.max_new_tokens, sampling.temperature, sampling.top_k, sampling.seed)  # without any β
     responses = cached(
         "samples",
-        digest(model, str((model.dtype, model.output_dtype)), encoded, asdict(sampling)),
+        digest(model, str((model.dtype, model.output_dtype)), encoded, asdict(sampling), *model.stop_ids[1:]),
         lambda: TextPolicy(model, sampling).sample(prompts, label="Writing reviews").responses,
     )
-    return build_episodes(encoded, responses, model.eos_id)
+    return build_episodes(encoded, responses, model.eos_id, stop_ids=model.stop_ids)
 
 
 def read_reviews(source: Any, column: str, n_training: int, n_held_out: int, seed: int) -> Reviews:
@@ -82,5 +82,7 @@ def review_episodes(model: LanguageModel, reviews: Reviews, max_new_tokens: int)
 def log_odds_of(model: LanguageModel, episodes: Episodes, classifier: Classifier) -> list[float]:
     """The classifier's verdict on each episode's whole text, computed once and then read from the cache."""
     texts = whole_texts(model, episodes)
-    key = digest(classifier.network, classifier.positive, str(classifier.dtype), texts)
+    is_bert = "bert" in classifier.network.config.model_type
+    padding = [] if is_bert else [classifier.tokenizer.padding_side]  # a decoder's scores can depend on it
+    key = digest(classifier.network, classifier.positive, str(classifier.dtype), texts, *padding)
     return cached("scores", key, lambda: classifier.log_odds(texts, "Scoring reviews").tolist())

@@ -1,0 +1,78 @@
+"""Every method on the walks, small enough to train in a second: for checking an installation, and for tests."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from course_lib.core.models import LanguageModel
+from course_lib.methods.cloning import CloningConfig, fit_cloning
+from course_lib.methods.dpo import DPOConfig, fit_dpo
+from course_lib.methods.grpo import GRPOConfig, fit_grpo
+from course_lib.methods.ilql.config import ILQLConfig
+from course_lib.methods.ilql.training import fit_ilql
+from course_lib.methods.lhts.config import LHTSConfig
+from course_lib.methods.lhts.training import fit_lhts
+from course_lib.methods.policy import TextPolicy
+from course_lib.methods.ppo.config import PPOConfig
+from course_lib.methods.ppo.training import fit_ppo
+from course_lib.methods.preferences.pairs import Pairs
+from course_lib.methods.preferences.training import RewardConfig, fit_reward_model
+from course_lib.runtime.checkpoints import WEIGHTS, Checkpoints, read_weights
+from course_lib.runtime.run import Run
+from course_lib.tasks.walks.graph import random_graph
+from course_lib.tasks.walks.language import TransformerConfig, walk_transformer
+from course_lib.tasks.walks.ppo import start_prompts
+
+GRAPH = random_graph(0)
+CONFIGS: dict[str, Any] = {
+    "cloning": CloningConfig(),
+    "ilql": ILQLConfig(alpha=0.5),
+    "ppo": PPOConfig(epochs=2, response_length=(9, 9), kl_control="adaptive", kl_horizon=20, value="adapter"),
+    "lhts": LHTSConfig(context=10, temperature=0.7),
+    "reward": RewardConfig(),
+    "dpo": DPOConfig(),
+    "grpo": GRPOConfig(batch_size=5, group_size=5, epochs=2, max_new_tokens=9),
+}
+
+
+def tiny_model() -> LanguageModel:
+    return walk_transformer(GRAPH, TransformerConfig(n_layers=2, width=16))
+
+
+def fit_tiny(
+    method: str, model: LanguageModel, config: Any, run: Run, reward: Callable[..., Any] = GRAPH.returns_of
+) -> None:
+    """The stage is named after the method. Those that take an evaluation sample in it, as a user's would."""
+    walks, prompts = GRAPH.random_walks(24), start_prompts(GRAPH)
+    pairs = Pairs(walks[:12], walks[12:])
+
+    def sampled(trained: Any) -> dict[str, float]:
+        policy = TextPolicy(trained) if isinstance(trained, LanguageModel) else trained
+        return {"n_sampled": float(len(policy.sample(prompts[:3], max_new_tokens=2)))}
+
+    {
+        "cloning": lambda: fit_cloning(model, walks, config, run, evaluate=sampled),
+        "ilql": lambda: fit_ilql(model, walks, config, run, evaluate=sampled),
+        "ppo": lambda: fit_ppo(model, prompts, reward, config, run),
+        "lhts": lambda: fit_lhts(model, config, run, prompts=prompts, evaluate=sampled),
+        "reward": lambda: fit_reward_model(model, pairs, config, run, held_out=pairs[:5]),
+        "dpo": lambda: fit_dpo(model, pairs, config, run, held_out=pairs[:5]),
+        "grpo": lambda: fit_grpo(model, prompts, reward, config, run),
+    }[method]()
+
+
+def update_in(checkpoints: Checkpoints) -> Float[Tensor, "weights"]:
+    """How the weights moved from the first checkpoint to the last."""
+    steps = checkpoints.steps()
+    first, last = (read_weights(checkpoints.path(step) / WEIGHTS) for step in (steps[0], steps[-1]))
+    # The first two are no weights. The true gradient of a key's bias is 0, and there Adam blows rounding errors up.
+    names = [name for name in sorted(last) if not any(word in name for word in ("kl_coef", "baselines", "c_attn.bias"))]
+    return torch.cat([(last[name] - first[name]).flatten() for name in names])
+
+
+def agreement(one: Float[Tensor, "weights"], other: Float[Tensor, "weights"]) -> float:
+    """1 for equal updates. For two of one length it is their cosine, and a difference in length lowers it."""
+    return float(2 * one @ other / (one @ one + other @ other))

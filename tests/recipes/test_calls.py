@@ -1,0 +1,296 @@
+"""A call and its folder: what is found again, what is left alone, and what a user's arguments do."""
+
+import json
+import os
+import shutil
+import stat
+import warnings
+from collections import namedtuple
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+import transformers
+
+import course_lib
+from course_lib import WorkbookError, load_policy
+from course_lib.core import pretrained
+from course_lib.core.classifier import Classifier
+from course_lib.methods.ilql import cache
+from course_lib.recipes import cloning
+from course_lib.recipes.online import GRPORecipe, PPORecipe
+
+TEXTS = [f"text {n} {'ab' * (n % 5)}" for n in range(24)]
+PAIRS = [{"prompt": text, "chosen": "good", "rejected": "bad"} for text in TEXTS]
+ONLINE = {"steps": 1, "batch_size": 8}
+
+
+def lengths(texts):
+    return [len(text) for text in texts]
+
+
+def files(folder="."):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def greedy(policy):
+    return policy.generate(TEXTS, temperature=0, max_new_tokens=8)
+
+
+@pytest.fixture(autouse=True)
+def here(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(tiny / "gpt2", "models/base")
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Switches between a processor with bf16 and one without."""
+    return lambda has_bf16: monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
+
+
+bc = partial(course_lib.train_bc, "models/base", TEXTS, steps=2)
+
+
+@pytest.mark.parametrize("folder", ["out", None])
+def test_a_new_default_hides_no_run(folder, monkeypatch, capsys):
+    first = bc(output_dir=folder)
+    later = cloning.CloningRecipe().updated({"lr": 0.5, "max_tokens": 5, "tuning": "lora"})
+    monkeypatch.setattr(cloning, "CloningRecipe", lambda: later)
+    before = files()
+    assert greedy(bc(output_dir=folder)) == greedy(first)
+    assert "cloning.lr=0.0001 (by default 0.5)" in capsys.readouterr().out
+    assert files() == before
+
+
+def test_by_default_a_setting_that_is_no_longer_named_makes_another_run():
+    bc(lr=0.01), bc(), bc(lr=1e-4), bc(lr=0.01)
+    assert len(list(Path("runs/train_bc").iterdir())) == 2
+
+
+@pytest.mark.parametrize("folder", ["out", None])
+def test_a_path_may_be_spelled_otherwise(folder, capsys):
+    bc(output_dir=folder)
+    for spelling in ("./models/base/", Path("models/base").resolve()):
+        course_lib.train_bc(spelling, TEXTS, steps=2, output_dir=folder)
+        assert "only loaded" in capsys.readouterr().out
+
+
+def test_a_real_difference_is_put_in_words(tiny):
+    bc(output_dir="out")
+    with pytest.raises(WorkbookError, match=r"the table given as data has other contents.*another output_dir"):
+        course_lib.train_bc("models/base", TEXTS[1:], steps=2, output_dir="out")
+    shutil.copytree("out/policy/model", "models/base", dirs_exist_ok=True)
+    with pytest.raises(WorkbookError, match=r"\(the model has other weights\)"):
+        bc(output_dir="out")
+
+
+def test_runs_outlive_the_folder_of_their_base():
+    reward = partial(course_lib.train_reward_model, data=PAIRS, output_dir="rm", steps=2)
+    dpo = partial(course_lib.train_dpo, data=PAIRS, output_dir="dpo", steps=2)
+    scores, texts = reward("models/base")(TEXTS), greedy(dpo("models/base"))
+    bc(output_dir="bc")
+    Path("models").rename("moved")
+    for model in ("models/base", "moved/base"):
+        assert reward(model)(TEXTS) == pytest.approx(scores, abs=1e-5)
+        assert greedy(dpo(model)) == texts
+    assert load_policy(Path("rm").rename("elsewhere"))(TEXTS) == pytest.approx(scores, abs=1e-3)
+    with pytest.raises(WorkbookError, match=r"load_policy\('bc'\) opens"):
+        bc(output_dir="bc")
+
+
+def test_a_users_files_in_a_policy_stay():
+    course_lib.train_dpo("models/base", PAIRS, output_dir="out", steps=1)
+    mine = [Path("out/policy", name) for name in ("notes.txt", "model/eval.json", "plots/a.png", "adapter/card.md")]
+    for path in mine:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    course_lib.train_dpo("models/base", PAIRS, output_dir="out", steps=2)
+    bc().save("out/policy")
+    assert [path.read_text() for path in mine] == ["mine"] * 4
+    assert not Path("out/policy/adapter/adapter_model.safetensors").exists()
+
+
+@pytest.mark.parametrize("umask", [0o022, 0o007])
+def test_modes_follow_the_umask(umask):
+    usual = os.umask(umask)
+    try:
+        course_lib.train_reward_model("models/base", PAIRS, output_dir="out/rm", steps=1)
+        course_lib.train_ilql("models/base", TEXTS, lengths, output_dir="out/ilql", steps=1, clone_first=False)
+    finally:
+        os.umask(usual)
+    assert {stat.S_IMODE(path.stat().st_mode) for path in files("out")} == {0o666 & ~umask}
+
+
+@pytest.mark.parametrize("folder", ["out", None])
+@pytest.mark.parametrize("method", ["ppo", "ilql"])
+def test_a_run_whose_reward_is_a_model_moves_between_machines(method, folder, tiny, machine, capsys):
+    def train(**more):
+        classifier = Classifier(tiny / "classifier")
+        options = {"ppo": ONLINE, "ilql": {"steps": 1, "cloning.steps": 1}}[method] | more
+        return getattr(course_lib, f"train_{method}")("models/base", TEXTS, classifier, output_dir=folder, **options)
+
+    machine(True)
+    train()
+    before = files()
+    machine(False)
+    assert train().model.dtype == torch.float32
+    assert f"{method} is finished" in capsys.readouterr().out
+    assert files() == before
+    if folder:
+        train(steps=2)
+        assert "goes on from step 1" in capsys.readouterr().out
+
+
+def test_one_edited_reward_is_not_taken_for_another_machines_rounding(machine):
+    def train(bonus):
+        def reward(texts):
+            return [len(text) + bonus * (text == "1") for text in texts]
+
+        texts = list(map(str, range(200)))
+        course_lib.train_ilql("models/base", texts, reward, output_dir="out", steps=1, clone_first=False)
+
+    machine(True)
+    train(0)
+    machine(False)
+    with pytest.raises(WorkbookError, match="other rewards"):
+        train(0.5)
+
+
+def test_a_policy_computes_as_it_was_trained(machine, monkeypatch):
+    machine(True)
+    monkeypatch.setattr(pretrained, "TOLERANCE", 10)
+    policy = bc(output_dir="out")
+    monkeypatch.setattr(pretrained, "TOLERANCE", 1e-4)  # the trained weights would now fail the probe
+    assert policy.model.dtype == load_policy("out").model.dtype == torch.bfloat16
+    assert greedy(load_policy("out")) == greedy(policy)
+    machine(False)
+    assert load_policy("out").model.dtype == torch.float32
+    with pytest.warns(UserWarning, match="In bf16, the log-probabilities"):
+        bc(output_dir="asked", precision="bf16")
+    assert load_policy("asked").model.dtype == torch.bfloat16
+
+
+def test_a_lost_log_a_stray_checkpoint_and_a_damaged_policy_are_made_good():
+    texts = greedy(bc(output_dir="out"))
+    log = Path("out/metrics.jsonl").read_text()
+    for name in ("metrics.jsonl", "results.json"):
+        Path("out", name).unlink()
+    for stray in ("step-0000040 2", "step-7", "step-0000002 copy"):
+        Path("out/checkpoints/cloning", stray).mkdir()
+    assert greedy(bc(output_dir="out")) == texts
+    assert Path("out/metrics.jsonl").read_text() == log
+    assert "loss" in json.loads(Path("out/results.json").read_text())["metrics"]
+    os.truncate("out/policy/model/model.safetensors", 5000)
+    bc(output_dir="out")
+    assert greedy(load_policy("out")) == texts
+
+
+def test_a_failed_write_of_the_policy_loses_no_training(monkeypatch, capsys):
+    def on_a_full_disk(*_, **__):
+        raise OSError(28, "No space left on device")
+
+    bc(output_dir="out", lr=0.01)
+    with monkeypatch.context() as patch, pytest.raises(WorkbookError, match=r"(?s)Cannot save out/policy.*make room"):
+        patch.setattr(transformers.PreTrainedModel, "save_pretrained", on_a_full_disk)
+        bc(output_dir="out", steps=4)
+    stale = greedy(load_policy("out"))
+    assert greedy(bc(output_dir="out", steps=4)) == greedy(load_policy("out")) != stale
+    assert "only loaded" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("record", ["{}", '{"format": 1}', "[]"])
+def test_a_damaged_run_record(record):
+    bc(output_dir="out")
+    Path("out/run.json").write_text(record)
+    with pytest.raises(WorkbookError, match=r"run\.json.*damaged"):
+        bc(output_dir="out")
+
+
+def test_a_cache_too_large_for_the_disk_is_refused_before_any_work(monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES_IN_MEMORY", 100)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
+    with pytest.raises(WorkbookError, match=r"needs .* GB.*WORKBOOK_CACHE"):
+        course_lib.train_ilql("models/base", TEXTS, lambda texts: pytest.fail("scored"), output_dir="out")
+    assert not Path("out/checkpoints").exists()
+
+
+def test_data_and_output_in_one_folder(capsys):
+    Path("data").mkdir()
+    pd.DataFrame({"text": TEXTS}).to_csv("data/a.csv")
+    for _ in range(2):
+        course_lib.train_bc("models/base", "data", output_dir="data", steps=1)
+    assert "only loaded" in capsys.readouterr().out
+
+
+def test_an_encoding_takes_effect_and_is_kept():
+    Path("a.csv").write_bytes("text\nПлохо\nХорошо\n".encode("koi8-r"))
+    train = partial(course_lib.train_bc, "models/base", "a.csv", output_dir="out", steps=60, lr=0.02)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*encoding")
+        assert train(encoding="koi8-r").generate(["Пл"], temperature=0) == train().generate(["Пл"], temperature=0)
+    assert load_policy("out").generate(["Пл"], temperature=0) == ["охо"]
+    with pytest.raises(WorkbookError, match="how it is read"):
+        train(encoding="cp1251")
+    lhts = partial(course_lib.train_lhts, "models/base", "a.csv", output_dir="lhts", steps=1)
+    lhts(encoding="koi8-r")
+    with pytest.raises(WorkbookError, match="read as other text"):
+        lhts(encoding="cp1251")
+
+
+@pytest.mark.parametrize(
+    ("given", "sizes"),
+    [
+        ({}, (64, 8, 32)),
+        ({"batch_size": 16}, (16, 8, 16)),
+        ({"batch_size": 4}, (4, 4, 4)),
+        ({"batch_size": "100"}, (100, 10, 25)),
+        ({"group_size": 6}, (66, 6, 33)),
+        ({"minibatch_size": 48}, (48, 8, 48)),
+        ({"batch_size": 16, "minibatch_size": None}, (16, 8, None)),
+    ],
+)
+def test_sizes_that_were_not_given_follow_those_that_were(given, sizes):
+    config = GRPORecipe().updated(given).grpo
+    assert (config.batch_size, config.group_size, config.minibatch_size) == sizes
+
+
+def test_sizes_that_were_given_must_fit():
+    assert PPORecipe().updated({"batch_size": 16}).ppo.minibatch_size == 16
+    with pytest.raises(WorkbookError, match=r"minibatch_size \(5\) must divide batch_size \(16\)"):
+        PPORecipe().updated({"batch_size": 16, "minibatch_size": 5})
+
+
+def test_a_nested_setting_takes_effect():
+    course_lib.train_grpo("models/base", TEXTS, lengths, output_dir="out", lora={"rank": 3}, **ONLINE)
+    assert json.loads(Path("out/policy/adapter/adapter_config.json").read_text())["r"] == 3
+
+
+@pytest.mark.parametrize(("method", "setting"), [("ppo", "response_length"), ("grpo", "max_new_tokens")])
+def test_a_long_prompt_is_named_with_the_methods_own_setting(method, setting):
+    with pytest.raises(WorkbookError, match=f"begins 'long.*lower {setting},"):
+        getattr(course_lib, f"train_{method}")("models/base", ["a", "long" * 30], lengths)
+
+
+def test_what_would_have_no_effect_is_named():
+    with pytest.warns(UserWarning, match="cloning.lora.rank has no effect, since tuning is 'full'"):
+        bc(rank=4)
+    with pytest.raises(WorkbookError, match="response= would have no effect"):
+        course_lib.train_reward_model("models/base", PAIRS, response="chosen")
+    with pytest.raises(WorkbookError, match="text= would have no effect"):
+        course_lib.train_lhts("models/base", text="story")
+    with pytest.raises(WorkbookError, match="encoding"):
+        bc(encoding="cp1251")
+
+
+def test_pairs_that_are_equal_once_cut_are_dropped_and_counted():
+    cut = [{"chosen": f"{n}{'a' * 200}good{'a' * 200}", "rejected": f"{n}{'a' * 200}poor{'a' * 200}"} for n in range(4)]
+    train = partial(course_lib.train_reward_model, "models/base", steps=30, lr=0.01, output_dir="out")
+    with pytest.raises(WorkbookError, match="Raise max_tokens"):
+        train(cut)
+    with pytest.warns(UserWarning, match="Pairs dropped"):
+        train([*cut, {"chosen": "good", "rejected": "bad"}])
+    results = json.loads(Path("out/results.json").read_text())
+    assert (results["data"]["pairs dropped for being equal once cut"], results["metrics"]["accuracy"]) == (4, 1)
