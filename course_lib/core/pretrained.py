@@ -56,6 +56,7 @@ def load_pretrained(kind: Any, name: str | Path, bits: int | None = None, **opti
             name,
             dtype=torch.float32,
             device_map=best_device() if bits else "cpu",
+            use_kernels=False,  # on a GPU, it would swap layers for code that it fetches from the Hub
             output_loading_info=True,
             trust_remote_code=False,
             **options,
