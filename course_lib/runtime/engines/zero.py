@@ -68,7 +68,7 @@ class ZeroEngine(Engine):
         if ranks.anyone(not self._is_finite):
             raise not_finite(step)
         self.model.step()
-        norm = torch.as_tensor(self.model.get_global_grad_norm() or 0.0).float()
+        norm = torch.as_tensor(self.model.get_global_grad_norm() or 0.0).float().cpu()  # as that 0.0 is
         if not 0 <= norm < torch.inf:  # known only after the update, but these weights are never saved
             raise not_finite(step)
         self.learner.after_update(step)
