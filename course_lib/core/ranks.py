@@ -13,6 +13,7 @@ import torch.distributed as dist
 from jaxtyping import Int, Shaped
 from torch import Tensor
 
+from course_lib.core.memory import within_memory
 from course_lib.core.progress import progress_bar
 
 T = TypeVar("T")
@@ -83,7 +84,7 @@ def each_shared(
         for batch, counts in deal(rows, size):
             was_alone, outer_bar = _is_alone.set(True), _bar.set(bar)
             try:
-                result = work(batch)
+                result = within_memory(work, batch)
             finally:
                 _is_alone.reset(was_alone)
                 _bar.reset(outer_bar)
