@@ -2,7 +2,7 @@
 
 Forking such a kernel hangs, because its thread pools don't survive the fork. So the job is pickled (with cloudpickle,
 which takes along functions written in a cell), and a fresh process on each machine, `agent.py`, starts the workers.
-Everything else passes through files in the job's folder.
+Everything else passes through files in the job's folder. `sending.py` sees to the devices.
 """
 
 import os
@@ -19,8 +19,9 @@ import torch
 
 from course_lib.core.devices import best_device
 from course_lib.core.errors import WorkbookError, first_line
+from course_lib.core.memory import GPUFullError
 from course_lib.core.ranks import Report
-from course_lib.runtime import nodes, stopping
+from course_lib.runtime import nodes, sending, stopping
 
 T = TypeVar("T")
 
@@ -52,7 +53,8 @@ def launch(num_processes: int, where: Path, job: Callable[[Report], T], report: 
             "cwd": os.getcwd(),
             "path": sys.path,
         }
-        with nodes.working_on(order) as agents:
+        # A worker needs the kernel's GPU. The job was stored first, so it still says what belongs on one.
+        with sending.parked(sending.all_tensors()), nodes.working_on(order) as agents:
             has_failed = _watch(agents, folder, report)
         if has_failed:
             raise _failure(folder)
@@ -61,10 +63,9 @@ def launch(num_processes: int, where: Path, job: Callable[[Report], T], report: 
 
 
 def _store(job: Any, path: Path) -> None:
-    """In torch's format, so that the workers can map the weights into memory: one copy then serves a whole machine."""
     try:
         path.with_name("room").write_bytes(bytes(2**16))
-        torch.save(job, path, pickle_module=cloudpickle, pickle_protocol=5)
+        sending.store(job, path)
     except (TypeError, cloudpickle.pickle.PicklingError) as error:
         raise WorkbookError(
             f"The job cannot be sent to other processes: {first_line(error)}. "
@@ -96,6 +97,8 @@ def _failure(folder: Path) -> Exception:
     """The first worker to fail has the cause; the others only lost their peer."""
     failures = sorted(folder.glob("failure-*"), key=lambda path: (path.suffix == ".lost", path.name))
     text = failures[0].read_text(encoding="utf-8") if failures else ""
+    if failures and failures[0].suffix == ".memory":
+        return GPUFullError(text)
     if failures and failures[0].suffix != ".lost":
         return WorkbookError(text) if failures[0].suffix == ".message" else RuntimeError(f"A worker failed.\n{text}")
     output = "".join(path.read_text(errors="replace")[-2000:] for path in sorted(folder.glob("output-*")))

@@ -8,8 +8,9 @@ from functools import partial
 import torch
 
 from course_lib.core.errors import WorkbookError
+from course_lib.core.memory import within_memory
 from course_lib.core.progress import progress_bar
-from course_lib.runtime import stopping
+from course_lib.runtime import sending, stopping
 from course_lib.runtime.checkpoints import Checkpoints
 from course_lib.runtime.digests import digest
 from course_lib.runtime.engines.zero_settings import users_settings
@@ -81,12 +82,13 @@ def _fit(
 
         try:
             if run.has_workers or config.is_sharded:
-                learner.cpu()
-                torch.cuda.empty_cache()  # the first worker needs the kernel's GPU
-                run.launch(partial(fit, learner, checkpoints, log), report)
+                # A learner to be sharded is sent from main memory, so that each worker moves only its shard.
+                with sending.parked([*learner.parameters(), *learner.buffers()] if config.is_sharded else []):
+                    run.launch(partial(fit, learner, checkpoints, log), report)
             else:
-                fit(learner, checkpoints, log, report)
+                within_memory(fit, learner, checkpoints, log, report)
         finally:
+            learner.zero_grad()  # of a step that was cut short
             learner.to(device)
 
 

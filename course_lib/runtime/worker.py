@@ -14,7 +14,8 @@ from accelerate import PartialState
 
 from course_lib.core import ranks
 from course_lib.core.errors import WorkbookError
-from course_lib.runtime import stopping
+from course_lib.core.memory import GPUFullError, within_memory
+from course_lib.runtime import sending, stopping
 from course_lib.runtime.storage import write_text
 
 PATIENCE = timedelta(hours=2)  # with a peer that is writing a large checkpoint, or waiting for a slow reward
@@ -28,25 +29,27 @@ def work(folder: Path) -> None:
 
     try:
         stopping.listen_in_worker(folder / "stop")
-        device = _join_peers()
-        # What lay on the kernel's GPU goes to this worker's. The rest stays in the file until it is moved or sharded.
-        devices = {f"cuda:{index}": str(device) for index in range(torch.cuda.device_count())}
-        job = torch.load(folder / "job.pickle", devices, weights_only=False, mmap=True)  # the kernel has just made it
-        result = job(report)
+        result = within_memory(lambda: sending.load(folder / "job.pickle", _join_peers())(report))
         if ranks.index() == 0:
             (folder / "result.partial").write_bytes(cloudpickle.dumps(result))
             (folder / "result.partial").rename(folder / "result.pickle")
         dist.barrier()
         dist.destroy_process_group()
     except Exception as error:
-        kind = "message" if isinstance(error, WorkbookError) else "lost" if ranks.is_lost_peer(error) else "trace"
-        text = str(error) if kind == "message" else traceback.format_exc()
-        if kind == "message" and error.__cause__:  # such as the exception of a user's reward function
-            text += "\n\n" + "".join(traceback.format_exception(error.__cause__))
+        kind, text = _account_of(error)
         # Room was set aside for it, since the cause may be a full disk.
         (folder / "room").unlink(missing_ok=True)
         write_text(folder / f"failure-{time.time_ns()}.{kind}", text)
         raise
+
+
+def _account_of(error: Exception) -> tuple[str, str]:
+    """The kind of failure, and what the kernel is to say."""
+    if not isinstance(error, WorkbookError):
+        return "lost" if ranks.is_lost_peer(error) else "trace", "".join(traceback.format_exception(error))
+    # A cause is, say, the exception of a user's reward function.
+    cause = "\n\n" + "".join(traceback.format_exception(error.__cause__)) if error.__cause__ else ""
+    return "memory" if isinstance(error, GPUFullError) else "message", f"{error}{cause}"
 
 
 def _join_peers() -> torch.device:
@@ -61,4 +64,5 @@ def _join_peers() -> torch.device:
             )
         torch.cuda.set_device(local_rank)
     dist.init_process_group("nccl" if has_gpu else "gloo", timeout=PATIENCE)
-    return PartialState(cpu=not has_gpu).device  # without `cpu`, each CPU worker believes that it is alone
+    PartialState(cpu=not has_gpu)  # without `cpu`, each CPU worker believes that it is alone
+    return torch.device("cuda", local_rank) if has_gpu else torch.device("cpu")
