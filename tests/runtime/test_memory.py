@@ -30,11 +30,12 @@ def run_out_at_pass(monkeypatch, last):
         return run_out() if len(passes) == last else terms
 
     monkeypatch.setattr(CloningLearner, "forward", failing)
+    return passes
 
 
 def test_training_keeps_only_its_models_and_goes_on_from_the_checkpoint(tiny, episodes, tmp_path, monkeypatch):
     config = CloningConfig(steps=2, batch_size=4, microbatch_size=2, checkpoint_every=1)
-    run_out_at_pass(monkeypatch, 4)  # the second step has gradients by then, and the optimiser a state
+    passes = run_out_at_pass(monkeypatch, 4)  # the second step has gradients by then, and the optimiser a state
     with pretending():
         base, run = load_language_model(tiny / "gpt2", "fp32"), Run("test", {}, tmp_path)
         gc.collect()
@@ -43,7 +44,7 @@ def test_training_keeps_only_its_models_and_goes_on_from_the_checkpoint(tiny, ep
             fit_cloning(base, episodes, config, run)
         assert bytes_held() == 2 * one_model
         fit_cloning(base, episodes, config, run)
-    assert run.log("cloning").read()[-1]["step"] == 2
+    assert len(passes) == 4 + 2
 
 
 def test_an_error_that_a_notebook_has_shown_holds_no_model(tiny, tmp_path, monkeypatch):

@@ -103,6 +103,16 @@ def test_parking_keeps_objects_ties_and_gradients():
         assert (weight[:, 1].tolist(), view.tolist(), (inferred + 1).tolist()) == ([7, 7], [2, 4], [2, 2])
 
 
+def test_tensors_that_python_never_saw_are_found():
+    layer = torch.nn.Linear(3, 2)
+    layer(torch.ones(3)).sum().backward()
+    with torch.no_grad():
+        view = layer(torch.ones(2, 2, 3))  # of a flat product
+    with pretending():
+        found = sending.all_tensors()
+    assert {id(layer.weight.grad), id(view._base)} <= set(map(id, found))
+
+
 @pytest.mark.parametrize("mishap", [torch.OutOfMemoryError, KeyboardInterrupt])
 def test_tensors_come_back_past_a_dying_workers_memory_or_an_interrupt(mishap, monkeypatch):
     move, mishaps = sending._move, [mishap, None]
