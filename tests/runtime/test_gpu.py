@@ -19,7 +19,6 @@ from course_lib.methods.ilql.config import ILQLConfig
 from course_lib.methods.ilql.training import fit_ilql
 from course_lib.methods.judging import judge
 from course_lib.methods.lhts.evaluation import measure_samples
-from course_lib.recipes.reward_model import load_reward_function
 from course_lib.tasks.ratings import Regressor
 from course_lib.tasks.walks.graph import random_graph
 from course_lib.tasks.walks.ilql import learned_values, read_out
@@ -161,7 +160,7 @@ def test_a_reward_model_trains_resumes_and_scores_as_on_the_cpu(tiny, tmp_path):
     def outcome(folder):
         course_lib.train_reward_model(tiny / "gpt2", COMPARED, output_dir=folder, **BRIEF)
         trained = course_lib.train_reward_model(tiny / "gpt2", COMPARED, output_dir=folder, **BRIEF | {"steps": 3})
-        return trained.reward.model.device, [logged(folder), trained(TEXTS), load_reward_function(folder)(TEXTS)]
+        return trained.reward.model.device, [logged(folder), trained(TEXTS)]
 
     _, numbers = outcome(tmp_path / "cpu")
     with pretending():

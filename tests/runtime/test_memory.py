@@ -1,6 +1,7 @@
 """Running out of GPU memory, wherever it happens, gives advice and gives the memory back."""
 
 import gc
+import itertools
 
 import pytest
 import torch
@@ -22,12 +23,11 @@ def run_out(*_):
 
 
 def run_out_at_pass(monkeypatch, last):
-    forward, passes = CloningLearner.forward, []
+    forward, passes = CloningLearner.forward, itertools.count(1)
 
     def failing(self, batch):
-        passes.append(None)
         terms = forward(self, batch)
-        return run_out() if len(passes) == last else terms
+        return run_out() if next(passes) == last else terms
 
     monkeypatch.setattr(CloningLearner, "forward", failing)
     return passes
@@ -44,7 +44,7 @@ def test_training_keeps_only_its_models_and_goes_on_from_the_checkpoint(tiny, ep
             fit_cloning(base, episodes, config, run)
         assert bytes_held() == 2 * one_model
         fit_cloning(base, episodes, config, run)
-    assert len(passes) == 4 + 2
+    assert next(passes) == 7  # only the second step's two passes were made again
 
 
 def test_an_error_that_a_notebook_has_shown_holds_no_model(tiny, tmp_path, monkeypatch):
