@@ -46,6 +46,13 @@ def test_bad_input_gets_a_short_message(arguments, cause, capsys):
     assert cause in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("text", ["{}", "[]", "", '{"nbformat": 4}', '{"nbformat": 4, "metadata": {}, "cells": [{}]}'])
+def test_check_explains_a_file_that_is_no_notebook(text, tmp_path, capsys):
+    (tmp_path / "a.ipynb").write_text(text)
+    assert main(["check", "a.ipynb"]) == 2
+    assert "a.ipynb" in capsys.readouterr().err
+
+
 def test_init_keeps_a_learners_work_and_run_prefers_it(tmp_path):
     assert main(["init", "."]) == 0
     edited = tmp_path / "02_ilql.ipynb"
@@ -82,6 +89,10 @@ def test_a_sweep_goes_past_a_failure_and_then_skips_what_is_finished(tmp_path, c
     assert main([*command, "3"]) == 0
     assert "bc_optimality" in capsys.readouterr().out
     assert results.stat().st_mtime_ns == written
+    edited = (notebooks.SHIPPED / "01_random_walks.py").read_text("utf-8").replace("config.n_walks", "50")
+    (tmp_path / "01_random_walks.py").write_text(edited, "utf-8")
+    assert main([*command, "3"]) == 1
+    assert "the data, or how it is read, has changed" in capsys.readouterr().err
 
 
 def test_check_reports_each_exercise_of_a_learners_copy(tmp_path, capsys):

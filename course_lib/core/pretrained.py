@@ -57,6 +57,7 @@ def load_pretrained(kind: Any, name: str | Path, bits: int | None = None, **opti
             name,
             dtype=torch.float32,
             device_map=best_device() if bits else "cpu",
+            use_kernels=False,  # on a GPU, it would swap layers for code that it fetches from the Hub
             output_loading_info=True,
             trust_remote_code=False,
             **options,
@@ -98,6 +99,8 @@ def _home_for(network: Any, name: str | Path) -> torch.device:
 def _explaining_failure(name: str | Path) -> Iterator[None]:
     try:
         yield
+    except torch.OutOfMemoryError as error:
+        raise WorkbookError(f"{str(name)!r} does not fit in the GPU's free memory: {first_line(error)}") from None
     except Exception as error:  # the Hub client, transformers and safetensors each raise their own kinds
         raise WorkbookError(
             f"Cannot load the model {str(name)!r}: {first_line(error)}\n"

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from course_lib.core.errors import WorkbookError, first_line
+from course_lib.core.memory import within_memory
 from course_lib.core.models import LanguageModel
 from course_lib.core.shortcuts import fused_lora
 from course_lib.runtime.checkpoints import fill_weights, save_weights
@@ -83,7 +84,7 @@ def trainable_copy(base: LanguageModel, tuning: Tuning, lora: Lora, n_layers: in
         return add_adapter(base, lora)
     if base.bits:
         raise WorkbookError("The weights of an 8-bit or 4-bit model cannot be trained. Set tuning to 'lora'.")
-    model = copy.deepcopy(base)
+    model = within_memory(copy.deepcopy, base)
     model.unfreeze(n_layers)
     return model
 

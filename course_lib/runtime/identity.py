@@ -119,12 +119,12 @@ def changes(stored: Settings, new: Settings) -> Changes:
 
 
 def is_adjustment(name: str, old: Any, new: Any) -> bool:
-    """A run may go on with a new learning rate, or for more steps."""
+    """A run may go on with a new learning rate, for more steps, or in less memory."""
     if name.startswith("code: "):
         return False
     if _last(name) == "steps":
         return isinstance(new, int) and new > old
-    return _last(name) == "lr" or name.endswith("_lr")
+    return _last(name) in ("lr", "microbatch_size", "gradient_checkpointing") or name.endswith("_lr")
 
 
 def described(changed: Changes, is_stage: bool = False) -> list[str]:

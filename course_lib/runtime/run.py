@@ -181,7 +181,7 @@ class Run:
         return identity.changes(record["stages"].get(stage, {}), working_state)
 
     def _goes_on_with(self, stage: str, changed: Changes) -> bool:
-        """Take a new learning rate or more steps, and refuse any other change."""
+        """Take an adjustment, such as more steps, and refuse any other change."""
         record, checkpoints = self._record, Checkpoints(self.directory / "checkpoints" / stage)
         others = {name: values for name, values in changed.items() if not is_adjustment(name, *values)}
         if others and stage in record.get("outdated", []):  # it rested on a stage that has since been trained further

@@ -10,8 +10,9 @@ from types import SimpleNamespace
 import torch
 
 from course_lib.core.errors import WorkbookError
+from course_lib.core.memory import within_memory
 from course_lib.core.progress import progress_bar
-from course_lib.runtime import stopping
+from course_lib.runtime import sending, stopping
 from course_lib.runtime.checkpoints import LOG, RECORD, Checkpoints
 from course_lib.runtime.code import Survey, own_attributes
 from course_lib.runtime.digests import digest, is_library, some_weights
@@ -58,7 +59,7 @@ def train(learner: Learner, run: Run | None, stage: str, at_step: int | None = N
                 checkpoints.load(learner.changing_weights())
             else:
                 with torch.no_grad(), seeded(learner.seed):
-                    learner.calibrate()
+                    within_memory(learner.calibrate)
             with run.training(stage), stopping.deferred():
                 _fit(learner, run, checkpoints, log, done, show)
             if (done := checkpoints.latest_step()) < config.steps:
@@ -140,12 +141,13 @@ def _fit(
 
         try:
             if run.has_workers or config.is_sharded:
-                learner.cpu()
-                torch.cuda.empty_cache()  # the first worker needs the kernel's GPU
-                run.launch(partial(fit, learner, checkpoints, log), report)
+                # A learner to be sharded is sent from main memory, so that each worker moves only its shard.
+                with sending.parked([*learner.parameters(), *learner.buffers()] if config.is_sharded else []):
+                    run.launch(partial(fit, learner, checkpoints, log), report)
             else:
-                fit(learner, checkpoints, log, report)
+                within_memory(fit, learner, checkpoints, log, report)
         finally:
+            learner.zero_grad()  # of a step that was cut short
             learner.to(device)
 
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from course_lib import WorkbookError
+from course_lib import WorkbookError, load_table
 from course_lib.classroom.lesson import Lesson
 from course_lib.classroom.profiles import ILQL, SENTIMENT
 from course_lib.methods.policy import TextPolicy
@@ -55,3 +55,16 @@ def test_a_claim_is_enforced_only_at_the_defaults_and_results_are_kept(model):
     for lesson in (changed, default):
         results = json.loads((lesson.run.directory / "results.json").read_text())
         assert (results["format"], results["metrics"], results["claims"]) == (1, {"x": 1}, {"pigs fly": False})
+
+
+def test_an_encoding_reaches_the_lessons_tables(tmp_path):
+    (tmp_path / "a.csv").write_bytes("text\nΚαλή ταινία\n".encode("cp1253"))
+    lesson = Lesson("a", SENTIMENT, data="a.csv", encoding="cp1253")
+    assert load_table(lesson.tables["data"])["text"][:] == ["Καλή ταινία"]
+    with pytest.raises(WorkbookError, match="no text file"):
+        Lesson("a", SENTIMENT, encoding="cp1253")
+
+
+def test_an_override_with_no_effect_is_named():
+    with pytest.warns(UserWarning, match="ilql.rank has no effect, since heads is 'dense'"):
+        Lesson("a", ILQL, overrides={"rank": 4})

@@ -146,6 +146,14 @@ def test_more_steps_go_on_where_it_ended(tmp_path):
     assert adjustment == {"stage": "lhts", "after_step": 2, "changes": {"steps": [2, 4]}}
 
 
+def test_a_run_goes_on_in_less_memory(tmp_path):
+    whole = {name: w.clone() for name, w in train("cloning", run_in(tmp_path), checkpoint_every=2).items()}
+    shutil.rmtree(tmp_path / "checkpoints" / "cloning" / "step-0000004")
+    resumed = train("cloning", run_in(tmp_path), checkpoint_every=2, microbatch_size=1, gradient_checkpointing=True)
+    assert_close(resumed["model.network.lm_head.weight"], whole["model.network.lm_head.weight"], atol=1e-5, rtol=0)
+    assert json.loads((tmp_path / "run.json").read_text())["adjustments"][0]["after_step"] == 2
+
+
 def test_a_new_learning_rate_holds_from_the_checkpoint_on(tmp_path):
     flat = {"schedule": "constant", "warmup": 0, "checkpoint_every": 2}
     train("cloning", Run("test", {"cloning.lr": 0.003}, tmp_path), **flat)
