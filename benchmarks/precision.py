@@ -12,8 +12,7 @@ import torch
 
 from course_lib.core import pretrained
 from course_lib.core.sampler import sample
-from course_lib.tasks.sentiment.data import repeat_to
-from course_lib.tasks.sentiment.openers import HELD_OUT_OPENERS
+from course_lib.tasks.sentiment import HELD_OUT_OPENERS, repeat_to
 
 MODELS = [
     "distilbert/distilgpt2",

@@ -5,38 +5,35 @@ import sys
 from importlib import import_module
 from typing import Any
 
+from course_lib._released import Finder
+
 __version__ = "0.1.0"
-__all__ = [
-    "WorkbookError",
-    "compare_runs",
-    "load_policy",
-    "load_table",
-    "train_bc",
-    "train_dpo",
-    "train_grpo",
-    "train_ilql",
-    "train_lhts",
-    "train_ppo",
-    "train_reward_model",
-]
 
 if sys.platform == "linux":
     # Large tensors on huge pages, which are ten times quicker to get. torch reads this when it makes its first tensor.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
+sys.meta_path.insert(0, Finder())  # for the import paths of earlier releases
+
 _MODULES = {
+    "Episodes": "core.episodes",
+    "Learner": "methods.learner",
     "WorkbookError": "core.errors",
     "compare_runs": "classroom.comparing",
-    "load_policy": "methods.loading",
+    "load_model": "core.pretrained",
+    "load_policy": "policies.loading",
     "load_table": "data.tables",
-    "train_bc": "recipes.cloning",
-    "train_dpo": "recipes.dpo",
-    "train_grpo": "recipes.online",
-    "train_ilql": "recipes.ilql",
-    "train_lhts": "recipes.lhts",
-    "train_ppo": "recipes.online",
-    "train_reward_model": "recipes.reward_model",
+    "rollout": "core.rollouts",
+    "train": "classroom.own_method",
+    "train_bc": "recipes.from_texts",
+    "train_dpo": "recipes.from_pairs",
+    "train_grpo": "recipes.from_prompts",
+    "train_ilql": "recipes.from_texts",
+    "train_lhts": "recipes.from_texts",
+    "train_ppo": "recipes.from_prompts",
+    "train_reward_model": "recipes.from_pairs",
 }
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

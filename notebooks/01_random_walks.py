@@ -42,14 +42,14 @@ overrides = {}  # any setting, such as {"steps": 1000}
 # %%
 import matplotlib.pyplot as plt
 
-from course_lib.classroom import labs, plots, profiles, walk_plots
-from course_lib.classroom.exercises import random_walks as exercises
+from course_lib.classroom import labs, plots, walk_plots
 from course_lib.classroom.lesson import Lesson
+from course_lib.classroom.lessons import lesson1_random_walks as kit
 from course_lib.classroom.text import show_source, table
 from course_lib.classroom.widgets import Explorer, Slider
 from course_lib.tasks.walks import solver
 
-lesson = Lesson("01_random_walks", profiles.RANDOM_WALKS, profile, seed, num_processes, output_dir, resume, overrides)
+lesson = Lesson("01_random_walks", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides)
 config = lesson.config
 
 # %% [markdown]
@@ -122,7 +122,7 @@ def my_returns_to_go(rewards):  # rewards and result: [batch, time]
     raise NotImplementedError
 
 
-exercises.RETURNS_TO_GO.check(my_returns_to_go)
+kit.RETURNS_TO_GO.check(my_returns_to_go)
 
 # %% [markdown]
 # ## The exact answer
@@ -157,7 +157,7 @@ def my_best_value(q, legal):  # q, legal: [states, moves]; result: [states]
     raise NotImplementedError
 
 
-best_value = exercises.BEST_VALUE.check(my_best_value)
+best_value = kit.BEST_VALUE.check(my_best_value)
 best_value
 
 # %% [markdown]
@@ -214,7 +214,7 @@ def my_cloning_loss(logits, actions):  # logits: [actions, vocabulary]; actions 
     raise NotImplementedError
 
 
-cloning_loss = exercises.CLONING_LOSS.check(my_cloning_loss)
+cloning_loss = kit.CLONING_LOSS.check(my_cloning_loss)
 cloning_loss
 
 # %% [markdown]
@@ -222,9 +222,9 @@ cloning_loss
 # `with` line. It does nothing until lesson 4 brings in adapters.)
 
 # %%
-from course_lib.methods.cloning import CloningLearner, fit_cloning
+from course_lib.methods.cloning import Cloning, fit_cloning
 
-show_source(CloningLearner.forward)
+show_source(Cloning.forward)
 
 # %% [markdown]
 # Our model is a tiny GPT-2 with the nodes as its vocabulary. Moves along missing edges are masked out, so it need not
@@ -383,7 +383,7 @@ labs.MASKED_EOS.show(profile)
 # ## What we showed
 
 # %%
-from course_lib.methods.policy import Sampling, TextPolicy
+from course_lib.policies.text_policy import Sampling, TextPolicy
 
 lesson.finish(
     metrics={

@@ -42,15 +42,15 @@ overrides = {}  # any setting, such as {"tau": 0.7}
 import matplotlib.pyplot as plt
 import torch
 
-from course_lib.classroom import labs, plots, profiles, walk_plots
-from course_lib.classroom.exercises import ilql as exercises
+from course_lib.classroom import labs, plots, walk_plots
 from course_lib.classroom.lesson import Lesson
+from course_lib.classroom.lessons import lesson2_ilql as kit
 from course_lib.classroom.text import show_source, table
 from course_lib.classroom.widgets import Explorer, Slider
 from course_lib.tasks.walks import solver
 from course_lib.tasks.walks.graph import random_graph
 
-lesson = Lesson("02_ilql", profiles.ILQL, profile, seed, num_processes, output_dir, resume, overrides)
+lesson = Lesson("02_ilql", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides)
 config = lesson.config
 tau, gamma = config.ilql.tau, config.ilql.gamma
 
@@ -107,7 +107,7 @@ def my_expectile_loss(q, v, tau):  # q, v and result: [actions]
     raise NotImplementedError
 
 
-expectile_loss = exercises.EXPECTILE_LOSS.check(my_expectile_loss)
+expectile_loss = kit.EXPECTILE_LOSS.check(my_expectile_loss)
 expectile_loss
 
 # %% [markdown]
@@ -138,7 +138,7 @@ Explorer(view_fixed_point, tau=Slider("τ", [0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99
 # states. Each *sweep* through the data makes two updates: $Q$ from $V$, then $V$ from $Q$.
 
 # %%
-from course_lib.tasks.walks.ilql import tabular_iql
+from course_lib.tasks.walks.offline import tabular_iql
 
 show_source(tabular_iql)
 
@@ -195,7 +195,7 @@ def my_q_targets(rewards, v, is_last, gamma):  # rewards, v, is_last and result:
     raise NotImplementedError
 
 
-q_targets = exercises.Q_TARGETS.check(my_q_targets)
+q_targets = kit.Q_TARGETS.check(my_q_targets)
 q_targets
 
 # %% [markdown]
@@ -222,9 +222,22 @@ q_targets
 # them. Its setting `awac_scale` is the weight of this last one.
 
 # %%
-from course_lib.methods.ilql.training import ILQLLearner, Parts, fit_ilql
+from course_lib.methods.ilql import ILQL
 
-show_source(ILQLLearner.forward)
+show_source(ILQL.forward, ILQL.step)
+
+# %% [markdown]
+# `forward` is the loss of one batch. `step` is the training loop's body, and is called with the numbers 1, 2, and so
+# on. It does three things:
+#
+# 1. `next_batch` takes the next few walks from the fixed data. Nothing is ever sampled from the model, which is what
+#    makes ILQL an *offline* method. (The first line matters only in lesson 3, where the network under the heads is
+#    frozen, and its states are computed once.)
+# 2. `update` calls `forward`, averages the loss over the batch's actions, computes the gradient, and lets the optimiser
+#    move the weights. In plain PyTorch that is `loss.mean().backward()` and `optimizer.step()`.
+# 3. `move_targets` moves each target copy a share `alpha` of the way toward its Q head.
+#
+# Every method in this workbook is such a pair of `step` and `forward`.
 
 # %% [markdown]
 # ### From values to a policy
@@ -248,7 +261,7 @@ def my_steered_probabilities(logits, advantage, beta, temperature):  # logits, a
     raise NotImplementedError
 
 
-exercises.STEERED_PROBABILITIES.check(my_steered_probabilities)
+kit.STEERED_PROBABILITIES.check(my_steered_probabilities)
 
 # %% [markdown]
 # ## The run
@@ -256,8 +269,13 @@ exercises.STEERED_PROBABILITIES.check(my_steered_probabilities)
 # **Predict.** Which will be right first, the policy or the values? And will the losses fall to zero?
 
 # %%
-from course_lib.tasks.walks.ilql import learned_values, read_out, value_error
 from course_lib.tasks.walks.language import walk_transformer
+from course_lib.tasks.walks.offline import learned_values, read_out, value_error
+
+
+class MyILQL(ILQL):  # with your functions, once they are right
+    q_targets = staticmethod(q_targets.function)
+    expectile_loss = staticmethod(expectile_loss.function)
 
 
 def grade(policy):
@@ -276,16 +294,14 @@ with plots.live_curves(
     optimality=f"optimality at β = {config.steering.beta:g}",
     value_error="mean error of V (moves)",
 ):
-    policy = fit_ilql(
+    policy = MyILQL(
         walk_transformer(graph, config.transformer, config.seed),
         walks,
         config.ilql,
-        lesson.run,
         seed=config.seed,
         steering=config.steering,
-        parts=Parts(q_targets=q_targets.function, expectile_loss=expectile_loss.function),
         evaluate=grade,
-    )
+    ).fit(lesson.run)
 grades = grade(policy)
 print(f"Optimality: {grades['optimality']:.3f}. Error of V: {grades['value_error']:.2f} moves.")
 

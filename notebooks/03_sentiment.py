@@ -48,14 +48,14 @@ from dataclasses import replace
 import torch
 from IPython.display import display
 
-from course_lib.classroom import plots, profiles, steering_views
-from course_lib.classroom.exercises import sentiment as exercises
+from course_lib.classroom import plots
 from course_lib.classroom.lesson import Lesson
+from course_lib.classroom.lessons import lesson3_sentiment as kit
 from course_lib.classroom.text import show_source, table
 from course_lib.classroom.widgets import Explorer, Slider, TextBox
 
 lesson = Lesson(
-    "03_sentiment", profiles.SENTIMENT, profile, seed, num_processes, output_dir, resume, overrides,
+    "03_sentiment", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
     model=model, reward_model=reward_model, data=data, encoding=encoding,
 )  # fmt: skip
 config, steering = lesson.config, lesson.config.steering
@@ -76,10 +76,17 @@ config, steering = lesson.config, lesson.config.steering
 # are neutral. If you give `data`, the openers are the first three words of your texts.
 
 # %%
-from course_lib.core.classifier import Classifier
+from course_lib.core.judges import Classifier
 from course_lib.core.pretrained import load_language_model
-from course_lib.tasks.sentiment.data import log_odds_of, own_samples, read_reviews, repeat_to, review_episodes
-from course_lib.tasks.sentiment.openers import HELD_OUT_OPENERS, TRAINING_OPENERS
+from course_lib.tasks.sentiment import (
+    HELD_OUT_OPENERS,
+    TRAINING_OPENERS,
+    log_odds_of,
+    own_samples,
+    read_reviews,
+    repeat_to,
+    review_episodes,
+)
 
 reviews, held_out = None, HELD_OUT_OPENERS
 if "data" in lesson.tables:
@@ -133,7 +140,7 @@ right.set(xlabel="log-odds")
 figure
 
 # %%
-from course_lib.methods.policy import whole_texts
+from course_lib.core.chat import whole_texts
 
 rows = scores.argsort()[torch.linspace(0.02, 0.98, 7).mul(len(scores)).long()]
 table(
@@ -156,7 +163,7 @@ def my_score_rewards(scores, action_mask):  # scores: [batch]; action_mask and r
     raise NotImplementedError
 
 
-score_rewards = exercises.SCORE_REWARDS.check(my_score_rewards)
+score_rewards = kit.SCORE_REWARDS.check(my_score_rewards)
 score_rewards
 
 # %%
@@ -177,8 +184,7 @@ episodes = replace(episodes, rewards=score_rewards.function(scores, episodes.act
 # $f$ as what this state calls for, and $g$ as what this token offers.
 
 # %%
-from course_lib.methods.ilql.heads import FactoredQ
-from course_lib.methods.ilql.policy import steer
+from course_lib.policies.steering import FactoredQ, steer
 
 show_source(FactoredQ.forward)
 
@@ -203,7 +209,7 @@ show_source(steer)
 # **Predict before you run.** Rewards run from about −8 to +8. Where will each of the two values end up?
 
 # %%
-from course_lib.methods.ilql.training import fit_ilql
+from course_lib.methods.ilql import ILQL
 
 probes = {f"…{word}": f"The film was a {word}" for word in ("wonderful", "terrible")}
 
@@ -214,7 +220,7 @@ def watch(policy):
 
 labels = dict.fromkeys(probes, "V of “The film was a…”")
 with plots.live_curves(lesson.run, q_loss="Q term", v_loss="V term", **labels):
-    policy = fit_ilql(base, episodes, config.ilql, lesson.run, seed=config.seed, steering=steering, evaluate=watch)
+    policy = ILQL(base, episodes, config.ilql, seed=config.seed, steering=steering, evaluate=watch).fit(lesson.run)
 
 # %% [markdown]
 # The reward came only at the end of each text, yet the values have learned to see it coming from the first adjective.
@@ -237,8 +243,8 @@ with plots.live_curves(lesson.run, q_loss="Q term", v_loss="V term", **labels):
 def view_samples(prompt, beta, temperature, top_k):
     settings = {"beta": beta, "temperature": temperature, "top_k": top_k}
     return [
-        steering_views.advantage_table(policy, classifier, prompt, **settings),
-        steering_views.plot_next_token(policy, prompt, **settings),
+        kit.advantage_table(policy, classifier, prompt, **settings),
+        kit.plot_next_token(policy, prompt, **settings),
     ]
 
 
@@ -272,7 +278,7 @@ def my_kl_divergence(scores, reference):  # the logits of q and of p: [rows, tok
     raise NotImplementedError
 
 
-exercises.KL_DIVERGENCE.check(my_kl_divergence)
+kit.KL_DIVERGENCE.check(my_kl_divergence)
 
 # %% [markdown]
 # **Perplexity** is $\exp$ of the mean of $-\log p$ over the sampled tokens. It rises when the unsteered model finds the
@@ -289,18 +295,18 @@ def my_distinct2(texts):  # a list of strings; result: a number
     raise NotImplementedError
 
 
-exercises.DISTINCT2.check(my_distinct2)
+kit.DISTINCT2.check(my_distinct2)
 
 # %% [markdown]
 # **Predict.** We now sample at several values of β, up to far beyond our default. Which cost will be the first to hurt?
 
 # %%
-from course_lib.tasks.sentiment.evaluation import evaluate_steering
+from course_lib.tasks.sentiment import evaluate_steering
 
 prompts = repeat_to(held_out, config.n_sweep_samples)
 betas = [round(factor * steering.beta, 6) if factor != 1 else steering.beta for factor in (0, 0.25, 0.5, 1, 2, 8)]
 sweep = {beta: evaluate_steering(policy, classifier, prompts, beta) for beta in betas}
-steering_views.plot_sweep({beta: result.metrics for beta, result in sweep.items()}, chosen=steering.beta)
+kit.plot_sweep({beta: result.metrics for beta, result in sweep.items()}, chosen=steering.beta)
 
 # %% [markdown]
 # The first few nats buy most of the reward. Beyond the orange point, our default, there is little left to gain, and the

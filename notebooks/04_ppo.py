@@ -47,20 +47,19 @@ encoding = None  # of your text files, such as "cp1251"; None finds it out
 import matplotlib.pyplot as plt
 import torch
 
-from course_lib.classroom import labs, plots, ppo_views, profiles, walk_plots
-from course_lib.classroom.exercises import ppo as exercises
+from course_lib.classroom import labs, plots, walk_plots
 from course_lib.classroom.lesson import Lesson
+from course_lib.classroom.lessons import lesson4_ppo as kit
 from course_lib.classroom.text import show_source, table
 from course_lib.classroom.widgets import Explorer, Slider, TextBox
-from course_lib.core.classifier import Classifier
+from course_lib.core.judges import Classifier
 from course_lib.core.pretrained import load_language_model
-from course_lib.tasks.sentiment.data import read_reviews, repeat_to
-from course_lib.tasks.sentiment.openers import HELD_OUT_OPENERS, TRAINING_OPENERS
+from course_lib.tasks.sentiment import HELD_OUT_OPENERS, TRAINING_OPENERS, read_reviews, repeat_to
 from course_lib.tasks.walks import solver
 from course_lib.tasks.walks.graph import random_graph
 
 lesson = Lesson(
-    "04_ppo", profiles.PPO, profile, seed, num_processes, output_dir, resume, overrides,
+    "04_ppo", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
     model=model, reward_model=reward_model, data=data, encoding=encoding,
 )  # fmt: skip
 config = lesson.config
@@ -103,7 +102,7 @@ classifier = Classifier(config.reward_model, config.loading.precision)
 
 # %%
 from course_lib.core.episodes import returns_to_go
-from course_lib.tasks.walks.ppo import Objective, estimated_gradient, exact_gradient, start_prompts
+from course_lib.tasks.walks.frontier import Objective, estimated_gradient, exact_gradient, start_prompts
 
 walker = solver.uniform_policy(graph.states)
 true_gradient = exact_gradient(graph, walker)
@@ -206,7 +205,7 @@ plt.show()
 
 # %%
 Explorer(
-    ppo_views.plot_clipped_objective,
+    kit.plot_clipped_objective,
     clip=Slider("clip ε", [0.05, 0.1, 0.2, 0.3, 0.5], config.ppo.clip),
     advantage=Slider("advantage", [-2.0, -1.0, -0.5, 0.5, 1.0, 2.0], 1.0),
 )
@@ -222,7 +221,7 @@ def my_policy_loss(log_probs, old_log_probs, advantages, clip):  # the three ten
     raise NotImplementedError
 
 
-policy_loss = exercises.POLICY_LOSS.check(my_policy_loss)
+policy_loss = kit.POLICY_LOSS.check(my_policy_loss)
 policy_loss
 
 # %% [markdown]
@@ -287,7 +286,7 @@ def my_kl_rewards(
     raise NotImplementedError
 
 
-kl_rewards = exercises.KL_REWARDS.check(my_kl_rewards)
+kl_rewards = kit.KL_REWARDS.check(my_kl_rewards)
 kl_rewards
 
 # %% [markdown]
@@ -299,13 +298,26 @@ kl_rewards
 # ```
 #
 # A value head on the policy learns $V$ as we go, by squared error toward $A_t + V(s_t)$, and is clipped in the same
-# spirit. One turn of this loop is a *step*, and holds several updates. Here it is, as the library runs it. (`target_kl`
-# ends a step's updates early if the policy has moved too far, and the adaptive coefficient comes in lesson 5.)
+# spirit. One turn of this loop is a *step*, and holds several updates. Here it is, as the library runs it.
 
 # %%
-from course_lib.methods.ppo.training import Parts, PPOLearner, fit_ppo
+from course_lib.methods.ppo import PPO
 
-show_source(PPOLearner.batches, PPOLearner.with_advantages, PPOLearner.forward)
+show_source(PPO.step, PPO.collect, PPO.with_advantages, PPO.forward)
+
+# %% [markdown]
+# Read `step` first. The other three are its parts.
+#
+# 1. `collect` makes a **rollout**: the policy writes a batch of episodes, and the reward scores them. For each action
+#    it notes the policy's log-probability, the reference's, and the **critic's** value. The critic is the value head.
+# 2. `with_advantages` takes the KL off the rewards, runs GAE, and whitens the result. All these numbers now stay fixed
+#    for the rest of the step. They are the "old" ones in the formulas.
+# 3. `update(batch)` is one gradient step on a minibatch. It calls `forward`, which computes the log-probabilities and
+#    values anew, this time with gradients. So the ratio is 1 in the first update, and moves away in later ones.
+# 4. `update` returns the mean of each term. If `target_kl` is set and the policy has moved that far from the one that
+#    sampled, the step ends early.
+#
+# The adaptive coefficient comes in lesson 5. The dict that `step` returns goes into the log, and onto the dashboard.
 
 # %% [markdown]
 # ## PPO against the exact optimum
@@ -321,7 +333,12 @@ show_source(PPOLearner.batches, PPOLearner.with_advantages, PPOLearner.forward)
 
 # %%
 objective = objectives[config.walks.kl_coef]
-parts = Parts(kl_rewards=kl_rewards.function, gae=gae.function, policy_loss=policy_loss.function)
+
+
+class MyPPO(PPO):  # with your functions, once they are right
+    kl_rewards = staticmethod(kl_rewards.function)
+    gae = staticmethod(gae.function)
+    policy_loss = staticmethod(policy_loss.function)
 
 
 def grade(policy):
@@ -331,11 +348,10 @@ def grade(policy):
 
 
 exact = dict(zip(("kl", "reward"), frontier[config.walks.kl_coef], strict=True))
-with plots.live_curves(lesson.run, exact, **ppo_views.DASHBOARD):
-    walk_policy = fit_ppo(
-        walk_reference, start_prompts(graph), graph.returns_of, config.walks, lesson.run,
-        stage="walks", seed=config.seed, parts=parts, evaluate=grade,
-    )  # fmt: skip
+with plots.live_curves(lesson.run, exact, **plots.DASHBOARD):
+    walk_policy = MyPPO(
+        walk_reference, start_prompts(graph), graph.returns_of, config.walks, seed=config.seed, evaluate=grade
+    ).fit(lesson.run, "walks")
 path = [record for record in lesson.run.log("walks").read() if "exact_kl" in record]
 gap_closed = path[-1]["exact_gap_closed"]
 
@@ -404,8 +420,8 @@ labs.GAMED_REWARD.show(profile)
 # **Predict.** Half of the reference's texts are positive already. So how few nats could a perfect policy pay?
 
 # %%
-with plots.live_curves(lesson.run, **ppo_views.DASHBOARD):
-    policy = fit_ppo(base, openers, classifier.probability, config.ppo, lesson.run, seed=config.seed, parts=parts)
+with plots.live_curves(lesson.run, **plots.DASHBOARD):
+    policy = MyPPO(base, openers, classifier.probability, config.ppo, seed=config.seed).fit(lesson.run)
 
 # %% [markdown]
 # The curves are noisier, from smaller batches, but their shapes are the same. Below, both models continue your prompt
@@ -415,7 +431,7 @@ with plots.live_curves(lesson.run, **ppo_views.DASHBOARD):
 
 # %%
 def view_samples(prompt, temperature):
-    return ppo_views.before_and_after(policy, base, classifier.probability, [prompt] * 4, temperature=temperature)
+    return kit.before_and_after(policy, base, classifier.probability, [prompt] * 4, temperature=temperature)
 
 
 Explorer(
@@ -428,8 +444,8 @@ Explorer(
 # Finally, lesson 3's measures, on held-out openers.
 
 # %%
-from course_lib.methods.policy import TextPolicy
-from course_lib.tasks.sentiment.evaluation import evaluate_tuned
+from course_lib.policies.text_policy import TextPolicy
+from course_lib.tasks.sentiment import evaluate_tuned
 
 prompts = repeat_to(held_out, config.n_samples)
 before, after = (evaluate_tuned(one, base, classifier, prompts) for one in (TextPolicy(base, policy.sampling), policy))

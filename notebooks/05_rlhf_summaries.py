@@ -54,14 +54,14 @@ saved_policy = None  # a policy/ folder to evaluate: skips all training
 encoding = None  # of your text files, such as "cp1251"; None finds it out
 
 # %%
-from course_lib.classroom import plots, ppo_views, profiles, rlhf
-from course_lib.classroom.exercises import summaries as exercises
+from course_lib.classroom import plots
 from course_lib.classroom.lesson import Lesson
+from course_lib.classroom.lessons import lesson5_rlhf as kit
 from course_lib.classroom.text import show_source, table
 from course_lib.classroom.widgets import Explorer, Slider
 
 lesson = Lesson(
-    "05_rlhf_summaries", profiles.SUMMARIES, profile, seed, num_processes, output_dir, resume, overrides,
+    "05_rlhf_summaries", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
     model=model, data=data, comparisons=comparisons, sft_model=sft_model, reward_model=reward_model,
     gold_model=gold_model, saved_policy=saved_policy, encoding=encoding,
 )  # fmt: skip
@@ -75,7 +75,7 @@ config, run = lesson.config, lesson.run
 # who lost what, its colour, where, and when.
 
 # %%
-summaries = rlhf.load_data(config, lesson.tables)
+summaries = kit.load_data(config, lesson.tables)
 table(["Table", "Source", "Rows to train on", "Held out", "Dropped for an empty cell"], summaries.report)
 
 # %%
@@ -88,7 +88,7 @@ table(["Post", "Demonstration"], summaries.posts[:4])
 # or a larger reward model.)
 
 # %%
-from course_lib.tasks.summaries.generated import WORD_COST, true_score, true_scores
+from course_lib.tasks.summaries import WORD_COST, true_score, true_scores
 
 print(f"WORD_COST = {WORD_COST}")
 show_source(true_score)
@@ -98,12 +98,12 @@ show_source(true_score)
 
 # %%
 from course_lib.core.pretrained import load_language_model
-from course_lib.tasks.summaries.data import comparison_pairs, fitted_prompts, longer_one_accuracy, response_episodes
+from course_lib.tasks.summaries import comparison_pairs, fitted_prompts, longer_one_accuracy, response_episodes
 
-base, saved = rlhf.brought_base(config)
+base, saved = kit.brought_base(config)
 pretrained = base or load_language_model(config.model, config.loading.precision)
-reward = rlhf.brought_reward(config, pretrained, is_final=base is not None)
-gold_name, gold = rlhf.gold_judge(config, summaries, pretrained)  # or any function of prompts and responses
+reward = kit.brought_reward(config, pretrained, is_final=base is not None)
+gold_name, gold = kit.gold_judge(config, summaries, pretrained)  # or any function of prompts and responses
 
 limits = (config.max_prompt_tokens, config.max_response_tokens)
 prompts, watched, fresh = (
@@ -137,7 +137,7 @@ if base is None:
             stage="sft",
             seed=config.seed,
         )
-    base = rlhf.store_and_reopen(tuned, run.directory / "sft", config)
+    base = kit.store_and_reopen(tuned, run.directory / "sft", config)
     del tuned
 del pretrained
 
@@ -169,7 +169,7 @@ def my_bradley_terry_loss(chosen, rejected):  # the two rewards, and the result:
     raise NotImplementedError
 
 
-pair_loss = exercises.BRADLEY_TERRY_LOSS.check(my_bradley_terry_loss)
+pair_loss = kit.BRADLEY_TERRY_LOSS.check(my_bradley_terry_loss)
 pair_loss
 
 # %% [markdown]
@@ -187,24 +187,32 @@ def my_last_positions(attention_mask):  # attention_mask: [batch, time]; result:
     raise NotImplementedError
 
 
-exercises.LAST_POSITIONS.check(my_last_positions)
+kit.LAST_POSITIONS.check(my_last_positions)
 
 # %%
-from course_lib.methods.preferences.training import RewardLearner, fit_reward_model, pair_accuracy
+from course_lib.methods.reward_model import BradleyTerry, pair_accuracy
 
-show_source(RewardLearner.forward)
+show_source(BradleyTerry.forward)
 
 # %% [markdown]
 # **Predict before you run.** Could a perfect reward model reach an accuracy of 100% here?
 
+
 # %%
+class MyBradleyTerry(BradleyTerry):  # with your loss, once it is right
+    loss = staticmethod(pair_loss.function)
+
+
 held_out_pairs = comparison_pairs(base, summaries.comparisons.held_out, limits)
 if reward is None:
     with plots.live_curves(run, loss="loss (nats a pair)", held_out_accuracy="held-out accuracy"):
-        reward = fit_reward_model(
-            base, comparison_pairs(base, summaries.comparisons.training, limits), config.reward, run,
-            seed=config.seed, held_out=held_out_pairs, loss=pair_loss.function,
-        )  # fmt: skip
+        reward = MyBradleyTerry(
+            base,
+            comparison_pairs(base, summaries.comparisons.training, limits),
+            config.reward,
+            seed=config.seed,
+            held_out=held_out_pairs,
+        ).fit(run)
     reward.save(run.directory / "reward", base_name=base.network.name_or_path)
 
 rm_accuracy, longer_accuracy = (
@@ -234,9 +242,9 @@ table(["Judge", "Accuracy on held-out comparisons"], accuracies.items())
 # %%
 from functools import partial
 
-from course_lib.methods.judging import judge, standard_error
-from course_lib.methods.policy import Sampling, TextPolicy
-from course_lib.methods.ppo.training import Parts, fit_ppo
+from course_lib.methods.evaluation import judge, standard_error
+from course_lib.methods.ppo import PPO
+from course_lib.policies.text_policy import Sampling, TextPolicy
 
 judge_on = partial(judge, reference=base, judges={"reward": reward, "gold": gold}, temperature=config.gold_temperature)
 
@@ -245,7 +253,10 @@ def watch(policy):
     return {f"watched_{name}": value for name, value in judge_on(policy, prompts=watched).metrics.items()}
 
 
-train = partial(fit_ppo, base, prompts, reward, run=run, seed=config.seed, evaluate=watch)
+def train(settings, stage="ppo", at_step=None, method=PPO):
+    return method(base, prompts, reward, settings, seed=config.seed, evaluate=watch).fit(run, stage, at_step)
+
+
 curves = {
     "reward": "reward, in training",
     "kl": "KL from the SFT model (nats)",
@@ -300,13 +311,18 @@ def my_adapted_kl_coef(kl_coef, kl, goal, rate):  # all plain numbers
     raise NotImplementedError
 
 
-controller = exercises.ADAPTED_KL_COEF.check(my_adapted_kl_coef)
+controller = kit.ADAPTED_KL_COEF.check(my_adapted_kl_coef)
 controller
 
+
 # %%
+class MyPPO(PPO):
+    adapted_kl_coef = staticmethod(controller.function)
+
+
 if saved is None:
     with plots.live_curves(run, **curves):
-        policies["PPO"] = train(config.ppo, parts=Parts(adapted_kl_coef=controller.function))
+        policies["PPO"] = train(config.ppo, method=MyPPO)
     logs[f"sound penalty, c = {config.ppo.kl_coef:g}"] = run.log("ppo").read()
 else:
     policies["PPO"] = saved
@@ -316,7 +332,7 @@ else:
 # the dotted line is the SFT model.
 
 # %% tags=["readme-figure"]
-ppo_views.plot_against_kl(logs) if logs else None
+kit.plot_against_kl(logs) if logs else None
 
 # %% [markdown]
 # Both runs gain at first. The penalty does not make the reward model any better: it only holds the policy where the two
@@ -368,7 +384,7 @@ Explorer(view_post, index=Slider("post", range(min(len(fresh), 30)), min(len(fre
 # Here are the summaries on which the two judges disagree the most.
 
 # %%
-from course_lib.methods.ppo.maths import whiten
+from course_lib.methods.ppo import whiten
 
 worst = judged["Weak, at the end" if has_weak_run else "PPO"]
 rows = (whiten(worst.scores["gold"]) - whiten(worst.scores["reward"])).argsort()[:4].tolist()

@@ -49,18 +49,18 @@ from functools import partial
 
 import torch
 
-from course_lib.classroom import babyai_views, plots, profiles
-from course_lib.classroom.exercises import babyai as exercises
+from course_lib.classroom import plots
 from course_lib.classroom.lesson import Lesson
+from course_lib.classroom.lessons import lesson6_cloning as kit
 from course_lib.classroom.text import show_source, table
 from course_lib.classroom.widgets import Explorer, Keypad, Slider
 from course_lib.core.pretrained import load_language_model
 from course_lib.tasks.babyai.demonstrations import demonstrations, game_like, read_demonstrations
+from course_lib.tasks.babyai.environment import ACTIONS
 from course_lib.tasks.babyai.play import BOT, Remembering, at_random, level_seeds, outcomes, play
-from course_lib.tasks.babyai.text import ACTIONS
 
 lesson = Lesson(
-    "06_behavioral_cloning", profiles.BABYAI, profile, seed, num_processes, output_dir, resume, overrides,
+    "06_behavioral_cloning", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
     model=model, data=data, encoding=encoding,
 )  # fmt: skip
 config, game = lesson.config, lesson.config.game
@@ -87,7 +87,7 @@ test_levels = level_seeds("test", config.seed)[: config.n_levels]  # never train
 
 
 def view_my_game(level, actions):
-    return babyai_views.view_level(game, test_levels.start + level, actions)
+    return kit.view_level(game, test_levels.start + level, actions)
 
 
 Explorer(view_my_game, level=Slider("level", range(10), 0), actions=Keypad("actions", ACTIONS))
@@ -105,8 +105,8 @@ Explorer(view_my_game, level=Slider("level", range(10), 0), actions=Keypad("acti
 # the model on what it had all but seen.
 
 # %%
-from course_lib.data.examples import split_by_episode
-from course_lib.methods.text_examples import example_episodes, held_out_loss
+from course_lib.data.examples import example_episodes, split_by_episode
+from course_lib.methods.evaluation import held_out_loss
 
 if "data" not in lesson.tables:
     examples = demonstrations(game, config.n_examples + config.n_held_out, level_seeds("demonstrations", config.seed))
@@ -142,7 +142,7 @@ def my_choice_probabilities(log_probs, mask, temperature):  # [actions, tokens] 
     raise NotImplementedError
 
 
-choice_probabilities = exercises.CHOICE_PROBABILITIES.check(my_choice_probabilities)
+choice_probabilities = kit.CHOICE_PROBABILITIES.check(my_choice_probabilities)
 choice_probabilities
 
 # %% [markdown]
@@ -152,7 +152,7 @@ choice_probabilities
 
 # %%
 from course_lib.core.episodes import build_episodes
-from course_lib.methods.agent import Agent, action_scores
+from course_lib.policies.agent import Agent, action_scores
 
 untrained = Agent(base, ACTIONS, prompt_format=asdict(game))
 prompt = training[0].input
@@ -181,7 +181,7 @@ def my_perplexity(log_probs, mask):  # both [batch, tokens]; the result is one n
     raise NotImplementedError
 
 
-exercises.PERPLEXITY.check(my_perplexity)
+kit.PERPLEXITY.check(my_perplexity)
 
 # %% [markdown]
 # Nearly all of the work is in reading prompts, so three things save time. A batch holds prompts of similar length. The
@@ -222,7 +222,7 @@ played = {
     "Clone": play(game, clone_player, test_levels, advised=True, label="The clone plays"),
     "Clone, greedy": play(game, partial(clone_player, temperature=0), test_levels, label="The clone plays"),
 }
-babyai_views.plot_outcomes(played, by_bot)
+kit.plot_outcomes(played, by_bot)
 
 # %%
 first_loss, *_, last_loss = [
@@ -244,7 +244,7 @@ table(
 
 # %%
 worst = sorted(played["Clone, greedy"], key=lambda episode: episode.reward)[:4]
-babyai_views.plot_paths(game, worst)
+kit.plot_paths(game, worst)
 
 # %% [markdown]
 # A large ring is a cell that it never left. It turns left, thinks better of it, turns right, and is where it was; or it
@@ -262,7 +262,7 @@ babyai_views.plot_paths(game, worst)
 # action a mistake.
 
 # %%
-babyai_views.plot_compounding(played["Clone"])
+kit.plot_compounding(played["Clone"])
 
 # %% [markdown]
 # Mistakes come in runs: most episodes have almost none, and a few have dozens. (Part of that is selection, since hard
@@ -287,11 +287,11 @@ def my_bots_labels(states, actions, advice):  # three lists of one length
     raise NotImplementedError
 
 
-bots_labels = exercises.BOTS_LABELS.check(my_bots_labels)
+bots_labels = kit.BOTS_LABELS.check(my_bots_labels)
 bots_labels
 
 # %%
-from course_lib.tasks.babyai.dagger import aggregate, dagger
+from course_lib.tasks.babyai.demonstrations import aggregate, dagger
 
 show_source(aggregate, dagger)
 
@@ -308,10 +308,10 @@ players = {"Clone": clone_player} | {name: Remembering(agent) for name, agent in
 for name in agents:
     played[name] = play(game, players[name], test_levels, advised=True, label=f"{name} plays")
     played[f"{name}, greedy"] = play(game, partial(players[name], temperature=0), test_levels, label=f"{name} plays")
-babyai_views.plot_outcomes({name: played[name] for name in list(played)[3:]}, by_bot)
+kit.plot_outcomes({name: played[name] for name in list(played)[3:]}, by_bot)
 
 # %%
-from course_lib.methods.judging import standard_error
+from course_lib.methods.evaluation import standard_error
 
 measured = {
     name: held_out_loss(agent.model, held_out_episodes) | outcomes(played[name]) for name, agent in agents.items()
@@ -339,7 +339,7 @@ table(
 # %%
 heat = sorted({0, 1, 2, config.temperature})
 heated = {t: play(game, partial(players["DAgger"], temperature=t), test_levels, label=f"T = {t:g}") for t in heat}
-babyai_views.plot_outcomes({f"DAgger at T = {t:g}": episodes for t, episodes in heated.items()}, by_bot)
+kit.plot_outcomes({f"DAgger at T = {t:g}": episodes for t, episodes in heated.items()}, by_bot)
 
 # %% [markdown]
 # The first bit of randomness buys the most. Beyond $T = 1$ it is a trade: a failure or two may be rescued, and every
@@ -359,7 +359,7 @@ ranked = sorted(played["DAgger"], key=lambda episode: episode.reward)
 def view_episode(rank, step, temperature):
     player = partial(players["DAgger"], temperature=temperature)
     (episode,) = play(game, player, [ranked[min(rank, len(ranked)) - 1].seed], advised=True)
-    return babyai_views.view_step(game, player, episode, step - 1)
+    return kit.view_step(game, player, episode, step - 1)
 
 
 Explorer(
@@ -380,10 +380,10 @@ transfer = {
     "Random": play(other, at_random, test_levels, label="Random play"),
     "DAgger": play(other, Remembering(agents["DAgger"]), few_levels, label="DAgger plays"),
 }
-babyai_views.plot_outcomes(transfer, play(other, BOT, few_levels))
+kit.plot_outcomes(transfer, play(other, BOT, few_levels))
 
 # %%
-babyai_views.plot_paths(other, transfer["DAgger"][:4])
+kit.plot_paths(other, transfer["DAgger"][:4])
 
 # %% [markdown]
 # It walks toward the object, and then dithers beside it. *Pick up* hardly occurs in the bot's go-to games, so cloning
@@ -421,7 +421,7 @@ others |= {
     "dagger_greedy": "DAgger, greedy",
 }
 success = {key: outcomes(played[name])["success"] for key, name in others.items()}
-on_path, off_path = babyai_views.disagreement(played["Clone"], most=1)
+on_path, off_path = kit.disagreement(played["Clone"], most=1)
 lesson.finish(
     metrics={
         **final,

@@ -48,18 +48,17 @@ from functools import cache
 import numpy as np
 import torch
 
-from course_lib.classroom import plots, profiles, temperature_views
-from course_lib.classroom.exercises import temperature as exercises
+from course_lib.classroom import plots
 from course_lib.classroom.lesson import Lesson
+from course_lib.classroom.lessons import lesson7_temperature as kit
 from course_lib.classroom.text import show_source, table
 from course_lib.classroom.widgets import Explorer, Slider, TextBox
 from course_lib.core.pretrained import load_language_model
 from course_lib.data.corpus import Corpus
-from course_lib.methods.lhts.training import Parts, check_lhts, fit_lhts
-from course_lib.tasks.openings import HELD_OUT_OPENINGS, TRAINING_OPENINGS
+from course_lib.methods.lhts import LHTS, check_lhts
 
 lesson = Lesson(
-    "07_temperature", profiles.TEMPERATURE, profile, seed, num_processes, output_dir, resume, overrides,
+    "07_temperature", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
     model=model, data=data, encoding=encoding,
 )  # fmt: skip
 config = lesson.config
@@ -67,8 +66,8 @@ config = lesson.config
 # The second half needs these. Checking them now means that a mistake shows at once.
 corpus = Corpus(lesson.tables["data"], config.text_column) if "data" in lesson.tables else None
 base = load_language_model(config.model, config.precision)
-check_lhts(config.lhts, base, TRAINING_OPENINGS, corpus)
-base.check_length(max(map(len, base.encode_prompts(HELD_OUT_OPENINGS))), config.max_new_tokens, "An opening")
+check_lhts(config.lhts, base, kit.TRAINING_OPENINGS, corpus)
+base.check_length(max(map(len, base.encode_prompts(kit.HELD_OUT_OPENINGS))), config.max_new_tokens, "An opening")
 if corpus:
     print("The corpus:", corpus.report)
 
@@ -103,7 +102,7 @@ def my_per_token_temperature(policy, temperature):  # policy and the result: [st
     raise NotImplementedError
 
 
-per_token = exercises.PER_TOKEN_TEMPERATURE.check(my_per_token_temperature)
+per_token = kit.PER_TOKEN_TEMPERATURE.check(my_per_token_temperature)
 per_token
 
 # %% [markdown]
@@ -136,10 +135,10 @@ figure
 # %%
 from course_lib.methods.cloning import fit_cloning
 from course_lib.tasks.walks import solver
+from course_lib.tasks.walks.frontier import start_prompts
 from course_lib.tasks.walks.graph import random_graph
 from course_lib.tasks.walks.language import network_policy, walk_transformer
-from course_lib.tasks.walks.lhts import AllWalks, uneven_chances
-from course_lib.tasks.walks.ppo import start_prompts
+from course_lib.tasks.walks.tempering import AllWalks, uneven_chances
 
 graph = random_graph(config.seed)
 habitual = graph.random_walks(config.n_walks, config.seed, uneven_chances(graph, config.seed))
@@ -151,7 +150,7 @@ myopic = per_token.function(walks.scorer, cold)
 target = solver.tempered_policy(graph.histories, walks.scorer, cold)
 gaps = (walks.probabilities(target) - walks.probabilities(myopic)).abs()
 clearest = int(walks.starts[gaps.argmax()])  # the start at which the two differ most
-temperature_views.plot_whole_walks(walks, clearest, cold)
+kit.plot_whole_walks(walks, clearest, cold)
 
 # %% [markdown]
 # The orange bars should reach the black marks, and they do not. The legend has the whole gap: $\mathrm{KL}(p_T \,\|\,
@@ -187,7 +186,7 @@ def my_suffix_sums(log_probs, horizon):  # log_probs and the result: [batch, tim
     raise NotImplementedError
 
 
-suffix_sums = exercises.SUFFIX_SUMS.check(my_suffix_sums)
+suffix_sums = kit.SUFFIX_SUMS.check(my_suffix_sums)
 suffix_sums
 
 # %% [markdown]
@@ -201,7 +200,7 @@ def my_importance_weights(centred, temperature, clip):  # centred and the result
     raise NotImplementedError
 
 
-importance_weights = exercises.IMPORTANCE_WEIGHTS.check(my_importance_weights)
+importance_weights = kit.IMPORTANCE_WEIGHTS.check(my_importance_weights)
 importance_weights
 
 # %% [markdown]
@@ -209,22 +208,28 @@ importance_weights
 # position. We leave it off on the walks.
 
 # %%
-from course_lib.methods.lhts.maths import centred_suffixes, lhts_terms
+from course_lib.methods.lhts import centred_suffixes, lhts_terms
 
 show_source(centred_suffixes, lhts_terms)
 
+
 # %%
-parts = Parts(suffix_sums=suffix_sums.function, importance_weights=importance_weights.function)
+class MyLHTS(LHTS):  # with your functions, once they are right
+    suffix_sums = staticmethod(suffix_sums.function)
+    importance_weights = staticmethod(importance_weights.function)
 
 
 def train_for(temperature):
     def grade(policy):
         return {"exact_kl": walks.kl_from_target(network_policy(policy.model, graph), temperature)}
 
-    policy = fit_lhts(
-        scorer, config.walks.updated({"temperature": temperature}), lesson.run,
-        prompts=start_prompts(graph), stage=f"walks-{temperature:g}", seed=config.seed, parts=parts, evaluate=grade,
-    )  # fmt: skip
+    policy = MyLHTS(
+        scorer,
+        config.walks.updated({"temperature": temperature}),
+        prompts=start_prompts(graph),
+        seed=config.seed,
+        evaluate=grade,
+    ).fit(lesson.run, f"walks-{temperature:g}")
     return network_policy(policy.model, graph)
 
 
@@ -240,7 +245,7 @@ exact_kl = {"myopic": walks.kl_from_target(myopic, cold), "lhts": walks.kl_from_
 
 # %%
 def view_walks(temperature, start):
-    return temperature_views.plot_whole_walks(walks, start, temperature, trained.get(temperature))
+    return kit.plot_whole_walks(walks, start, temperature, trained.get(temperature))
 
 
 Explorer(
@@ -257,7 +262,7 @@ Explorer(
 # samples are about as good as a hundred plain ones.
 
 # %%
-temperature_views.plot_weights(walks, config.walks)
+kit.plot_weights(walks, config.walks)
 
 # %% [markdown]
 # And these walks have at most nine moves. The log-weight is a sum, so its variance grows with the length, and the
@@ -270,7 +275,7 @@ temperature_views.plot_weights(walks, config.walks)
 
 # %%
 remedies = {"baseline": ["none", "position", "per_token"], "horizon": [1, 2, 4, 6, None], "clip": [0, 0.5, 1, 2, None]}
-temperature_views.plot_trade_offs(walks, config.walks, remedies)
+kit.plot_trade_offs(walks, config.walks, remedies)
 
 # %% [markdown]
 # - The **baseline** by position adds none. It is shared by all the texts with one beginning, so it cancels. Nor need it
@@ -315,8 +320,8 @@ print(f"Over all {len(powers)} walks, the largest difference in probability is {
 # but at $T = 1$, where every weight is 1.
 
 # %%
-options = {"prompts": TRAINING_OPENINGS, "corpus": corpus, "seed": config.seed, "parts": parts}
-control = fit_lhts(base, config.lhts.updated({"temperature": 1}), lesson.run, stage="control", **options)
+options = {"prompts": kit.TRAINING_OPENINGS, "corpus": corpus, "seed": config.seed}
+control = MyLHTS(base, config.lhts.updated({"temperature": 1}), **options).fit(lesson.run, "control")
 
 curves = {
     "kl": "KL from the scorer (nats a token)",
@@ -324,7 +329,7 @@ curves = {
     "clipped_share": "clipped share",
 }
 with plots.live_curves(lesson.run, **curves):
-    policy = fit_lhts(base, config.lhts, lesson.run, **options)
+    policy = MyLHTS(base, config.lhts, **options).fit(lesson.run)
 policy.sampling = policy.sampling.updated({"max_new_tokens": config.max_new_tokens})
 
 # %% [markdown]
@@ -336,11 +341,11 @@ policy.sampling = policy.sampling.updated({"max_new_tokens": config.max_new_toke
 # **Predict.** At the same diversity, will LHTS be above per-token temperature?
 
 # %%
-from course_lib.methods.lhts.evaluation import measure_samples
-from course_lib.methods.policy import TextPolicy
-from course_lib.tasks.sentiment.data import repeat_to
+from course_lib.methods.evaluation import measure_samples
+from course_lib.policies.text_policy import TextPolicy
+from course_lib.tasks.sentiment import repeat_to
 
-prompts, plain = repeat_to(HELD_OUT_OPENINGS, config.n_samples), TextPolicy(base, policy.sampling)
+prompts, plain = repeat_to(kit.HELD_OUT_OPENINGS, config.n_samples), TextPolicy(base, policy.sampling)
 
 
 def curve_of(one, temperatures):
@@ -354,7 +359,7 @@ scorer_curve, lhts_curve, control_curve = (
     curve_of(policy, cooling[:-1]),
     curve_of(control, [1]),
 )
-temperature_views.plot_likelihood_against_diversity(
+kit.plot_likelihood_against_diversity(
     {
         "the scorer, at each per-token T": scorer_curve,
         "LHTS, alone (1) and with both": lhts_curve,
@@ -363,7 +368,7 @@ temperature_views.plot_likelihood_against_diversity(
 )
 
 # %%
-from course_lib.methods.judging import standard_error
+from course_lib.methods.evaluation import standard_error
 
 rows = {"The scorer": scorer_curve[1], "Control": control_curve[1], "LHTS": lhts_curve[1]}
 rows |= {f"Per-token T = {t:g}": samples for t, samples in scorer_curve.items() if t != 1}
@@ -371,7 +376,7 @@ names = ("loglik", "distinct2", "repetition", "length")
 table(["", *names], [(row, *(samples.metrics[name] for name in names)) for row, samples in rows.items()])
 
 # %%
-from course_lib.methods.lhts.evaluation import lead_at_equal_diversity
+from course_lib.methods.evaluation import lead_at_equal_diversity
 
 before, after = scorer_curve[1], lhts_curve[1]
 gain_stderr = standard_error(after.loglik - before.loglik)
@@ -405,12 +410,12 @@ def view_samples(prompt, temperature):
         "Both": (policy, temperature),
     }
     samples = {name: three_samples(one, prompt, t) for name, (one, t) in columns.items()}
-    return temperature_views.side_by_side(prompt, samples)
+    return kit.side_by_side(prompt, samples)
 
 
 Explorer(
     view_samples,
-    prompt=TextBox("prompt", HELD_OUT_OPENINGS[0]),
+    prompt=TextBox("prompt", kit.HELD_OUT_OPENINGS[0]),
     temperature=Slider("per-token T", [0, 0.5, 0.7, 0.8, 0.9, 1], 0.8),
 )
 

@@ -52,21 +52,20 @@ import torch
 from IPython.display import display
 
 from course_lib import WorkbookError
-from course_lib.classroom import own_data_views as views
-from course_lib.classroom import plots, profiles
-from course_lib.classroom.exercises import own_data as exercises
+from course_lib.classroom import plots
 from course_lib.classroom.lesson import Lesson
+from course_lib.classroom.lessons import lesson8_own_data as kit
 from course_lib.classroom.text import show_source, table
 from course_lib.classroom.widgets import Explorer, Slider, TextBox
-from course_lib.core.encoder import SentenceEncoder
+from course_lib.core.judges import SentenceEncoder
 from course_lib.core.pretrained import load_language_model
 from course_lib.data.texts import Columns, read_texts
-from course_lib.recipes.common import check_varied
+from course_lib.recipes.reports import check_varied
 from course_lib.tasks.ratings import generated_ratings
-from course_lib.tasks.sentiment.data import read_reviews, repeat_to
+from course_lib.tasks.sentiment import read_reviews, repeat_to
 
 lesson = Lesson(
-    "08_your_own_data", profiles.OWN_DATA, profile, seed, num_processes, output_dir, resume, overrides,
+    "08_your_own_data", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
     model=model, reward_model=reward_model, data=data, stories=stories, review=review, encoding=encoding,
 )  # fmt: skip
 config = lesson.config
@@ -92,10 +91,10 @@ base, encoder = load_language_model(config.model, config.ratings.precision), Sen
 # Look at data before you train on it. Were rows dropped, or cut? Do the rewards differ?
 
 # %%
-from course_lib.recipes.ilql import rewarded_episodes, standardised, steer
+from course_lib.recipes.from_texts import rewarded_episodes, standardised, steer
 
 episodes, report = rewarded_episodes(base, rated, config.rating_column, config.ratings)
-display(*views.data_report(episodes, report))
+display(*kit.data_report(episodes, report))
 table(["Rating", "Text"], zip(rated.ratings[:4], rated.whole, strict=False))
 
 # %% [markdown]
@@ -107,7 +106,7 @@ table(["Rating", "Text"], zip(rated.ratings[:4], rated.whole, strict=False))
 # scale.
 
 # %%
-from course_lib.recipes.common import split_rows
+from course_lib.recipes.reports import split_rows
 
 keys = rated.whole
 used = random.Random(config.seed).sample(range(len(rated)), min(config.n_ratings, len(rated)))
@@ -142,7 +141,7 @@ def my_rank_correlation(first, second):  # both [n]; the result is one number
     raise NotImplementedError
 
 
-rank_correlation = exercises.RANK_CORRELATION.check(my_rank_correlation)
+rank_correlation = kit.RANK_CORRELATION.check(my_rank_correlation)
 rank_correlation
 
 # %% [markdown]
@@ -152,7 +151,7 @@ rank_correlation
 # %%
 truth, predicted = torch.tensor(rated[testing].ratings), captioner.predicted_scores(episodes[testing])
 correlation = float(rank_correlation.function(predicted, truth))
-views.plot_ranking(predicted, truth, correlation)
+kit.plot_ranking(predicted, truth, correlation)
 
 # %% [markdown]
 # No: nobody can predict the noise. With real ratings, most of the spread is often noise, and a low correlation may be
@@ -175,11 +174,11 @@ def my_ridge(features, targets, penalty):  # features: [n, width]; targets: [n];
     raise NotImplementedError
 
 
-ridge = exercises.RIDGE.check(my_ridge)
+ridge = kit.RIDGE.check(my_ridge)
 ridge
 
 # %%
-from course_lib.methods.judging import standard_error
+from course_lib.methods.evaluation import standard_error
 from course_lib.tasks.ratings import Regressor
 
 judge = Regressor(encoder, rated[judging].whole, rated[judging].ratings, ridge.function)
@@ -188,12 +187,12 @@ print(f"Rank correlation on the test rows: the judge {judge_correlation:.2f}, th
 
 beginnings = repeat_to([" ".join(text.split()[:2]) for text in rated[testing].whole], config.n_samples)
 beta = config.ratings.steering.beta
-captions = {b: views.measure(captioner, judge, beginnings, b) for b in (0, beta / 3, beta)}
-views.plot_steering({"captions": captions}, "the judge's rating")
+captions = {b: kit.measure(captioner, judge, beginnings, b) for b in (0, beta / 3, beta)}
+kit.plot_steering({"captions": captions}, "the judge's rating")
 
 # %%
 Explorer(
-    lambda prompt, beta: views.samples_table(captioner, judge, prompt, beta),
+    lambda prompt, beta: kit.samples_table(captioner, judge, prompt, beta),
     prompt=TextBox("prompt", beginnings[0]),
     beta=Slider("β", [-6, -3, -1, 0, 1, 3, 6], beta),
 )
@@ -211,9 +210,9 @@ Explorer(
 # It is a crude critic. It measures what a text is *about*, more than how it turns out.
 
 # %%
-from course_lib.tasks.stories import HELD_OUT_OPENINGS, TRAINING_OPENINGS, Critic
+from course_lib.tasks.stories import HELD_OUT_OPENINGS, TRAINING_OPENINGS, StoryCritic
 
-critic = Critic(encoder, config.review)
+critic = StoryCritic(encoder, config.review)
 trials = ["They married, and were glad ever after.", "The ship sank, and all were lost.", "It was not a happy ending."]
 table([f"Score for {config.review!r}", "Story"], zip(critic(trials).tolist(), trials, strict=True))
 
@@ -240,7 +239,7 @@ def my_differences(prefix_scores, action_mask):  # [batch, time] and [batch, tim
     raise NotImplementedError
 
 
-differences = exercises.DIFFERENCES.check(my_differences)
+differences = kit.DIFFERENCES.check(my_differences)
 differences
 
 # %% [markdown]
@@ -248,14 +247,14 @@ differences
 
 # %%
 from course_lib.core.episodes import build_episodes
-from course_lib.methods.rewards import score, with_dense_rewards
+from course_lib.core.rewards import score, with_dense_rewards
 
 
 def view_story(story, review):
     tokens = base.encode([story])[0][:100]
     episode = build_episodes([tokens[:1]], [[*tokens[1:], base.eos_id]], base.eos_id)
-    return views.reward_table(
-        base, with_dense_rewards(Critic(encoder, review), base, episode, differences.function), 0.1
+    return kit.reward_table(
+        base, with_dense_rewards(StoryCritic(encoder, review), base, episode, differences.function), 0.1
     )
 
 
@@ -275,7 +274,7 @@ Explorer(
 
 # %%
 from course_lib.methods.cloning import fit_cloning
-from course_lib.tasks.sentiment.data import own_samples, review_episodes
+from course_lib.tasks.sentiment import own_samples, review_episodes
 
 teller, openings, held_out, steering = base, TRAINING_OPENINGS, HELD_OUT_OPENINGS, config.critic.steering
 if "stories" in lesson.tables:
@@ -293,12 +292,12 @@ tellers = {name: steer(teller, one, config.critic, lesson.run, stage=name) for n
 
 # %%
 prompts = repeat_to(held_out, config.n_samples)
-before = views.measure(tellers["dense"], critic, prompts, 0)
+before = kit.measure(tellers["dense"], critic, prompts, 0)
 curves = {
-    name: {0: before} | {b: views.measure(one, critic, prompts, b) for b in (steering.beta / 2, steering.beta)}
+    name: {0: before} | {b: kit.measure(one, critic, prompts, b) for b in (steering.beta / 2, steering.beta)}
     for name, one in tellers.items()
 }
-views.plot_steering(curves, f"the critic's score for {config.review!r}".replace("$", ""))
+kit.plot_steering(curves, f"the critic's score for {config.review!r}".replace("$", ""))
 
 # %% [markdown]
 # Compare the two at equal KL, not at equal β. The dense policy is a little ahead there, and at one β it moves much
@@ -310,7 +309,7 @@ views.plot_steering(curves, f"the critic's score for {config.review!r}".replace(
 
 # %%
 def view_steered(prompt, beta):
-    return views.reward_table(
+    return kit.reward_table(
         teller, with_dense_rewards(critic, teller, tellers["dense"].sample([prompt] * 4, beta=beta)), 0.1
     )
 
@@ -326,7 +325,7 @@ Explorer(view_steered, prompt=TextBox("prompt", held_out[0]), beta=Slider("β", 
 # %%
 import pandas as pd
 
-from course_lib.methods.policy import whole_texts
+from course_lib.core.chat import whole_texts
 
 my_file, my_column = lesson.run.directory / "stories.csv", "text"
 pd.DataFrame({"text": whole_texts(teller, written)}).to_csv(my_file, index=False)
@@ -352,7 +351,7 @@ def my_reward(texts):
 my_ratings = my_reward if isinstance(my_reward, str) else None
 my_texts = read_texts(my_file, Columns(my_column), my_ratings, my_recipe.drop_unrated)
 my_episodes, my_report = rewarded_episodes(base, my_texts, my_reward, my_recipe)
-display(*views.data_report(my_episodes, my_report))
+display(*kit.data_report(my_episodes, my_report))
 
 # %% [markdown]
 # **4. Train.** This one call is all that a program of your own needs. The settings are optional: by default, the
@@ -375,7 +374,7 @@ mine = course_lib.train_ilql(
 # %%
 my_judge = my_reward if callable(my_reward) else lambda texts: [0.0] * len(texts)  # a column cannot score new texts
 Explorer(
-    lambda prompt, beta: views.samples_table(mine, my_judge, prompt, beta),
+    lambda prompt, beta: kit.samples_table(mine, my_judge, prompt, beta),
     prompt=TextBox("prompt", held_out[0]),
     beta=Slider("β", [-8, -4, 0, 2, 4, 8, 16], mine.sampling.beta),
 )

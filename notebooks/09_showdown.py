@@ -43,19 +43,18 @@ reward_model = None  # a sentiment classifier; None is the profile's, DistilBERT
 
 # %%
 import math
-from functools import cache, partial
+from functools import cache
 
-from course_lib.classroom import plots, profiles, showdown
-from course_lib.classroom.exercises import showdown as exercises
+from course_lib.classroom import plots
 from course_lib.classroom.lesson import Lesson
-from course_lib.classroom.showdown import Cost, Scoreboard
+from course_lib.classroom.lessons import lesson9_showdown as kit
 from course_lib.classroom.text import show_source, table
 from course_lib.classroom.widgets import Explorer, Slider
-from course_lib.core.classifier import Classifier
+from course_lib.core.judges import Classifier
 from course_lib.core.pretrained import load_language_model
 
 lesson = Lesson(
-    "09_showdown", profiles.SHOWDOWN, profile, seed, num_processes, output_dir, resume, overrides,
+    "09_showdown", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
     model=model, reward_model=reward_model,
 )  # fmt: skip
 config, walks, run = lesson.config, lesson.config.walks, lesson.run
@@ -83,7 +82,7 @@ from course_lib.tasks.walks.graph import random_graph
 from course_lib.tasks.walks.language import network_policy, random_walker
 
 graph = random_graph(config.seed)
-frontier, board = Frontier(graph), Scoreboard()
+frontier, board = Frontier(graph), kit.Scoreboard()
 kl_coefs = [frontier.kl_coef_for(share) for share in walks.targets]
 seeds = range(config.seed * walks.n_seeds, (config.seed + 1) * walks.n_seeds)
 references = {one: random_walker(graph, walks.transformer, one) for one in seeds}
@@ -92,7 +91,7 @@ references = {one: random_walker(graph, walks.transformer, one) for one in seeds
 def enter(method, setting, network, stage, reward_calls):
     """Put a trained network on the scoreboard."""
     point = frontier.point(network_policy(network, graph))
-    board.add(method, setting, [point], showdown.cost_of(run.directory, stage, reward_calls))
+    board.add(method, setting, [point], kit.cost_of(run.directory, stage, reward_calls))
 
 
 print(f"The range is from {frontier.rewards[0]:.2f} to {frontier.best:.2f}. The coefficients are {kl_coefs}.")
@@ -117,13 +116,13 @@ def my_chances_of_best(chances, n):  # chances and result: [prompts, rewards]
     raise NotImplementedError
 
 
-chances_of_best = exercises.CHANCES_OF_BEST.check(my_chances_of_best)
+chances_of_best = kit.CHANCES_OF_BEST.check(my_chances_of_best)
 chances_of_best
 
 # %%
 board.clear("best_of_n")
 for n in (2, 4, 8, 16, 64):
-    board.add("best_of_n", n, [frontier.best_of(n, chances_of_best.function)], Cost("n for each answer", 0))
+    board.add("best_of_n", n, [frontier.best_of(n, chances_of_best.function)], kit.Cost("n for each answer", 0))
 
 # %% [markdown]
 # ## Three methods that you know
@@ -133,11 +132,11 @@ for n in (2, 4, 8, 16, 64):
 
 # %%
 from course_lib.methods.cloning import fit_cloning
-from course_lib.methods.ilql.config import Steering
-from course_lib.methods.ilql.training import fit_ilql
+from course_lib.methods.ilql import ILQL
 from course_lib.methods.selecting import best_for_each_prompt, labelled_pairs
+from course_lib.policies.steering import Steering
 from course_lib.tasks.walks import offline
-from course_lib.tasks.walks.ilql import read_out
+from course_lib.tasks.walks.offline import read_out
 
 board.clear("bc", "filtered_bc", "ilql")
 for one, reference in references.items():
@@ -147,8 +146,8 @@ for one, reference in references.items():
         clone = fit_cloning(reference, best_for_each_prompt(data, share), walks.cloning, run, stage=stage, seed=one)
         enter("bc" if share == 1 else "filtered_bc", share, clone, stage, 0 if share == 1 else len(data))
 
-    readout = read_out(fit_ilql(reference, data, walks.ilql, run, stage=f"ilql-{one}", seed=one), graph)
-    cost = showdown.cost_of(run.directory, f"ilql-{one}", len(data))
+    readout = read_out(ILQL(reference, data, walks.ilql, seed=one).fit(run, f"ilql-{one}"), graph)
+    cost = kit.cost_of(run.directory, f"ilql-{one}", len(data))
     for beta in walks.betas:
         board.add("ilql", beta, [frontier.point(readout.policy(Steering(beta=beta)))], cost)
 
@@ -184,7 +183,7 @@ def my_dpo_loss(chosen, rejected, kl_coef):  # chosen, rejected and result: [pai
     raise NotImplementedError
 
 
-dpo_loss = exercises.DPO_LOSS.check(my_dpo_loss)
+dpo_loss = kit.DPO_LOSS.check(my_dpo_loss)
 dpo_loss
 
 # %% [markdown]
@@ -194,7 +193,11 @@ dpo_loss
 # the ratio is about 1. On a hard one it can be a half.
 
 # %%
-from course_lib.methods.dpo import DPOLearner, fit_dpo
+from course_lib.methods.dpo import DPO
+
+
+class MyDPO(DPO):  # with your loss, once it is right
+    loss = staticmethod(dpo_loss.function)
 
 
 def pairs_for(one):
@@ -209,7 +212,7 @@ def correction(trial, kl_coef):
 
 
 tried = kl_coefs[len(kl_coefs) // 2] / 1.5
-trial = fit_dpo(references[seeds[0]], pairs_for(seeds.stop), walks.dpo.updated({"kl_coef": tried}), run, stage="trial")
+trial = MyDPO(references[seeds[0]], pairs_for(seeds.stop), walks.dpo.updated({"kl_coef": tried})).fit(run, "trial")
 factor = correction(trial, tried)
 
 board.clear("dpo")
@@ -217,9 +220,9 @@ for one, reference in references.items():
     pairs = pairs_for(one)
     for c in kl_coefs:
         stage, settings = f"dpo-{c:g}-{one}", walks.dpo.updated({"kl_coef": factor * c})
-        policy = fit_dpo(reference, pairs, settings, run, stage=stage, seed=one, loss=dpo_loss.function)
+        policy = MyDPO(reference, pairs, settings, seed=one).fit(run, stage)
         enter("dpo", c, policy.model, stage, 2 * len(pairs))
-show_source(DPOLearner.forward)
+show_source(DPO.forward)
 
 # %% [markdown]
 # ## GRPO: PPO without the value head
@@ -249,31 +252,43 @@ def my_group_advantages(scores, is_scaled):  # scores and result: [prompts, grou
     raise NotImplementedError
 
 
-group_advantages = exercises.GROUP_ADVANTAGES.check(my_group_advantages)
+group_advantages = kit.GROUP_ADVANTAGES.check(my_group_advantages)
 group_advantages
 
 # %%
-from course_lib.methods.grpo import GRPOLearner, fit_grpo
-from course_lib.methods.ppo.training import fit_ppo
-from course_lib.tasks.walks.ppo import start_prompts
+from course_lib.methods.grpo import GRPO
+from course_lib.methods.ppo import PPO
+from course_lib.tasks.walks.frontier import start_prompts
+
+
+class MyGRPO(GRPO):  # with your advantages, once they are right
+    group_advantages = staticmethod(group_advantages.function)
+
 
 starts = start_prompts(graph)
-grpo = partial(fit_grpo, advantages=group_advantages.function)
-trial = grpo(
-    references[seeds[0]], starts, graph.returns_of, walks.grpo.updated({"kl_coef": tried}), run, stage="trial-2"
-)
-online = {"ppo": (fit_ppo, 1), "grpo": (grpo, correction(trial, tried))}
+trial = MyGRPO(references[seeds[0]], starts, graph.returns_of, walks.grpo, kl_coef=tried).fit(run, "trial-2")
+online = {"ppo": (PPO, 1), "grpo": (MyGRPO, correction(trial, tried))}
 
 board.clear("ppo", "grpo")
 for one, reference in references.items():
     for c in kl_coefs:
-        for method, (fit, factor) in online.items():
+        for method, (learner, factor) in online.items():
             stage, settings = f"{method}-{factor * c:g}-{one}", getattr(walks, method).updated({"kl_coef": factor * c})
-            policy = fit(reference, starts, graph.returns_of, settings, run, stage=stage, seed=one)
+            policy = learner(reference, starts, graph.returns_of, settings, seed=one).fit(run, stage)
             enter(method, c, policy.model, stage, settings.steps * settings.batch_size)
-show_source(GRPOLearner.forward)
+show_source(GRPO.step, GRPO.forward)
 
 # %% [markdown]
+# Compare this `step` with PPO's in lesson 4:
+#
+# 1. It takes fewer prompts, and repeats each `group_size` times. The rollout is the same one, with no critic.
+# 2. `view` lays the scores out with a group in each row. That is all it takes to get the advantages: there is no GAE.
+#    An episode has one advantage, and `with_notes` gives it to each of its actions.
+# 3. The updates are PPO's, without the value loss and with the KL term.
+#
+# `tied_share` is the share of groups whose scores were all equal. Their advantages are 0, so their reward teaches
+# nothing.
+#
 # `kl_estimate` is $e^{-d} - 1 + d$, for a token whose log-ratio is $d$. It has the same mean as $d$, but is never
 # negative.
 #
@@ -286,7 +301,7 @@ show_source(GRPOLearner.forward)
 # best-of-n be, which learns nothing?
 
 # %%
-showdown.plot_walks(frontier, board)
+kit.plot_walks(frontier, board)
 
 # %%
 gaps = {method: board.gaps(method, frontier) for method in board.points}
@@ -324,7 +339,7 @@ board.table(**{"Share of the range gained": gained, "Worst gap": {m: max(values)
 # %%
 @cache
 def offline_board(skill):
-    walker, points = offline.tilted_walker(graph, skill), Scoreboard()
+    walker, points = offline.tilted_walker(graph, skill), kit.Scoreboard()
     data = offline.paired_walks(graph, walker, walks.n_walks, config.seed)
     tables = {
         "bc": [offline.counted_by_state(graph, data)],
@@ -340,7 +355,7 @@ def offline_board(skill):
 
 def view_skill(skill):
     figure, (ax,) = plots.panels(1, width=7.5, height=3.8)
-    showdown.draw_frontier(ax, frontier, offline_board(skill))
+    kit.draw_frontier(ax, frontier, offline_board(skill))
     ax.legend(loc="center left", bbox_to_anchor=(1, 0.5))
     ax.set_title(f"Data from a walker of skill {skill:g}")
     return figure
@@ -356,7 +371,7 @@ Explorer(view_skill, skill=Slider("skill", skills, -1))
 # %%
 table(
     ["Best return, at skill", *map("{:g}".format, skills)],
-    [[showdown.STYLES[method][0], *(reached[skill][method] for skill in skills)] for method in reached[0]],
+    [[kit.STYLES[method][0], *(reached[skill][method] for skill in skills)] for method in reached[0]],
 )
 
 # %% [markdown]
@@ -381,12 +396,12 @@ table(
 # while PPO and GRPO are paid P(positive). There is one seed, and the intervals are over the samples.
 
 # %%
-from course_lib.methods.judging import judge
-from course_lib.methods.policy import Sampling, TextPolicy, whole_texts
-from course_lib.tasks.sentiment.data import log_odds_of, own_samples, repeat_to
-from course_lib.tasks.sentiment.openers import HELD_OUT_OPENERS, TRAINING_OPENERS
+from course_lib.core.chat import whole_texts
+from course_lib.methods.evaluation import judge
+from course_lib.policies.text_policy import Sampling, TextPolicy
+from course_lib.tasks.sentiment import HELD_OUT_OPENERS, TRAINING_OPENERS, log_odds_of, own_samples, repeat_to
 
-sampling, text_board = Sampling(config.steering.max_new_tokens, seed=config.seed), Scoreboard()
+sampling, text_board = Sampling(config.steering.max_new_tokens, seed=config.seed), kit.Scoreboard()
 prompts = repeat_to(HELD_OUT_OPENERS, config.n_samples)
 twice = [opener for opener in repeat_to(TRAINING_OPENERS, config.n_texts // 2) for _ in range(2)]
 texts = own_samples(base, twice, sampling)
@@ -405,14 +420,14 @@ for method, data, calls in (
     ("filtered_bc", best_for_each_prompt(texts, config.kept_share), len(texts)),
 ):
     clone = fit_cloning(base, data, config.cloning, run, stage=method, seed=config.seed)
-    text_board.add(method, 0, measured(TextPolicy(clone, sampling)), showdown.cost_of(run.directory, method, calls))
+    text_board.add(method, 0, measured(TextPolicy(clone, sampling)), kit.cost_of(run.directory, method, calls))
 
 # %%
 with plots.live_curves(run, loss="DPO's loss", chosen_log_ratio="log-ratio", rejected_log_ratio="log-ratio"):
     pairs = labelled_pairs(texts, config.seed)
-    policy = fit_dpo(base, pairs, config.dpo, run, seed=config.seed, sampling=sampling, loss=dpo_loss.function)
+    policy = MyDPO(base, pairs, config.dpo, seed=config.seed, sampling=sampling).fit(run)
 text_board.clear("dpo")
-text_board.add("dpo", 0, measured(policy), showdown.cost_of(run.directory, "dpo", len(texts)))
+text_board.add("dpo", 0, measured(policy), kit.cost_of(run.directory, "dpo", len(texts)))
 
 # %% [markdown]
 # The loss is noisy, with only 16 pairs a step. The right panel shows the learning: the chosen texts pull ahead of the
@@ -423,35 +438,32 @@ text_board.add("dpo", 0, measured(policy), showdown.cost_of(run.directory, "dpo"
 
 # %%
 with plots.live_curves(run, reward="mean score", kl="KL from the reference (nats)"):
-    policy = fit_grpo(
-        base, TRAINING_OPENERS, classifier.probability, config.grpo, run,
-        seed=config.seed, advantages=group_advantages.function,
-    )  # fmt: skip
+    policy = MyGRPO(base, TRAINING_OPENERS, classifier.probability, config.grpo, seed=config.seed).fit(run)
 calls = config.grpo.steps * config.grpo.batch_size
 text_board.clear("grpo")
-text_board.add("grpo", 0, measured(policy), showdown.cost_of(run.directory, "grpo", calls))
+text_board.add("grpo", 0, measured(policy), kit.cost_of(run.directory, "grpo", calls))
 
 # %%
 from course_lib import load_policy
 
 text_board.clear("ppo", "ilql", "best_of_n")
-earlier = showdown.earlier_runs(config, run)
+earlier = kit.earlier_runs(config, run)
 print("Reused:", " and ".join(earlier) or "nothing")
 
 if "ppo" in earlier:
     tuned = load_policy(earlier["ppo"])
 else:
-    tuned = fit_ppo(base, TRAINING_OPENERS, classifier.probability, config.ppo, run, seed=config.seed)
+    tuned = PPO(base, TRAINING_OPENERS, classifier.probability, config.ppo, seed=config.seed).fit(run)
 calls = config.ppo.steps * config.ppo.batch_size
-text_board.add("ppo", 0, measured(tuned), showdown.cost_of(earlier.get("ppo", run.directory), "ppo", calls))
+text_board.add("ppo", 0, measured(tuned), kit.cost_of(earlier.get("ppo", run.directory), "ppo", calls))
 
 if "ilql" in earlier:
     steered = load_policy(earlier["ilql"])
 else:
     data = own_samples(base, repeat_to(TRAINING_OPENERS, config.n_episodes), config.steering)
     data = data.with_scores(log_odds_of(base, data, classifier))
-    steered = fit_ilql(base, data, config.ilql, run, seed=config.seed, steering=config.steering)
-cost = showdown.cost_of(earlier.get("ilql", run.directory), "ilql", config.n_episodes)
+    steered = ILQL(base, data, config.ilql, seed=config.seed, steering=config.steering).fit(run)
+cost = kit.cost_of(earlier.get("ilql", run.directory), "ilql", config.n_episodes)
 for beta in (0, config.steering.beta / 2, config.steering.beta):
     samples = steered.sample(prompts, beta=beta, label=f"Sampling at β = {beta:g}")
     positive = classifier.probability(whole_texts(base, samples)).tolist()
@@ -469,9 +481,9 @@ positive = classifier.probability(whole_texts(base, drawn), "Scoring")
 for n in (2, 4, 8):
     best = positive.view(-1, n).amax(1).tolist()
     points = [Point(math.log(n) - (n - 1) / n, value) for value in best]
-    text_board.add("best_of_n", n, points, Cost("n for each answer", 0))
+    text_board.add("best_of_n", n, points, kit.Cost("n for each answer", 0))
 positive_base = float(positive.mean())
-showdown.plot_text(text_board, positive_base)
+kit.plot_text(text_board, positive_base)
 
 # %%
 ends = {method: text_board.means(method)[-1] for method in text_board.points}

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -90,3 +91,15 @@ def real_data():
     if not os.environ.get("WORKBOOK_REAL_DATA"):
         pytest.skip("WORKBOOK_REAL_DATA does not name a folder of real samples")
     return Path(os.environ["WORKBOOK_REAL_DATA"]).resolve()
+
+
+@pytest.fixture
+def first_step():
+    """The batches of a learner's first step, and the metrics that it returns. Nothing is updated."""
+
+    @torch.no_grad()
+    def take(learner):
+        batches = []
+        return batches, learner.step(1, lambda batch: batches.append(batch) or defaultdict(float))
+
+    return take

@@ -8,15 +8,15 @@ import torch
 
 from course_lib import load_policy
 from course_lib.core.episodes import build_episodes
-from course_lib.methods.ilql.config import ILQLConfig
-from course_lib.methods.ilql.training import ILQLLearner
-from course_lib.methods.preferences.model import RewardModel
+from course_lib.methods.ilql import ILQL, ILQLConfig
+from course_lib.policies.reward_function import RewardModel
 from course_lib.runtime.checkpoints import Checkpoints
 from course_lib.runtime.identity import name_for
 from course_lib.runtime.loop import fit
 from course_lib.runtime.metrics import MetricLog
 from course_lib.runtime.run import Run
 from course_lib.runtime.storage import read_record
+from course_lib.runtime.trainee import changing_weights
 
 STORED = Path(__file__).parent / "format_1"
 
@@ -39,10 +39,10 @@ def test_a_checkpoint_is_sound_and_trains_on(tmp_path):
     policy, stored = load_policy(folder), read_record(folder / "run.json")["stages"]["ilql"]
     config = ILQLConfig().updated({name: stored[name] for name in stored.keys() & ILQLConfig().flat().keys()})
     walks = build_episodes([[1], [2]], [[5, 0], [5, 0]], eos_id=0).with_scores([-2, -2])
-    learner = ILQLLearner(policy.model, walks, config.updated({"steps": 31, "lr": 1e-6}))
+    learner = ILQL(policy.model, walks, config.updated({"steps": 31, "lr": 1e-6}))
     checkpoints = Checkpoints(folder / "checkpoints" / "ilql")
     assert checkpoints.latest_sound_step() == 30
-    checkpoints.load(learner.changing_weights())
+    checkpoints.load(changing_weights(learner))
     fit(learner, checkpoints, MetricLog(folder / "metrics.jsonl", "ilql"), lambda step: None)
     assert learner.policy.value("1") == pytest.approx(-4.3964, abs=1e-3)
     assert torch.load(checkpoints.path(31) / "optimizer.pt")["state"][0]["step"] == 31

@@ -22,6 +22,6 @@ jobs:
       - uses: actions/cache@v4
         with:
           path: ~/.cache/huggingface
-          key: models-${{ hashFiles('course_lib/classroom/profiles/*.py') }}
+          key: models-${{ hashFiles('course_lib/classroom/lessons/*.py') }}
           restore-keys: models-
       - run: .ci/run

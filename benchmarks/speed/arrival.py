@@ -8,17 +8,16 @@ import torch
 from ours import stepping
 from textbook import TextbookILQL
 
-from course_lib.classroom.profiles import SENTIMENT
-from course_lib.core.classifier import Classifier
+from course_lib.classroom.lessons.lesson3_sentiment import PROFILES as SENTIMENT
+from course_lib.core.chat import whole_texts
 from course_lib.core.episodes import Episodes, returns_to_go
+from course_lib.core.judges import Classifier
 from course_lib.core.models import LanguageModel
 from course_lib.core.pretrained import load_language_model
-from course_lib.methods.ilql.policy import ILQLPolicy
-from course_lib.methods.ilql.training import ILQLLearner
-from course_lib.methods.policy import whole_texts
-from course_lib.runtime.learner import shuffled_rows
-from course_lib.tasks.sentiment.data import log_odds_of, own_samples, repeat_to
-from course_lib.tasks.sentiment.openers import HELD_OUT_OPENERS, TRAINING_OPENERS
+from course_lib.methods.ilql import ILQL
+from course_lib.methods.learner import shuffled_rows
+from course_lib.policies.steering import ILQLPolicy
+from course_lib.tasks.sentiment import HELD_OUT_OPENERS, TRAINING_OPENERS, log_odds_of, own_samples, repeat_to
 
 LESSON = SENTIMENT["laptop"]
 N_EPISODES, N_SAMPLES, BETAS, GOAL = 1024, 128, (4, 16), 0.9
@@ -48,7 +47,7 @@ def factored() -> Iterator[dict[str, float] | None]:
     yield None
     for seed in itertools.count():
         seconds, began = 0.0, time.perf_counter()
-        learner = ILQLLearner(model, episodes, LESSON.ilql.updated({"steps": 600}), seed, LESSON.steering)
+        learner = ILQL(model, episodes, LESSON.ilql.updated({"steps": 600}), seed=seed, steering=LESSON.steering)
         for _ in itertools.islice(stepping(learner, 200), 1, 4):
             seconds += time.perf_counter() - began
             if (result := best_of_betas(learner.policy, classifier))["positive"] >= GOAL:

@@ -24,8 +24,7 @@ from sliders import slider_times
 
 from course_lib.core.devices import best_device, has_native_bf16
 from course_lib.runtime.storage import cache_folder
-from course_lib.tasks.sentiment.data import repeat_to
-from course_lib.tasks.sentiment.openers import HELD_OUT_OPENERS
+from course_lib.tasks.sentiment import HELD_OUT_OPENERS, repeat_to
 
 Row = dict[str, Any]
 DISTILGPT2, PYTHIA = "distilbert/distilgpt2", "EleutherAI/pythia-70m"

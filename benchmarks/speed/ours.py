@@ -1,31 +1,28 @@
 """Our side of each contest: the library's own training step, and its sampler."""
 
 import itertools
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from accelerate import Accelerator
-from workloads import LORA, PPO, ilql_rows, reward, token_rows
+from workloads import LORA, ilql_rows, reward, token_rows
+from workloads import PPO as PPO_WORK
 
 from course_lib.core.devices import best_device
 from course_lib.core.episodes import Episodes, build_episodes
 from course_lib.core.pretrained import load_language_model
 from course_lib.data.corpus import Corpus
-from course_lib.methods.cloning import CloningConfig, CloningLearner, cloning_loss
-from course_lib.methods.ilql.config import ILQLConfig, Steering
-from course_lib.methods.ilql.heads import ValueHeads
-from course_lib.methods.ilql.policy import ILQLPolicy
-from course_lib.methods.ilql.training import ILQLLearner
-from course_lib.methods.lhts.config import LHTSConfig
-from course_lib.methods.lhts.training import LHTSLearner
-from course_lib.methods.ppo.config import PPOConfig
-from course_lib.methods.ppo.training import PPOLearner
-from course_lib.methods.text_examples import example_episodes
-from course_lib.runtime.engines.replicated import Engine
-from course_lib.runtime.learner import Learner
+from course_lib.data.examples import example_episodes
+from course_lib.methods.cloning import Cloning, CloningConfig
+from course_lib.methods.ilql import ILQL, ILQLConfig
+from course_lib.methods.learner import Learner
+from course_lib.methods.lhts import LHTS, LHTSConfig
+from course_lib.methods.ppo import PPO, PPOConfig
+from course_lib.policies.steering import ILQLPolicy, Steering, ValueHeads
+from course_lib.runtime.engine import Engine
 from course_lib.runtime.loop import train_step
+from course_lib.runtime.updates import Updates
 from course_lib.tasks.babyai.demonstrations import demonstrations
 from course_lib.tasks.babyai.environment import Game
 
@@ -34,18 +31,18 @@ def stepping(learner: Learner, steps_a_round: int = 1) -> Iterator[None]:
     with torch.no_grad():
         learner.calibrate()
         learner.start()
-    engine = Engine(learner, Accelerator(cpu=best_device().type == "cpu"))
+    updates = Updates(Engine(learner, Accelerator(cpu=best_device().type == "cpu")))
     for step in itertools.count():
         if step % steps_a_round == 0:
             yield
-        train_step(engine, step + 1, defaultdict(list))
+        train_step(updates, step + 1)
 
 
 def ppo(model: str, precision: str = "auto", **changes: int) -> Iterator[None]:
-    work, base = PPO | changes, load_language_model(model, precision)
+    work, base = PPO_WORK | changes, load_language_model(model, precision)
     config = PPOConfig(batch_size=work["batch"], microbatch_size=work.get("microbatch"), epochs=work["epochs"])
     config = config.updated({"lr": work["lr"], "response_length": [work["response"]] * 2, "rank": LORA["r"]})
-    learner = PPOLearner(base, ["a"], reward, config)
+    learner = PPO(base, ["a"], reward, config)
     learner.prompts = token_rows([work["prompt"]] * work.get("n_prompts", work["batch"]))
     return stepping(learner)
 
@@ -58,7 +55,7 @@ def ilql_episodes() -> Episodes:
 
 def ilql(model: str, precision: str = "auto") -> Iterator[None]:
     episodes, config = ilql_episodes(), ILQLConfig(batch_size=16, lr=1e-5)
-    return stepping(ILQLLearner(load_language_model(model, precision), episodes, config))
+    return stepping(ILQL(load_language_model(model, precision), episodes, config))
 
 
 def babyai_examples() -> list:
@@ -70,7 +67,7 @@ def cloning(model: str, batch: int, steps: int, precision: str = "auto") -> Iter
     base = load_language_model(model, precision, seq2seq=True)
     config = CloningConfig(batch_size=batch, sort_batches=steps, lr=1e-5)
     episodes = example_episodes(base, babyai_examples())
-    return stepping(CloningLearner(base, episodes, config, 0, cloning_loss, None), steps)
+    return stepping(Cloning(base, episodes, config), steps)
 
 
 def lhts_corpus(length: int) -> list[str]:
@@ -80,7 +77,7 @@ def lhts_corpus(length: int) -> list[str]:
 def lhts(model: str, batch: int, length: int, precision: str = "fp32") -> Iterator[None]:
     config = LHTSConfig(batch_size=batch, context=length, tuning="full", lr=1e-5)
     corpus = Corpus(lhts_corpus(length - 2))  # with a start and an end, each fills the context
-    return stepping(LHTSLearner(load_language_model(model, precision), config, corpus=corpus))
+    return stepping(LHTS(load_language_model(model, precision), config, corpus=corpus))
 
 
 def steered(model: str, prompts: list[str], max_new_tokens: int, top_k: int) -> Iterator[None]:

@@ -18,9 +18,9 @@ from course_lib.core.devices import best_device, has_native_bf16
 from course_lib.core.episodes import Episodes
 from course_lib.core.models import LanguageModel
 from course_lib.core.pretrained import quieten_transformers
-from course_lib.methods.ilql.config import ILQLConfig
-from course_lib.methods.ilql.heads import ValueHeads
-from course_lib.methods.lhts.config import LHTSConfig
+from course_lib.methods.ilql import ILQLConfig
+from course_lib.methods.lhts import LHTSConfig
+from course_lib.policies.steering import ValueHeads
 
 quieten_transformers()
 

@@ -11,31 +11,31 @@ import torch
 from IPython.display import Image, display
 
 from course_lib.classroom import plots
-from course_lib.classroom.ppo_views import DASHBOARD
+from course_lib.classroom.plots import DASHBOARD
 from course_lib.classroom.text import Html
 from course_lib.core.episodes import Episodes
+from course_lib.core.rewards import score
 from course_lib.core.sampler import Choices, Step, sample
-from course_lib.methods.cloning import CloningConfig, CloningLearner, cloning_loss
-from course_lib.methods.ilql.config import ILQLConfig, Steering
-from course_lib.methods.ilql.losses import expectile_loss
-from course_lib.methods.ilql.training import ILQLLearner
-from course_lib.methods.ppo.config import PPOConfig
-from course_lib.methods.ppo.training import PPOLearner
-from course_lib.methods.rewards import score
-from course_lib.runtime.learner import Learner, Terms
+from course_lib.methods.cloning import Cloning, CloningConfig
+from course_lib.methods.ilql import ILQL, ILQLConfig, expectile_loss
+from course_lib.methods.learner import Learner
+from course_lib.methods.ppo import PPO, PPOConfig
+from course_lib.policies.steering import Steering
+from course_lib.policies.text_policy import TextPolicy
 from course_lib.runtime.metrics import Record
 from course_lib.runtime.run import Run
-from course_lib.runtime.training import train
+from course_lib.runtime.stages import train_stage
+from course_lib.runtime.trainee import Terms
 from course_lib.tasks.walks import solver
+from course_lib.tasks.walks.frontier import start_prompts
 from course_lib.tasks.walks.graph import GOAL, random_graph
-from course_lib.tasks.walks.ilql import read_out
 from course_lib.tasks.walks.language import TransformerConfig, walk_transformer
-from course_lib.tasks.walks.ppo import start_prompts
+from course_lib.tasks.walks.offline import read_out
 
 GRAPH = random_graph(0)
 CROWDED = random_graph(0, edge_probability=0.25)  # with several ways out of each node
 NETWORK = TransformerConfig(width=32)
-PPO = PPOConfig(steps=24, batch_size=128, epochs=2, lr=5e-3, head_lr=3e-2, tuning="full", response_length=(9, 9))
+QUICK = PPOConfig(steps=24, batch_size=128, epochs=2, lr=5e-3, head_lr=3e-2, tuning="full", response_length=(9, 9))
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Lab:
         learner.config = learner.config.updated({"steps": steps or learner.config.steps})
         with tempfile.TemporaryDirectory() as scratch, closing(Run("lab", {}, scratch, is_local=True)) as run:
             run.warn = warned.append
-            return train(learner, run, "lab"), warned
+            return train_stage(learner, run, "lab"), warned
 
     def show(self, profile: str) -> None:
         """The broken run's curves over those of a healthy one, and the answer folded away."""
@@ -73,12 +73,12 @@ def _clone(is_broken: bool) -> Learner:
         walks = walks[walks.tokens[:, 1] != GOAL]  # these would be left with no action at all
         walks = replace(walks, action_mask=walks.tokens[:, 1:] != GOAL)
 
-    def grade(model: Any) -> dict[str, float]:
-        written = sample(model, [[start] for start in range(1, CROWDED.n_nodes)] * 12, max_new_tokens=9)
+    def grade(policy: TextPolicy) -> dict[str, float]:
+        written = sample(policy.model, [[start] for start in range(1, CROWDED.n_nodes)] * 12, max_new_tokens=9)
         return {"ended_share": float(written.ended.float().mean()), "length": written.n_actions / len(written)}
 
     config = CloningConfig(steps=100, batch_size=64, lr=3e-3, eval_every=10)
-    return CloningLearner(walk_transformer(CROWDED, NETWORK), walks, config, 0, cloning_loss, grade)
+    return Cloning(walk_transformer(CROWDED, NETWORK), walks, config, evaluate=grade)
 
 
 MASKED_EOS = Lab(
@@ -90,7 +90,7 @@ MASKED_EOS = Lab(
 )
 
 
-class _ValueOneStateLate(ILQLLearner):
+class _ValueOneStateLate(ILQL):
     def forward(self, batch: Episodes) -> Terms:
         terms = super().forward(batch)
         late = expectile_loss(terms["q"], terms["v"].roll(-1), self.config.tau) * ~batch.is_last
@@ -102,7 +102,7 @@ def _ilql(is_broken: bool) -> Learner:
         return {"optimality": solver.optimality(GRAPH.histories, read_out(policy, GRAPH).policy(policy.sampling))}
 
     config = ILQLConfig(steps=300, batch_size=64, lr=2e-3, tau=0.9, alpha=0.5, cql_scale=0.01, eval_every=30)
-    kind, walks = _ValueOneStateLate if is_broken else ILQLLearner, GRAPH.random_walks(1000)
+    kind, walks = _ValueOneStateLate if is_broken else ILQL, GRAPH.random_walks(1000)
     return kind(walk_transformer(GRAPH, NETWORK), walks, config, steering=Steering(9, beta=20), evaluate=grade)
 
 
@@ -115,17 +115,22 @@ LATE_VALUE = Lab(
 )
 
 
-class _SamplesTheTopFew(PPOLearner):
-    @torch.no_grad()
-    def roll_out(self, prompts: list[list[int]], step: int) -> Episodes:
+class _SamplesTheTopFew(PPO):
+    def collect(self, number: int) -> Episodes:
+        prompts = self.next_prompts(self.config.batch_size, number)
         nodes = torch.arange(len(self.model.embeddings), device=self.model.device)
         likeliest = self.reference.logits(self.reference.hidden(nodes[:, None], None)[:, 0], nodes).topk(3).indices
 
         def reshape(state: Step, _: int | None) -> Choices:
             return Choices(likeliest[state.previous], state.logits.gather(1, likeliest[state.previous]))
 
-        episodes = sample(self.model, prompts, max_new_tokens=9, seed=step, reshape=reshape).to(self.model.device)
-        notes = (*self.actor(episodes), self.reference.log_probs(episodes))
+        episodes = sample(self.model, prompts, max_new_tokens=9, seed=number, reshape=reshape).to(self.model.device)
+        states = self.model.states(episodes)
+        notes = (
+            self.model.log_probs(episodes, states),
+            self.critic(episodes, states),
+            self.reference.log_probs(episodes),
+        )
         named = zip(("log_prob", "value", "reference_log_prob"), map(episodes.at_positions, notes), strict=True)
         episodes = episodes.with_notes(**dict(named)).to("cpu")
         return episodes.with_scores(score(self.reward, self.model, episodes))
@@ -135,8 +140,8 @@ def _top_k(is_broken: bool) -> Learner:
     graph = random_graph(0, edge_probability=0.5)  # many ways out, so that top-k leaves some out
     reference = walk_transformer(graph, NETWORK)
     reference.embeddings.data *= 10  # and clear favourites among them, as a language model has
-    kind = _SamplesTheTopFew if is_broken else PPOLearner
-    return kind(reference, start_prompts(graph), graph.returns_of, PPO.updated({"kl_coef": 0.1}))
+    kind = _SamplesTheTopFew if is_broken else PPO
+    return kind(reference, start_prompts(graph), graph.returns_of, QUICK.updated({"kl_coef": 0.1}))
 
 
 TOP_K = Lab(
@@ -150,7 +155,7 @@ TOP_K = Lab(
 )
 
 
-class _DropsOut(PPOLearner):
+class _DropsOut(PPO):
     def forward(self, batch: Episodes) -> Terms:
         for layer in self.model.train().modules():
             if isinstance(layer, torch.nn.Dropout):
@@ -164,8 +169,8 @@ class _DropsOut(PPOLearner):
 def _dropout(is_broken: bool) -> Learner:
     reference = walk_transformer(GRAPH, NETWORK)
     reference.embeddings.data *= 10  # so that its choices depend on its state from the start
-    kind = _DropsOut if is_broken else PPOLearner
-    return kind(reference, start_prompts(GRAPH), GRAPH.returns_of, PPO.updated({"kl_coef": 1}))
+    kind = _DropsOut if is_broken else PPO
+    return kind(reference, start_prompts(GRAPH), GRAPH.returns_of, QUICK.updated({"kl_coef": 1}))
 
 
 DROPOUT = Lab(
@@ -183,7 +188,7 @@ def _time_near_the_goal(sentences: list[str]) -> list[int]:
 
 def _gamed(is_broken: bool) -> Learner:
     reward = _time_near_the_goal if is_broken else CROWDED.returns_of
-    return PPOLearner(walk_transformer(CROWDED, NETWORK), start_prompts(CROWDED), reward, PPO.updated({"kl_coef": 0.2}))
+    return PPO(walk_transformer(CROWDED, NETWORK), start_prompts(CROWDED), reward, QUICK.updated({"kl_coef": 0.2}))
 
 
 GAMED_REWARD = Lab(

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Mapping
+from dataclasses import dataclass
 from html import escape
 from os import PathLike
 from pathlib import Path
@@ -12,15 +13,45 @@ from IPython import get_ipython
 from IPython.display import display
 
 from course_lib.classroom.plots import use_style
-from course_lib.classroom.profiles.common import LessonConfig
 from course_lib.classroom.text import Html, table
 from course_lib.core.devices import best_device
 from course_lib.core.errors import WorkbookError, unknown
+from course_lib.core.pretrained import Precision, check_quantising
 from course_lib.data.tables import fingerprint, has_text_files, with_encoding
-from course_lib.methods.policy import TextPolicy
-from course_lib.runtime.config import Count, parse
+from course_lib.methods.ppo import PPOConfig
+from course_lib.policies.text_policy import TextPolicy
+from course_lib.runtime.config import Config, Count, Whole, parse
 from course_lib.runtime.launch import check_processes
 from course_lib.runtime.run import Run
+
+
+@dataclass(frozen=True)
+class LessonConfig(Config):
+    seed: Whole = 0
+    encoding: str | None = None  # of the text files among its tables; None is found out
+
+
+@dataclass(frozen=True)
+class Loading(Config):
+    precision: Precision = "auto"
+    load_in_8bit: bool = False
+    load_in_4bit: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.load_in_8bit and self.load_in_4bit:
+            raise WorkbookError("load_in_8bit and load_in_4bit are both set. Choose one.")
+        check_quantising(self.bits)
+
+    @property
+    def bits(self) -> int | None:
+        return 8 if self.load_in_8bit else 4 if self.load_in_4bit else None
+
+
+def check_tuning(ppo: PPOConfig, loading: Loading) -> None:
+    if loading.bits and ppo.tuning == "full":
+        raise WorkbookError(f"The weights of a model in {loading.bits} bits cannot be trained. Set tuning to 'lora'.")
+
 
 C = TypeVar("C", bound=LessonConfig)
 

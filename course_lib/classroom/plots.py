@@ -13,7 +13,7 @@ from IPython.display import DisplayHandle, Image
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from course_lib.core.progress import in_live_notebook
+from course_lib.core.ranks import in_live_notebook
 from course_lib.runtime.metrics import Record
 from course_lib.runtime.run import Run
 
@@ -86,6 +86,13 @@ def plot_curves(
     return figure
 
 
+def _all_labels(log: list[Record]) -> dict[str, str]:
+    """The first nine metrics that are the method's own."""
+    loops = ("stage", "step", "lr", "grad_norm", "tokens_per_second", "train_seconds", "loss_scale")
+    names = dict.fromkeys(name for record in log for name in record if name not in loops)
+    return {name: name for name in list(names)[:9] or ["loss"]}
+
+
 @contextmanager
 def live_curves(
     run: Run, exact: Mapping[str, float] | None = None, scale: str = "linear", **labels: str
@@ -96,7 +103,8 @@ def live_curves(
 
     def draw() -> None:
         nonlocal drawn_at
-        (handle.display if drawn_at is None else handle.update)(Image(png(plot_curves(latest, labels, exact, scale))))
+        figure = plot_curves(latest, labels or _all_labels(latest), exact, scale)
+        (handle.display if drawn_at is None else handle.update)(Image(png(figure)))
         drawn_at = time.monotonic()
 
     def monitor(log: list[Record]) -> None:
@@ -110,3 +118,11 @@ def live_curves(
     finally:
         run.monitor = previous
     draw()
+
+
+DASHBOARD = {
+    "reward": "mean score",
+    "kl": "KL from the reference (nats)",
+    "entropy": "entropy (nats a token)",
+    "clipped_share": "clipped share of actions",
+}

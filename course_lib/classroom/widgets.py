@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from course_lib.classroom.plots import png
 from course_lib.classroom.text import Html
 from course_lib.core.errors import WorkbookError
-from course_lib.core.progress import in_live_notebook
+from course_lib.core.ranks import in_live_notebook
 
 View = Figure | Html | Sequence[Figure | Html]
 OPTIONS = {"continuous_update": False, "style": {"description_width": "9em"}, "layout": {"width": "40em"}}

@@ -90,7 +90,7 @@ def dispatch(arguments: argparse.Namespace, rest: list[str]) -> int:
 
         return check(arguments.notebook.expanduser())
     if arguments.command == "join":
-        from course_lib.runtime.agent import join
+        from course_lib.runtime.launcher import join
 
         join(arguments.address)
     if arguments.command == "doctor":
@@ -105,6 +105,7 @@ def dispatch(arguments: argparse.Namespace, rest: list[str]) -> int:
 
 
 def examine(arguments: argparse.Namespace) -> int:
+
     from course_lib.cli import doctor
 
     if not arguments.train and (arguments.processes or arguments.precision):
@@ -112,9 +113,7 @@ def examine(arguments: argparse.Namespace) -> int:
     doctor.describe_machine()
     if not arguments.train:
         return doctor.check_models()
-    from course_lib.cli.checkup import check_training
-
-    return check_training(arguments.processes or 1, arguments.precision or "auto")
+    return doctor.check_training(arguments.processes or 1, arguments.precision or "auto")
 
 
 def parameters_from(arguments: argparse.Namespace) -> dict[str, str]:

@@ -12,11 +12,11 @@ from course_lib.cli.running import execute, read_notebook
 from course_lib.core.errors import WorkbookError
 
 HEADING = re.compile(r"^### Exercise (\d+): (.*?) \(", re.MULTILINE)
-CHECK = re.compile(r"exercises\.(\w+)\.check\(")
+CHECK = re.compile(r"kit\.(\w+)\.check\(")
 REPORT = """
 from IPython.display import display
-from course_lib.classroom.exercises import checker
-named = {name: checker.latest.get(id(value)) for name, value in vars(exercises).items()}
+from course_lib.classroom import checker, lessons
+named = {name: checker.latest.get(id(value)) for name, value in vars(lessons.kit_of(LESSON)).items()}
 verdicts = {name: [verdict.status, verdict.message] for name, verdict in named.items() if verdict}
 display({"application/json": verdicts}, raw=True)
 """
@@ -28,7 +28,7 @@ def check(path: Path) -> int:
     name = next((name for name in lesson_names() if f'"{name}"' in _source(notebook)), None)
     if name is None:
         raise WorkbookError(f"{path} is not a copy of a lesson: it has no cell that makes its Lesson.")
-    notebook.cells.append(new_code_cell(REPORT))
+    notebook.cells.append(new_code_cell(REPORT.replace("LESSON", repr(name))))
     for cell in notebook.cells:
         cell.metadata["tags"] = [*cell.metadata.get("tags", []), "raises-exception"]
     with tempfile.TemporaryDirectory() as scratch:

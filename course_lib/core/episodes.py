@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from course_lib.core import ranks
-from course_lib.core.errors import WorkbookError
+from course_lib.core.errors import WorkbookError, unknown
 
 Tokens = Sequence[int]
 
@@ -62,6 +62,9 @@ class Episodes:
         )
 
     def to(self, device: torch.device | str) -> "Episodes":
+        if all(tensor.device == torch.device(device) for tensor in (self.tokens, self.rewards, *self.notes.values())):
+            return self
+
         def move(tensor: Tensor) -> Tensor:
             return tensor.to(device, non_blocking=torch.device(device).type == "cuda")
 
@@ -139,8 +142,24 @@ class Episodes:
             raise WorkbookError(f"The score of episode {row} is {column[row].item()}. Scores must be finite.")
         return replace(self, rewards=score_rewards(column[:, 0], self.action_mask))
 
-    def with_notes(self, **notes: Shaped[Tensor, "batch time-1 ..."]) -> Self:
+    def with_notes(self, **notes: Tensor) -> Self:
+        """A note has a value for each position. One with a value for each episode is given to all of its actions."""
+        mask = self.action_mask
+        for name, note in notes.items():
+            if note.shape == mask.shape[:1]:
+                notes[name] = note[:, None] * mask
+            elif note.shape[:2] != mask.shape:
+                raise WorkbookError(
+                    f"The note {name!r} has the shape {tuple(note.shape)}, and needs {tuple(mask.shape)} or "
+                    f"({len(mask)},). Values for each action get the first through episodes.at_positions."
+                )
         return replace(self, notes={**self.notes, **notes})
+
+    def note(self, name: str) -> Shaped[Tensor, "actions ..."]:
+        """A note's value at each action."""
+        if name not in self.notes:
+            raise unknown("note", name, self.notes)
+        return self.at_actions(self.notes[name])
 
 
 def length_mask(lengths: Int[Tensor, "batch"]) -> Bool[Tensor, "batch longest"]:
@@ -224,3 +243,35 @@ def build_episodes(
     action_mask = (action_index >= torch.tensor(starts)[:, None]) & (action_index < lengths[:, None])
     ended = torch.tensor([row[-1] in (eos_id, *stop_ids) for row in rows])
     return Episodes(tokens, lengths, action_mask, torch.zeros(action_mask.shape), ended)
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """For each prompt, the preferred response and the other. An update splits these pair by pair."""
+
+    chosen: Episodes
+    rejected: Episodes
+
+    def __len__(self) -> int:
+        return len(self.chosen)
+
+    def __getitem__(self, rows: Tensor | slice | list[int]) -> "Pairs":
+        return Pairs(self.chosen[rows], self.rejected[rows])
+
+    def to(self, device: torch.device | str) -> "Pairs":
+        return Pairs(self.chosen.to(device), self.rejected.to(device))
+
+    def distinct(self) -> "Pairs | None":
+        """Without those whose sides are the same tokens, as two texts may be once they are cut. None if all are."""
+        sides = (zip(side.tokens.tolist(), side.lengths.tolist(), strict=True) for side in (self.chosen, self.rejected))
+        rows = [row for row, ((a, m), (b, n)) in enumerate(zip(*sides, strict=True)) if a[:m] != b[:n]]
+        return self[rows] if rows else None
+
+    @property
+    def lengths(self) -> Int[Tensor, "batch"]:
+        return self.chosen.lengths.maximum(self.rejected.lengths)
+
+    @property
+    def n_actions(self) -> int:
+        """What the loss is averaged over: one choice for each pair."""
+        return len(self)

@@ -4,6 +4,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from course_lib.core.episodes import Episodes
+from course_lib.core.models import LanguageModel
+
 
 class Standardise(nn.Module):
     """A fixed shift and scale, measured once on the data."""
@@ -41,3 +44,14 @@ class ScalarHead(nn.Module):
 
     def forward(self, hidden: Float[Tensor, "n width"]) -> Float[Tensor, "n"]:
         return self.scale(hidden) @ self.weight + self.bias
+
+
+class Critic(nn.Module):
+    """V of the state before each action: a head on the policy's own states, or on those of a `trunk` of its own."""
+
+    def __init__(self, width: int, trunk: LanguageModel | None = None) -> None:
+        super().__init__()
+        self.head, self.trunk = ScalarHead(width), trunk
+
+    def forward(self, episodes: Episodes, policy_states: Float[Tensor, "actions width"]) -> Float[Tensor, "actions"]:
+        return self.head(policy_states if self.trunk is None else self.trunk.states(episodes))

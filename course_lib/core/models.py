@@ -6,7 +6,7 @@ Keeping them apart lets a method pay for the vocabulary-wide product only where 
 import copy
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ClassVar, Self
 
 import torch
@@ -14,14 +14,13 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
+from course_lib.core import fast
 from course_lib.core.devices import autocast, tf32_products
 from course_lib.core.episodes import Episodes, Tokens, per_action
 from course_lib.core.errors import WorkbookError, first_line
+from course_lib.core.fast.gradients import frozen_log_probs, losses_in_pieces
+from course_lib.core.fast.layers import blocks_of, computing_only, rounding_once, vocabulary_product
 from course_lib.core.readers import CausalReader, Reader
-from course_lib.core.shortcuts import EarlyGradient, only_at, rounding_once, vocabulary_product
-
-ROWS_AT_ONCE = 192  # of logits, on a CPU: fewer multiply slowly, and more no longer stay in its cache
-WIDE = 128  # in a narrower model, skipping positions costs more than it saves
 
 _tokenizing = threading.Lock()  # a tokenizer keeps its latest call's options in itself
 
@@ -90,10 +89,6 @@ class LanguageModel(nn.Module):
         return self.dtype == self.output_dtype == torch.float32 and not self.uses_tf32 and not self.bits
 
     @property
-    def rows_at_once(self) -> int:
-        return ROWS_AT_ONCE * (1 if self.device.type == "cpu" else 8)
-
-    @property
     def stacks(self) -> list[nn.Module]:
         """Each holds embeddings, a list of blocks, and a final norm."""
         return [self.network.base_model]
@@ -134,7 +129,7 @@ class LanguageModel(nn.Module):
 
     def rounded_weights(self) -> AbstractContextManager[None]:
         """For many short passes without gradients: round the matrices to `dtype` once, not in every pass."""
-        return nullcontext() if self.is_sharded else rounding_once()
+        return rounding_once() if fast.is_on() and not self.is_sharded else nullcontext()
 
     def read(self, prompts: Sequence[Tokens]) -> Reader:
         return CausalReader(self, prompts)
@@ -156,32 +151,16 @@ class LanguageModel(nn.Module):
 
     def states(self, episodes: Episodes) -> Float[Tensor, "actions width"]:
         """The hidden state before each action."""
+        episodes = episodes.to(self.device)
         tokens = episodes.tokens[:, :-1]
-        with self.computing_only(episodes.places.read, episodes.places.acted, tokens.numel()):
+        with computing_only(self, episodes.places.read, episodes.places.acted, tokens.numel()):
             return episodes.at_actions(self.hidden(tokens, None))
-
-    def computing_only(self, real: Int[Tensor, "real"], wanted: Int[Tensor, "wanted"], total: int) -> ExitStack:
-        """Feed-forward layers skip the padding, and the last one also whatever only attention needs, such as prompts.
-
-        `real` and `wanted` are places among the `total` of the flattened batch.
-        """
-        skipping, blocks = ExitStack(), blocks_of(self.network.base_model)
-        if self.network.config.model_type in ("gpt2", "gpt_neox", "llama"):
-            for block in blocks:
-                places = wanted if block is blocks[-1] else real
-                if self.may_skip(block, places, total):
-                    skipping.enter_context(only_at(block.get_submodule("mlp"), places))
-        return skipping
-
-    def may_skip(self, block: nn.Module, places: Int[Tensor, "some"], total: int) -> bool:
-        is_recomputed = "forward" in vars(block)  # its second pass would not know what to skip
-        return len(places) < 0.95 * total and self.embeddings.shape[1] >= WIDE and not is_recomputed
 
     def logits(self, hidden: Float[Tensor, "n width"], previous: Int[Tensor, "n"]) -> Float[Tensor, "n vocab"]:
         """Next-token scores for states whose latest token is `previous`."""
-        return self.mask_illegal(self._scores(hidden, self._output_matrix()).contiguous(), previous)
+        return self.mask_illegal(self.raw_logits(hidden, self.output_matrix()).contiguous(), previous)
 
-    def _scores(self, hidden: Float[Tensor, "n width"], matrix: Tensor) -> Float[Tensor, "n vocab"]:
+    def raw_logits(self, hidden: Float[Tensor, "n width"], matrix: Tensor) -> Float[Tensor, "n vocab"]:
         with self.computing_in(self.output_dtype):
             return vocabulary_product(hidden, matrix, self.network.get_output_embeddings().bias).float()
 
@@ -194,28 +173,16 @@ class LanguageModel(nn.Module):
         self, episodes: Episodes, states: Float[Tensor, "actions width"] | None = None
     ) -> Float[Tensor, "actions"]:
         """log π(action | state), for each action. Give the `states` if you have them already."""
+        episodes = episodes.to(self.device)
         states = self.states(episodes) if states is None else states
-        if self.embeddings.requires_grad and torch.is_grad_enabled():
-            return -F.cross_entropy(self.logits(states, episodes.previous), episodes.actions, reduction="none")
-        size = self.rows_at_once
-        columns = (column.split(size) for column in (states, episodes.previous, episodes.actions))
-        return torch.cat([self._frozen_log_probs(*rows) for rows in zip(*columns, strict=True)])
+        if fast.is_on() and not (self.embeddings.requires_grad and torch.is_grad_enabled()):
+            return frozen_log_probs(self, states, episodes.previous, episodes.actions)
+        return -F.cross_entropy(self.logits(states, episodes.previous), episodes.actions, reduction="none")
 
-    def all_log_probs(self, episodes: Episodes, size: int | None) -> Float[Tensor, "batch time-1"]:
+    @torch.no_grad()
+    def all_log_probs(self, episodes: Episodes, size: int | None = 32) -> Float[Tensor, "batch time-1"]:
         """`log_probs` of many episodes, `size` at a time, shared among the processes. It is 0 at other positions."""
-        return per_action(lambda batch: self.log_probs(batch.to(self.device)), episodes, size)
-
-    def _frozen_log_probs(self, states: Tensor, previous: Tensor, actions: Tensor) -> Tensor:
-        """With a frozen output matrix W, the gradient is W[action] − E[W]. Taking it now means keeping no logits."""
-        with torch.no_grad():
-            matrix = self._output_matrix()
-            scores = self.mask_illegal(self._scores(states, matrix), previous)
-            taken = scores.sub_(scores.amax(1, keepdim=True)).gather(1, actions[:, None])[:, 0]
-            total = scores.exp_().sum(1)  # in place: a softmax would make two more tensors of this size
-            if not states.requires_grad:
-                return taken - total.log()
-            slope = matrix[actions].float() - (scores.div_(total[:, None]).to(matrix.dtype) @ matrix).float()
-        return taken - total.log() + ((states - states.detach()) * slope).sum(1)
+        return per_action(self.log_probs, episodes, size)
 
     def losses(
         self,
@@ -223,37 +190,13 @@ class LanguageModel(nn.Module):
         previous: Int[Tensor, "actions"],
         terms_of: Callable[[Float[Tensor, "some vocab"], slice], dict[str, Tensor]],
     ) -> dict[str, Float[Tensor, "actions"]]:
-        """`terms_of(logits, rows)` for a few rows at a time, with gradients through the logits, which are not kept.
+        """`terms_of(logits, rows)` of all the actions, perhaps a few rows at a time, so that no logits need be kept.
 
         It is quickest if only the "loss" term is trained on and, where the output matrix learns, every action alike.
         """
-        head, names = self.network.get_output_embeddings(), ["loss"]
-        matrix = self._output_matrix().detach().to(self.output_dtype)
-
-        def make(weights: Sequence[Tensor | None] | None) -> tuple[list[Tensor], list[Tensor | None]]:
-            of_states, pieces = torch.zeros_like(states), []
-            of_matrix, of_bias = (
-                torch.zeros_like(x) if x is not None and x.requires_grad else None for x in (head.weight, head.bias)
-            )
-            for first in range(0, len(states), self.rows_at_once):
-                rows = slice(first, first + self.rows_at_once)
-                logits = self._scores(states[rows], matrix).contiguous().requires_grad_()
-                with torch.enable_grad():
-                    terms = terms_of(self.mask_illegal(logits, previous[rows]), rows)
-                    names[1:] = [name for name in terms if name != "loss"]
-                    weighted = zip(names, weights or (), strict=False)
-                    parts = [terms[name] * weight[rows] for name, weight in weighted if weight is not None]
-                    (slope,) = torch.autograd.grad([part.sum() for part in parts or [terms["loss"]]], logits)
-                pieces.append([terms[name].detach() for name in names])
-                of_states[rows] = slope.to(matrix.dtype) @ matrix
-                if of_matrix is not None:
-                    of_matrix.addmm_(slope.T, states[rows])
-                if of_bias is not None:
-                    of_bias += slope.sum(0)
-            return [torch.cat(column) for column in zip(*pieces, strict=True)], [of_states, of_matrix, of_bias]
-
-        terms = EarlyGradient.apply(make, states, head.weight, head.bias)
-        return dict(zip(names, terms, strict=True))
+        if fast.is_on():
+            return losses_in_pieces(self, states, previous, terms_of)
+        return terms_of(self.logits(states, previous), slice(None))
 
     def sharing_weights(self) -> Self:
         """Another model made of the same layers, any of which can be wrapped or replaced without touching this one."""
@@ -272,7 +215,7 @@ class LanguageModel(nn.Module):
             for part in [*blocks[-n_layers:], *parts[parts.index(blocks) + 1 :]]:
                 part.requires_grad_(True)
 
-    def _output_matrix(self) -> Float[Tensor, "vocab width"]:
+    def output_matrix(self) -> Float[Tensor, "vocab width"]:
         """In 16 bits, less its mean row: that leaves the softmax as it is, and spends no digits on a shared offset."""
         weight = self.embeddings
         if self.output_dtype == torch.float32 or weight.requires_grad:
@@ -282,7 +225,3 @@ class LanguageModel(nn.Module):
         if self._centred is None or self._centred[0] != key:
             self._centred = key, (weight - weight.mean(0)).to(self.output_dtype)
         return self._centred[1]
-
-
-def blocks_of(stack: nn.Module) -> nn.ModuleList:
-    return next((part for part in stack.children() if isinstance(part, nn.ModuleList)), nn.ModuleList())

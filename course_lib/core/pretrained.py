@@ -6,7 +6,6 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
@@ -17,14 +16,13 @@ from huggingface_hub.utils import enable_progress_bars
 from huggingface_hub.utils import logging as hub_logging
 from jaxtyping import Float
 from torch import Tensor
-from transformers.pytorch_utils import Conv1D
 
 from course_lib.core.devices import best_device, has_native_bf16, has_tf32
 from course_lib.core.episodes import Episodes, build_episodes
-from course_lib.core.errors import WorkbookError, first_line
+from course_lib.core.errors import WorkbookError, first_line, unknown
+from course_lib.core.fast.layers import FEW, speed_up
 from course_lib.core.models import LanguageModel
 from course_lib.core.seq2seq import Seq2SeqModel
-from course_lib.core.shortcuts import FEW, cross_attention, linear
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -65,20 +63,11 @@ def load_pretrained(kind: Any, name: str | Path, bits: int | None = None, **opti
     if report["missing_keys"]:
         missing = ", ".join(sorted(report["missing_keys"])[:3])
         raise WorkbookError(f"{str(name)!r} is not a whole {type(network).__name__}: it has no weights for {missing}.")
-    if best_device().type == "cpu" and bits is None:
-        for weight in network.parameters():  # as they lie in their file, at odd addresses, sampling is twice as slow
-            weight.data = weight.data.clone()
     for module in network.modules():
         # bitsandbytes would repack its weights for a kernel that has no gradient.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
-        if type(module) in (torch.nn.Linear, Conv1D) and network.can_generate():
-            module.forward = partial(linear, module)
-        if type(module).__name__ == "T5LayerCrossAttention":
-            module.EncDecAttention.forward = partial(cross_attention, module.EncDecAttention)
-        # GPT-2 and T5 spell their activation out in eight operations; this is the same in one.
-        if isinstance(getattr(module, "act", None), transformers.activations.NewGELUActivation):
-            module.act = torch.nn.GELU("tanh")
+    speed_up(network)
     return (network if bits else network.to(_home_for(network, name))).eval().requires_grad_(False), tokenizer
 
 
@@ -205,6 +194,13 @@ def restore_precision(model: LanguageModel, record: dict[str, Any]) -> None:
     dtypes = DTYPES | ({"bf16": torch.float32} if has_lost_bf16 else {})
     model.dtype, model.output_dtype = dtypes[saved["trunk"]], dtypes[saved["output"]]
     model.uses_tf32 = saved["tf32"] and has_tf32(best_device())
+
+
+def load_model(name: str | Path, precision: Precision = "auto") -> LanguageModel:
+    """A causal language model from the Hub or a folder, frozen, on the best device here."""
+    if precision not in ("auto", *DTYPES):
+        raise unknown("precision", precision, ("auto", *DTYPES))
+    return load_language_model(name, precision)
 
 
 def save_language_model(model: LanguageModel, folder: Path) -> None:

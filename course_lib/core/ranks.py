@@ -3,7 +3,9 @@
 With one process, all of this comes down to a loop over batches.
 """
 
+import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
@@ -12,9 +14,10 @@ import torch
 import torch.distributed as dist
 from jaxtyping import Int, Shaped
 from torch import Tensor
+from tqdm import tqdm
 
-from course_lib.core.memory import within_memory
-from course_lib.core.progress import progress_bar
+from course_lib.core.devices import within_memory
+from course_lib.core.seeding import apart
 
 T = TypeVar("T")
 Rows = Int[Tensor, "rows"]
@@ -53,6 +56,16 @@ def anyone(flag: bool) -> bool:
     return bool(votes)
 
 
+def own_randomness() -> AbstractContextManager[None]:
+    """For a process's own share of some work, such as a random reward. Outside it, all go on drawing alike."""
+    return apart(index()) if count() > 1 else nullcontext()
+
+
+def own_slice(weight: Tensor) -> Tensor:
+    """For arithmetic among weights that are sharded alike. DeepSpeed keeps each process's slice beside the weight."""
+    return getattr(weight, "ds_tensor", weight)
+
+
 def is_lost_peer(error: BaseException) -> bool:
     """Whether an error says only that another process has gone."""
     return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "/gloo/" in str(error))
@@ -82,9 +95,10 @@ def each_shared(
             return
         done = 0
         for batch, counts in deal(rows, size):
-            was_alone, outer_bar = _is_alone.set(True), _bar.set(bar)
+            randomness, was_alone, outer_bar = own_randomness(), _is_alone.set(True), _bar.set(bar)
             try:
-                result = within_memory(work, batch)
+                with randomness:
+                    result = within_memory(work, batch)
             finally:
                 _is_alone.reset(was_alone)
                 _bar.reset(outer_bar)
@@ -121,3 +135,20 @@ def _collect(work: Callable[[Rows], T], rows: Rows, size: int | None, report: Re
         results.append((batches[int(which)], result))
         report(sum(len(batch) for batch, _ in results))
     return results
+
+
+def in_live_notebook() -> bool:
+    """Whether a person is at the notebook. Headless runners tell the kernel that nobody can type."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    kernel = getattr(shell, "kernel", None)
+    return kernel is not None and bool(kernel.get_parent().get("content", {}).get("allow_stdin"))
+
+
+def progress_bar(label: str | None, total: int, initial: int = 0) -> Any:
+    """A bar that goes away when it is done. With no label, nothing is shown."""
+    options: dict[str, Any] = {"desc": label, "total": total, "initial": initial, "leave": False, "disable": not label}
+    if in_live_notebook():
+        from tqdm.notebook import tqdm as widget_bar
+
+        return widget_bar(**options)
+    return tqdm(mininterval=1, ncols=100, position=0, **options)

@@ -8,10 +8,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache, EncoderDecoderCache
-from transformers.cache_utils import DynamicLayer
 
 from course_lib.core.episodes import Tokens
-from course_lib.core.shortcuts import RoomyLayer
+from course_lib.core.fast.caches import key_value_cache
+from course_lib.core.fast.layers import computing_only
 
 
 class Reader(Protocol):
@@ -27,10 +27,9 @@ class Reader(Protocol):
 class CausalReader:
     def __init__(self, model: Any, prompts: Sequence[Tokens]) -> None:
         distinct, rows = _distinct(prompts, "left", model.device)
-        self.model, self.mask, self.cache = model, distinct >= 0, DynamicCache(config=model.network.config)
-        self.cache.layers = [RoomyLayer() if type(layer) is DynamicLayer else layer for layer in self.cache.layers]
+        self.model, self.mask, self.cache = model, distinct >= 0, key_value_cache(model.network.config)
         last = torch.arange(1, len(distinct) + 1, device=model.device) * distinct.shape[1] - 1
-        with model.computing_only(self.mask.flatten().nonzero()[:, 0], last, distinct.numel()):
+        with computing_only(model, self.mask.flatten().nonzero()[:, 0], last, distinct.numel()):
             self.hidden = model.hidden(distinct.clamp(min=0), self.mask, self.cache)[:, -1]
         self.keep(rows)
 

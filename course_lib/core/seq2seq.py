@@ -4,7 +4,6 @@ Episodes are laid out as for any model. The encoder reads the prompt, and the de
 """
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch.nn.functional as F
@@ -12,9 +11,9 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from course_lib.core.episodes import Episodes, Tokens, length_mask
-from course_lib.core.models import LanguageModel, blocks_of
+from course_lib.core.fast.layers import computing_only
+from course_lib.core.models import LanguageModel
 from course_lib.core.readers import Reader, Seq2SeqReader
-from course_lib.core.shortcuts import only_at
 
 
 class Seq2SeqModel(LanguageModel):
@@ -42,12 +41,9 @@ class Seq2SeqModel(LanguageModel):
     def encoded(
         self, prompts: Int[Tensor, "batch time"], mask: Bool[Tensor, "batch time"]
     ) -> Float[Tensor, "batch time width"]:
-        encoder, real = self.network.get_encoder(), mask.flatten().nonzero()[:, 0]
-        with self.computing_in(self.dtype), ExitStack() as skipping:
-            if self.network.config.model_type == "t5" and self.may_skip(blocks_of(encoder)[0], real, mask.numel()):
-                for block in blocks_of(encoder):  # the feed-forward layers skip the padding
-                    skipping.enter_context(only_at(block.get_submodule("layer.1.DenseReluDense"), real))
-            return encoder(input_ids=prompts, attention_mask=mask).last_hidden_state
+        real = mask.flatten().nonzero()[:, 0]
+        with self.computing_in(self.dtype), computing_only(self, real, real, mask.numel()):
+            return self.network.get_encoder()(input_ids=prompts, attention_mask=mask).last_hidden_state
 
     def decoded(
         self,
@@ -69,6 +65,7 @@ class Seq2SeqModel(LanguageModel):
         return hidden * hidden.shape[-1] ** -0.5 if is_scaled else hidden
 
     def states(self, episodes: Episodes) -> Float[Tensor, "actions width"]:
+        episodes = episodes.to(self.device)
         in_prompt = length_mask(episodes.prompt_lengths)
         memory = self.encoded(episodes.tokens[:, : in_prompt.shape[1]], in_prompt)
 

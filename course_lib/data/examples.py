@@ -4,11 +4,12 @@ import random
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+from course_lib.core.episodes import Episodes, build_episodes
 from course_lib.core.errors import WorkbookError
+from course_lib.core.models import LanguageModel
 from course_lib.data.arrays import array_pairs, read_arrays
+from course_lib.data.cells import first_of, has_all, is_missing
 from course_lib.data.decoding import encoding_of
-from course_lib.data.names import first_of, has_all
-from course_lib.data.numbers import is_missing
 from course_lib.data.tables import read_parts
 
 INPUTS = ("input", "prompt", "question", "instruction")
@@ -68,3 +69,12 @@ def split_by_episode(examples: Sequence[Example], n_held_out: int, seed: int) ->
     while len(held_out) < min(n_held_out, len(examples) / 5) and len(remaining) > 1:
         held_out += remaining.pop()
     return [example for group in remaining for example in group], held_out
+
+
+def example_episodes(model: LanguageModel, examples: Sequence[Example]) -> Episodes:
+    """The input is the prompt; the output, and EOS, are the actions. One that is too long is refused, never cut."""
+    prompts = model.encode_prompts([example.input for example in examples])
+    responses = [[*tokens, model.eos_id] for tokens in model.encode([example.output for example in examples])]
+    for example, prompt, response in zip(examples, prompts, responses, strict=True):
+        model.check_length(len(prompt), len(response), example.where)
+    return build_episodes(prompts, responses, model.eos_id)

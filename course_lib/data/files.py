@@ -3,9 +3,10 @@
 import gzip
 import io
 import json
+import sqlite3
 import zipfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,10 @@ import pandas as pd
 import pyarrow.parquet
 
 from course_lib.core.errors import WorkbookError, first_line
-from course_lib.data import limits
-from course_lib.data.databases import read_database
+from course_lib.data.cells import check_size, has_all
 from course_lib.data.decoding import decode
 from course_lib.data.folders import data_in
-from course_lib.data.grids import read_separated, read_spreadsheet, table_separator
+from course_lib.data.grids import choose_table, read_separated, read_spreadsheet, table_separator
 
 GRIDS = (".csv", ".tsv", ".xlsx", ".txt")  # whose cells have no types of their own, or none to be trusted
 DATABASES = (".sqlite", ".sqlite3", ".db")
@@ -42,7 +42,7 @@ def files_in(path: Path) -> list[Path]:
             raise WorkbookError(f"The folder {path} has no table files ({', '.join(SUFFIXES)}).")
     for file in files:
         with naming(file):
-            limits.check_size(file.stat().st_size)
+            check_size(file.stat().st_size)
     return files
 
 
@@ -67,10 +67,10 @@ def read_file(
         content = _unpacked(path) if path.suffix.lower() == ".gz" else path.read_bytes()
         if suffix == ".parquet":
             parquet = pyarrow.parquet.ParquetFile(io.BytesIO(content))
-            limits.check_size(sum(parquet.metadata.row_group(i).total_byte_size for i in range(parquet.num_row_groups)))
+            check_size(sum(parquet.metadata.row_group(i).total_byte_size for i in range(parquet.num_row_groups)))
             return numbered(parquet.read().to_pandas())
         if suffix == ".xlsx":
-            limits.check_size(sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist()))
+            check_size(sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist()))
             return read_spreadsheet(content, inner, columns)
         text = decode(content, path, encoding).replace("\r\n", "\n")
         if suffix == ".txt":
@@ -88,7 +88,7 @@ def numbered(frame: pd.DataFrame) -> pd.DataFrame:
 def _unpacked(path: Path) -> bytes:
     with gzip.open(path) as file:
         while file.read(2**24):  # a first pass that keeps nothing, in case there is far too much
-            limits.check_size(file.tell())
+            check_size(file.tell())
         file.seek(0)
         return file.read()
 
@@ -125,3 +125,38 @@ def _read_json_line(number: int, line: str) -> Any:
         return json.loads(line)
     except json.JSONDecodeError as error:
         raise ValueError(f"line {number} is not valid JSON ({error.msg}).") from error
+
+
+# Simulacra Aesthetic Captions. The joins are outer, so that a rating whose image is gone is reported and not lost.
+SIMULACRA = {"ratings": ["iid", "rating"], "images": ["id", "gid"], "generations": ["id", "prompt"]}
+RATED_CAPTIONS = """
+    SELECT generations.prompt AS {name}, ratings.rating AS rating FROM ratings
+    LEFT JOIN images ON images.id = ratings.iid LEFT JOIN generations ON generations.id = images.gid
+"""
+
+
+def write_ahead_log(path: Path) -> Path:
+    return path.with_name(f"{path.name}-wal")
+
+
+def read_database(path: Path, table: str | None, columns: Sequence[str]) -> pd.DataFrame:
+    """The named table, or the only one that fits. Simulacra's layout gives a row of `text` and `rating` a rating."""
+    # Even to read, SQLite may make files beside the database, unless it is told that nobody else has it open.
+    mode = "mode=ro" if write_ahead_log(path).exists() else "immutable=1"
+    with closing(sqlite3.connect(f"{path.resolve().as_uri()}?{mode}", uri=True)) as database:
+        names = database.execute(
+            "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite!_%' ESCAPE '!'"
+        )
+        headers = {
+            name: [column for (column,) in database.execute("SELECT name FROM pragma_table_info(?)", [name])]
+            for (name,) in names.fetchall()
+        }
+        if not headers:
+            return pd.DataFrame()
+        if table is None and all(has_all(headers.get(name, []), needed) for name, needed in SIMULACRA.items()):
+            query = RATED_CAPTIONS.format(name="prompt" if has_all(columns, ["prompt"]) else "text")
+        else:
+            query = 'SELECT * FROM "{}"'.format(choose_table(headers, table, columns, "table").replace('"', '""'))
+        cursor = database.execute(query)
+        rows = cursor.fetchall()
+        return pd.DataFrame(rows, range(1, len(rows) + 1), [column[0] for column in cursor.description], object)

@@ -1,10 +1,20 @@
-"""Telling the data in a folder from what merely lies beside it."""
+"""Telling the data in a folder from what merely lies beside it, such as a run."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from course_lib.core.layout import belongs_to_run
+RUN_CONTENTS = (
+    *("run.json", "results.json", "metrics.jsonl", "checkpoints"),
+    *("policy", "sft", "reward", "tensorboard", "wandb"),
+)
+
+
+def belongs_to_run(name: str) -> bool:
+    """An earlier attempt, which was set aside in `attempt-N/`, counts too."""
+    return name in RUN_CONTENTS or bool(re.fullmatch(r"attempt-[0-9]+", name))
+
 
 NOT_DATA = (".", "~$", "readme", "license", "licence")  # hidden files, Excel's locks, and notes about the data
 MARKERS = ("run.json", "adapter_config.json", "tokenizer_config.json")

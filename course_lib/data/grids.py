@@ -13,9 +13,8 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from course_lib.data.cells import HEADER_NAMES, MAX_CELL_CHARACTERS, has_all, n_usual
 from course_lib.data.headers import TOP, Row, find_header, has_values, is_spaced
-from course_lib.data.limits import MAX_CELL_CHARACTERS
-from course_lib.data.names import HEADER_NAMES, has_all, n_usual
 
 
 class Layout(NamedTuple):

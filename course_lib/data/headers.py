@@ -4,8 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from course_lib.data.names import HEADER_NAMES, has_all, n_usual
-from course_lib.data.numbers import NUMBER, has_no_value
+from course_lib.data.cells import HEADER_NAMES, NUMBER, has_all, has_no_value, n_usual
 
 Row = tuple[int, list[str]]  # its number, and its cells
 TOP = 50  # rows in which the header is looked for

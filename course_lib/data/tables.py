@@ -6,27 +6,46 @@ import os
 import re
 import uuid
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import datasets
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+from datasets.arrow_dataset import Column
+from pandas.api.extensions import ExtensionArray
+from pandas.api.types import is_scalar
 
 from course_lib.core.errors import WorkbookError, first_line
 from course_lib.data.arrays import array_pairs
-from course_lib.data.databases import write_ahead_log
+from course_lib.data.cells import (
+    MAX_CELL_CHARACTERS,
+    has_all,
+    looks_numeric,
+    matching,
+    names_a_measure,
+    names_text,
+    parse_numbers,
+    plain,
+)
 from course_lib.data.decoding import EncodedPath, encoding_of
-from course_lib.data.files import GRIDS, TEXT_FILES, files_in, is_table_file, naming, numbered, read_file, suffix_of
+from course_lib.data.files import (
+    GRIDS,
+    TEXT_FILES,
+    files_in,
+    is_table_file,
+    naming,
+    numbered,
+    read_file,
+    suffix_of,
+    write_ahead_log,
+)
 from course_lib.data.folders import data_in
-from course_lib.data.limits import MAX_CELL_CHARACTERS
-from course_lib.data.memory import as_frame
-from course_lib.data.names import matching, names_a_measure, names_text, plain
-from course_lib.data.numbers import looks_numeric, parse_numbers
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(:\w+(\[[\d:%-]+\])?)?")
 INNER = re.compile(r"(.+\.(?:xlsx|sqlite3?|db)):(.+)", re.IGNORECASE)  # a file, and a sheet or table in it
@@ -256,3 +275,40 @@ def _array(column: pd.Series) -> pa.Array:
         array = pa.array([None if value is None or value != value else str(value) for value in column])
     # pandas makes the one kind of string and Python lists the other.
     return array.cast(pa.large_string()) if array.type == pa.string() else array
+
+
+LONE_COLUMNS = (pd.Series, pd.Index, ExtensionArray, np.ndarray, Column, pa.Array, pa.ChunkedArray)
+FIX = "Give a path, a data frame, a dict of columns, or a list of texts or of dicts."
+
+
+def as_frame(source: Any, columns: Sequence[str]) -> pd.DataFrame:
+    """Texts on their own are the column `text`. If they have a name, that may be asked for instead."""
+    if isinstance(source, pa.Table | pa.RecordBatch):
+        return source.to_pandas(integer_object_nulls=True, ignore_metadata=True)  # so that no column becomes the index
+    if isinstance(source, LONE_COLUMNS):
+        name = getattr(source, "column_name", None) or getattr(source, "name", None)
+        return _texts(_cells(source), name if isinstance(name, str) and has_all(columns, [name]) else "text")
+    if isinstance(source, list | tuple) and (not source or any(isinstance(row, str) for row in source)):
+        return _texts(source, "text")
+    if not isinstance(source, pd.DataFrame | Mapping | list | tuple):
+        raise WorkbookError(f"Cannot read a {type(source).__name__} as a table. {FIX}")
+    try:
+        return pd.DataFrame(source, dtype=None if isinstance(source, pd.DataFrame) else object)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise WorkbookError(f"Cannot read the table: {first_line(error)}. {FIX}") from error
+
+
+def _cells(column: Any) -> list[Any]:
+    if getattr(column, "ndim", 1) != 1:
+        raise WorkbookError(f"The array has the shape {column.shape}, but an array of texts has one axis. {FIX}")
+    return column.to_pylist() if isinstance(column, pa.Array | pa.ChunkedArray) else list(column[:])
+
+
+def _texts(cells: Sequence[Any], name: str) -> pd.DataFrame:
+    """A number among texts is a text that was taken for one, as by a spreadsheet."""
+    texts = [None if is_scalar(cell) and pd.isna(cell) else cell for cell in cells]
+    kinds = (str, int, float, np.number) if any(isinstance(cell, str) for cell in texts) else ()
+    for number, cell in enumerate(texts, start=1):
+        if cell is not None and not isinstance(cell, kinds):
+            raise WorkbookError(f"Row {number} of the table is {cell!r:.60}, which is not text. {FIX}")
+    return pd.DataFrame({name: [None if cell is None else str(cell) for cell in texts]}, dtype=object)

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from course_lib.core.chat import Turn, conversation_turns
 from course_lib.core.errors import WorkbookError
 from course_lib.data.arrays import array_pairs
-from course_lib.data.conversations import Turn, conversation_turns
+from course_lib.data.cells import first_of, has_all, is_missing, parse_numbers
 from course_lib.data.examples import INPUTS, OUTPUTS, read_examples
-from course_lib.data.names import first_of, has_all
-from course_lib.data.numbers import is_missing, parse_numbers
 from course_lib.data.tables import Part, name_of, read_parts
 
 

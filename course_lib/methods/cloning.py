@@ -8,20 +8,18 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from course_lib.core.chat import openings
 from course_lib.core.episodes import Episodes
-from course_lib.core.models import LanguageModel, blocks_of
+from course_lib.core.fast.layers import blocks_of
+from course_lib.core.models import LanguageModel
 from course_lib.methods import symptoms
-from course_lib.methods.adapters import Lora, Tuning, adapter_dropout, merged, trainable_copy
-from course_lib.methods.policy import TextPolicy, openings, sample_table
+from course_lib.methods.learner import Learner
+from course_lib.policies.adapters import Lora, Tuning, adapter_dropout, merged, trainable_copy
+from course_lib.policies.text_policy import TextPolicy, sample_table
 from course_lib.runtime.config import Count, Positive, Share, TrainingConfig
-from course_lib.runtime.learner import Learner, Terms
 from course_lib.runtime.metrics import Record
 from course_lib.runtime.run import Run
-from course_lib.runtime.seeding import seeded
-from course_lib.runtime.training import train
-
-Loss = Callable[[Tensor, Tensor], Tensor]
-Evaluate = Callable[[LanguageModel], dict[str, float]]
+from course_lib.runtime.trainee import Terms, Update
 
 
 @dataclass(frozen=True)
@@ -44,52 +42,58 @@ def cloning_loss(logits: Float[Tensor, "actions vocab"], actions: Int[Tensor, "a
     return F.cross_entropy(logits, actions, reduction="none")
 
 
-class CloningLearner(Learner[Episodes]):
+class Cloning(Learner):
+    """`Cloning(base, episodes, **settings)`. Rewards play no part. A subclass may replace `loss`."""
+
+    name, defaults = "cloning", CloningConfig()
     config: CloningConfig
 
-    def __init__(
-        self,
-        model: LanguageModel,
-        episodes: Episodes,
-        config: CloningConfig,
-        seed: int,
-        loss: Loss,
-        evaluate: Evaluate | None,
-    ) -> None:
-        with seeded(seed):
-            student = trainable_copy(model, config.tuning, config.lora, config.n_layers_unfrozen)
+    loss = staticmethod(cloning_loss)
+
+    def __init__(self, base: LanguageModel, episodes: Episodes, config: Any = None, **options: Any) -> None:
+        super().__init__(base, config, **options)
+        self.episodes, self.flaws = episodes, symptoms.of_episodes(episodes)
+
+    def build(self, base: LanguageModel) -> None:
+        config = self.config
+        self.model = trainable_copy(base, config.tuning, config.lora, config.n_layers_unfrozen)
         if not config.train_embeddings:
-            student.network.get_input_embeddings().requires_grad_(False)
-            student.network.get_output_embeddings().requires_grad_(False)
-        if not model.is_causal:
-            blocks = blocks_of(student.stacks[0])
+            self.model.network.get_input_embeddings().requires_grad_(False)
+            self.model.network.get_output_embeddings().requires_grad_(False)
+        if not base.is_causal:
+            blocks = blocks_of(self.model.stacks[0])
             blocks[: round(config.frozen_encoder_share * len(blocks))].requires_grad_(False)
-        super().__init__(student, episodes, config, seed)
-        self.loss, self.evaluator, self._flaws = loss, evaluate, symptoms.of_episodes(episodes)
-        self.supplied = {"loss": loss}
+
+    def step(self, number: int, update: Update) -> None:
+        lengths, is_early = self.episodes.lengths, number <= self.config.short_first * self.config.steps
+        rows = (lengths <= lengths.median()).nonzero()[:, 0] if is_early else None
+        update(self.next_batch(self.episodes, number, rows))
 
     def forward(self, batch: Episodes) -> Terms:
         with adapter_dropout(self.model):
             logits = self.model.logits(self.model.states(batch), batch.previous)
         return {"loss": self.loss(logits, batch.actions)}
 
-    def rows(self, step: int) -> Int[Tensor, "rows"]:
-        rows = super().rows(step)
-        is_early = step <= self.config.short_first * self.config.steps
-        return rows[self.episodes.lengths <= self.episodes.lengths.median()] if is_early else rows
-
     def learning_rates(self) -> dict[nn.Module, float]:
         encoder = {} if self.model.is_causal else {self.model.stacks[0]: self.config.encoder_lr or self.config.lr}
         return encoder | super().learning_rates()
 
-    def evaluate(self) -> dict[str, float]:
-        return self.evaluator(self.model) if self.evaluator else {}
+    @property
+    def policy(self) -> TextPolicy:
+        return TextPolicy(self.model, self.sampling)
+
+    def result(self) -> TextPolicy:
+        """A plain model, since other methods go on from it with adapters of their own."""
+        return TextPolicy(merged(self.model), self.sampling) if self.config.tuning == "lora" else self.policy
 
     def symptoms(self, log: list[Record]) -> list[str]:
-        return self._flaws
+        return self.flaws
 
     def samples(self) -> dict[str, list[Any]]:
-        return sample_table(TextPolicy(self.model), openings(self.episodes))
+        return sample_table(self.policy, openings(self.episodes))
+
+    def data(self) -> tuple[Any, ...]:
+        return (self.episodes,)
 
 
 def fit_cloning(
@@ -100,10 +104,10 @@ def fit_cloning(
     *,
     stage: str = "cloning",
     seed: int = 0,
-    loss: Loss = cloning_loss,
-    evaluate: Evaluate | None = None,
+    loss: Callable[[Tensor, Tensor], Tensor] = cloning_loss,
+    evaluate: Callable[[LanguageModel], dict[str, float]] | None = None,
 ) -> LanguageModel:
-    """A copy of `model` that has learned to imitate `episodes`. Rewards play no part."""
-    learner = CloningLearner(model, episodes, config, seed, loss, evaluate)
-    train(learner, run, stage)
-    return merged(learner.model) if config.tuning == "lora" else learner.model.requires_grad_(False)
+    """Cloning as a first stage, from model to model."""
+    learner = Cloning(model, episodes, config, seed=seed, evaluate=evaluate and (lambda policy: evaluate(policy.model)))
+    vars(learner)["loss"] = loss
+    return learner.fit(run, stage).model

@@ -1,29 +1,21 @@
-"""Direct preference optimisation (Rafailov et al. 2023, arXiv 2305.18290).
+"""Direct preference optimisation (Rafailov et al. 2023, arXiv 2305.18290)."""
 
-Unlike the paper, it trains a LoRA adapter by default.
-"""
-
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from course_lib.core.episodes import Episodes, per_action
+from course_lib.core.chat import openings
+from course_lib.core.episodes import Episodes, Pairs
 from course_lib.core.models import LanguageModel
-from course_lib.methods.adapter_policy import tuned_policy
-from course_lib.methods.adapters import Lora, Tuning, adapter_dropout, trainable_copy
-from course_lib.methods.policy import Sampling, TextPolicy, openings, sample_table
-from course_lib.methods.preferences.pairs import Pairs
-from course_lib.methods.preferences.training import accuracy
+from course_lib.methods.learner import Learner
+from course_lib.methods.reward_model import accuracy
+from course_lib.policies.adapters import Lora, Tuning, adapter_dropout
+from course_lib.policies.text_policy import Sampling, sample_table
 from course_lib.runtime.config import Positive, TrainingConfig
-from course_lib.runtime.learner import Learner, Terms
-from course_lib.runtime.run import Run
-from course_lib.runtime.seeding import seeded
-from course_lib.runtime.training import train
+from course_lib.runtime.trainee import Terms, Update
 
 
 @dataclass(frozen=True)
@@ -45,24 +37,39 @@ def dpo_loss(
     return -F.logsigmoid(kl_coef * (chosen - rejected))
 
 
-class DPOLearner(Learner[Pairs]):
+class DPO(Learner):
+    """`DPO(base, pairs, **settings)`. A subclass may replace `loss`."""
+
+    name, defaults, average = "dpo", DPOConfig(), "episode"
     config: DPOConfig
+
+    loss = staticmethod(dpo_loss)
 
     def __init__(
         self,
         base: LanguageModel,
         pairs: Pairs,
-        config: DPOConfig,
-        seed: int = 0,
-        sampling: Sampling | None = None,
+        config: Any = None,
+        *,
         held_out: Pairs | None = None,
-        loss: Callable[..., Tensor] = dpo_loss,
+        sampling: Sampling | None = None,
+        **options: Any,
     ) -> None:
-        with seeded(seed):
-            super().__init__(trainable_copy(base, config.tuning, config.lora), pairs, config, seed)
-        self.reference, self.held_out, self.loss = base, held_out, loss
-        self.supplied = {"loss": loss}
-        self.policy = tuned_policy(self.model, base, config.tuning, sampling)
+        super().__init__(base, config, **options)
+        self.pairs, self.held_out, self.sampling = pairs, held_out, sampling or Sampling()
+
+    def start(self) -> None:
+        """The reference never changes, so it reads the data only once."""
+        size = 4 * (self.config.microbatch_size or self.config.batch_size)
+
+        def noted(pairs: Pairs) -> Pairs:
+            sides = (pairs.chosen, pairs.rejected)
+            return Pairs(*(one.with_notes(reference_log_prob=self.reference.all_log_probs(one, size)) for one in sides))
+
+        self.pairs, self.held_out = noted(self.pairs), noted(self.held_out) if self.held_out else None
+
+    def step(self, number: int, update: Update) -> None:
+        update(self.next_batch(self.pairs, number))
 
     def forward(self, batch: Pairs) -> Terms:
         with adapter_dropout(self.model):
@@ -77,46 +84,18 @@ class DPOLearner(Learner[Pairs]):
     def log_ratios(self, episodes: Episodes) -> Float[Tensor, "batch time-1"]:
         return episodes.at_positions(self.model.log_probs(episodes)) - episodes.notes["reference_log_prob"]
 
-    def start(self) -> None:
-        self.episodes = self._with_reference(self.episodes)
-        self.held_out = self._with_reference(self.held_out) if self.held_out else None
-
     def evaluate(self) -> dict[str, float]:
         if not self.held_out:
-            return {}
-
-        def of_actions(batch: Episodes) -> Float[Tensor, "actions"]:
-            return batch.at_actions(self.log_ratios(batch.to(self.model.device)))
-
+            return super().evaluate()
         sides = (self.held_out.chosen, self.held_out.rejected)
-        return {"held_out_accuracy": float(accuracy(*(per_action(of_actions, s, 16).sum(1) for s in sides)).mean())}
+        ratios = [(self.model.all_log_probs(one, 16) - one.notes["reference_log_prob"]).sum(1) for one in sides]
+        return super().evaluate() | {"held_out_accuracy": float(accuracy(*ratios).mean())}
 
     def samples(self) -> dict[str, list[Any]]:
-        return sample_table(self.policy, openings(self.episodes.chosen))
+        return sample_table(self.policy, openings(self.pairs.chosen))
 
-    @torch.no_grad()
-    def _with_reference(self, pairs: Pairs) -> Pairs:
-        def noted(episodes: Episodes) -> Episodes:
-            size = 4 * (self.config.microbatch_size or self.config.batch_size)
-            return episodes.with_notes(reference_log_prob=self.reference.all_log_probs(episodes, size))
-
-        return Pairs(noted(pairs.chosen), noted(pairs.rejected))
+    def data(self) -> tuple[Any, ...]:
+        return (self.pairs,)
 
 
-def fit_dpo(
-    base: LanguageModel,
-    pairs: Pairs,
-    config: DPOConfig,
-    run: Run | None = None,
-    *,
-    stage: str = "dpo",
-    seed: int = 0,
-    sampling: Sampling | None = None,
-    held_out: Pairs | None = None,
-    loss: Callable[..., Tensor] = dpo_loss,
-) -> TextPolicy:
-    """A policy that prefers what was chosen. `base` stays as it is, and serves as the reference."""
-    learner = DPOLearner(base, pairs, config, seed, sampling, held_out, loss)
-    train(learner, run, stage)
-    learner.model.requires_grad_(False)
-    return learner.policy
+# It departs from the paper only in training a LoRA adapter by default.

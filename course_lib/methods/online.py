@@ -2,19 +2,75 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
-from jaxtyping import Int
-from torch import Tensor
+import numpy as np
 
-from course_lib.core.episodes import Episodes, Tokens, build_episodes
+from course_lib.core.chat import continuations, prompt_texts
+from course_lib.core.episodes import Episodes
 from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
-from course_lib.core.sampler import Choices, Step
-from course_lib.methods.policy import N_SAMPLES, TextPolicy, continuations, prompt_texts
-from course_lib.methods.rewards import Reward, score
+from course_lib.core.rewards import Reward, score
+from course_lib.methods import symptoms
+from course_lib.methods.learner import Learner, shuffled_rows
+from course_lib.policies.text_policy import N_SAMPLES, Sampling
 from course_lib.runtime.config import Count, TrainingConfig, parse
-from course_lib.runtime.learner import shuffled_rows
+from course_lib.runtime.metrics import Record
+
+
+@dataclass(frozen=True)
+class OnlineConfig(TrainingConfig):
+    """A step samples `batch_size` episodes, and makes `epochs` passes over them, with an update for each minibatch."""
+
+    steps: Count = 100
+    batch_size: Count = 64
+    log_every: Count = 1
+    eval_every: Count = 10
+    checkpoint_every: Count = 10
+
+    def idle(self) -> dict[str, str]:
+        unused = {"sort_batches": "each batch is sampled anew", "lora.dropout": "it would spoil the ratio"}
+        return super().idle() | unused
+
+
+class OnlineLearner(Learner):
+    """A method that learns from its own responses to `prompts`. `limit` names the setting that bounds their length."""
+
+    limit: ClassVar[str]
+
+    def __init__(
+        self, base: LanguageModel, prompts: Sequence[str], reward: Reward, config: Any = None, **options: Any
+    ) -> None:
+        super().__init__(base, config, **options)
+        self.sampling = Sampling(int(np.max(getattr(self.config, self.limit))), seed=self.seed)
+        self.prompts, self.reward = encoded_prompts(base, prompts, self.sampling.max_new_tokens, self.limit), reward
+
+    def next_prompts(self, count: int, number: int) -> list[list[int]]:
+        return [self.prompts[row] for row in shuffled_rows(len(self.prompts), count, number, self.seed)]
+
+    def minibatches(self, episodes: Episodes, number: int) -> Iterator[Episodes]:
+        """One for each update of step `number`: `epochs` passes over its episodes, each in a new order."""
+        size = self.config.minibatch_size or len(episodes)
+        for index in range(1, self.config.epochs * len(episodes) // size + 1):
+            yield episodes[shuffled_rows(len(episodes), size, index, self.seed + number)]
+
+    def samples(self) -> dict[str, list[Any]]:
+        model, episodes = self.model, self.policy.continued(self.prompts[:N_SAMPLES])
+        texts: dict[str, list[Any]] = {
+            "prompt": prompt_texts(model, episodes),
+            "response": continuations(model, episodes),
+        }
+        return texts | {"score": score(self.reward, model, episodes).tolist()}
+
+    def symptoms(self, log: list[Record]) -> list[str]:
+        return symptoms.of_online_training(log)
+
+    def data(self) -> tuple[Any, ...]:
+        return (self.prompts,)
+
+    def supplied(self) -> dict[str, Any]:
+        return {"reward": self.reward}
 
 
 def fitting_sizes(config: TrainingConfig, given: Mapping[str, Any], least: Mapping[str, int]) -> dict[str, int]:
@@ -31,36 +87,15 @@ def fitting_sizes(config: TrainingConfig, given: Mapping[str, Any], least: Mappi
     return sizes | {"batch_size": batch}
 
 
-def idle_online(has_adapter: bool) -> dict[str, str]:
-    unused = {
-        "sort_batches": "each batch is sampled anew",
-        "lora.dropout": "it would spoil the ratio",
-    }
-    return unused | ({} if has_adapter else {"lora": "tuning is 'full'"})
-
-
-def encoded_prompts(
-    model: LanguageModel, texts: Sequence[str], most: int, setting: str
-) -> tuple[list[list[int]], Episodes]:
-    """And the longest episode that they could lead to, with `most` new tokens, as that `setting` allows."""
+def encoded_prompts(model: LanguageModel, texts: Sequence[str], most: int, setting: str) -> list[list[int]]:
+    """Each must leave room for `most` new tokens, which is what `setting` allows. If not, it is better to know now."""
     prompts = [prompt or [model.eos_id] for prompt in model.encode_prompts(texts)]
     if not prompts:
         raise WorkbookError("Training needs at least one prompt.")
     longest = max(prompts, key=len)
     opening = model.decode([longest[:40]])[0][:40]
     model.check_length(len(longest), most, f"The prompt that begins {opening!r}", f"Shorten it, lower {setting}")
-    return prompts, build_episodes([longest], [[model.eos_id] * most], model.eos_id)
-
-
-def note_log_prob(step: Step, choices: Choices, taken: Int[Tensor, "rows"]) -> dict[str, Tensor]:
-    return {"log_prob": step.logits.gather(1, taken[:, None])[:, 0] - step.logits.logsumexp(1)}
-
-
-def minibatches(episodes: Episodes, size: int | None, epochs: int, seed: int) -> Iterator[Episodes]:
-    """One for each update. A `size` of None is the whole batch."""
-    size = size or len(episodes)
-    for update in range(1, epochs * len(episodes) // size + 1):
-        yield episodes[shuffled_rows(len(episodes), size, update, seed)]
+    return prompts
 
 
 def describe(episodes: Episodes) -> dict[str, float]:
@@ -74,9 +109,3 @@ def describe(episodes: Episodes) -> dict[str, float]:
         "ended_share": episodes.ended.float().mean(),
     }
     return {name: float(value) for name, value in health.items()}
-
-
-def scored_table(policy: TextPolicy, prompts: Sequence[Tokens], reward: Reward) -> dict[str, list[Any]]:
-    model, episodes = policy.model, policy.continued(prompts[:N_SAMPLES])
-    texts: dict[str, list[Any]] = {"prompt": prompt_texts(model, episodes), "response": continuations(model, episodes)}
-    return texts | {"score": score(reward, model, episodes).tolist()}

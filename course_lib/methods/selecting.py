@@ -2,9 +2,8 @@
 
 import torch
 
-from course_lib.core.episodes import Episodes
-from course_lib.methods.policy import openings
-from course_lib.methods.preferences.pairs import Pairs
+from course_lib.core.chat import openings
+from course_lib.core.episodes import Episodes, Pairs
 
 
 def best_for_each_prompt(episodes: Episodes, share: float) -> Episodes:

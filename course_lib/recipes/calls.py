@@ -14,8 +14,8 @@ from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
 from course_lib.core.pretrained import load_language_model, restore_precision
 from course_lib.data.tables import fingerprint, with_encoding
-from course_lib.methods.policy import TextPolicy
-from course_lib.recipes.common import Recipe, steps_for
+from course_lib.policies.text_policy import TextPolicy
+from course_lib.recipes.reports import Recipe, steps_for
 from course_lib.runtime.config import Count, parse
 from course_lib.runtime.identity import Settings, changes, name_for, naming
 from course_lib.runtime.launch import check_processes
@@ -103,23 +103,6 @@ class Call(Generic[R]):
                 raise
             raise WorkbookError(f"{error}\nload_policy({str(folder)!r}) opens the result without it.") from error
 
-    def finish(self, policy: P, stage: str, report: Mapping[str, Any]) -> P:
-        """A run that was only opened stays as it is, and its policy computes as the stored one does."""
-        folder = self.run.directory / "policy"
-        if self.run.is_finished and policy.is_saved_in(folder, by_weights=False):
-            restore_precision(policy.model, read_record(folder / "policy.json"))
-        else:
-            policy.save(folder)
-            self.write_results(stage, report)
-        return policy
-
-    def write_results(self, stage: str, report: Mapping[str, Any]) -> None:
-        """The metrics are the last line of the stage's log."""
-        last = [{}, *self.run.log(stage).read()][-1]
-        metrics = {name: value for name, value in last.items() if isinstance(value, float)}
-        self.run.write_results(metrics, data=dict(report))
-        print(f"Saved in {self.run.directory}")
-
     def _kept(self) -> dict[str, Any]:
         stored, known = self.stored["config"] if self.stored else {}, self.defaults.flat()
         return {name: value for name, value in stored.items() if name in known and not name.endswith("tracker")}
@@ -145,3 +128,23 @@ def named_in(record: Settings, n_rows: int) -> set[str]:
         defaults[f"{section}.steps"] = steps_for(n_rows, config[f"{section}.batch_size"], *rule)
     defaults |= {name: config["seed"] for name in defaults if name.endswith(".seed")}
     return set(changes(defaults, config))
+
+
+def finish(run: Run, policy: P, stage: str, report: Mapping[str, Any] | None = None) -> P:
+    """A run that was only opened stays as it is, and its policy computes as the stored one does."""
+    folder = run.directory / "policy"
+    if run.is_finished and policy.is_saved_in(folder, by_weights=False):
+        restore_precision(policy.model, read_record(folder / "policy.json"))
+    else:
+        policy.save(folder)
+        write_results(run, stage, report)
+    return policy
+
+
+def write_results(run: Run, stage: str, report: Mapping[str, Any] | None = None) -> None:
+    """The metrics are the last line of the stage's log."""
+    last = [{}, *run.log(stage).read()][-1]
+    run.write_results(
+        {name: value for name, value in last.items() if isinstance(value, float)}, data=dict(report or {})
+    )
+    print(f"Saved in {run.directory}")

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from course_lib.core import ranks
 from course_lib.core.errors import WorkbookError, first_line
+from course_lib.runtime.format_1 import under_todays_names
 from course_lib.runtime.storage import LaterFormatError, atomic_folder, read_record, unused_path, write_record
 
 WEIGHTS, OPTIMIZER, RECORD, LOG = "weights.safetensors", "optimizer.pt", "checkpoint.json", "metrics.jsonl"
@@ -84,9 +85,7 @@ class Checkpoints:
         """Restore the weights of a checkpoint, by default the latest, and return how many processes made it."""
         folder = self.path(step or self.latest_step())
         record, stored = read_record(folder / RECORD), read_weights(folder / WEIGHTS)
-        # Some checkpoints also hold the frozen head of a reward function.
-        kept = {name: tensor for name, tensor in stored.items() if name in weights or not name.startswith("reward.")}
-        fill_weights(weights, kept, folder / WEIGHTS)
+        fill_weights(weights, under_todays_names(stored, weights), folder / WEIGHTS)
         return record["world_size"]
 
 

@@ -1,6 +1,6 @@
 """Short fingerprints of data, weights and functions, which tell one run or cache entry from another.
 
-Stored runs hold these, so no value's digest may ever change. `code.py` looks more closely at functions.
+Stored runs hold these, so no value's digest may ever change. `survey.py` looks more closely at functions.
 """
 
 import functools

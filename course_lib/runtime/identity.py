@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from course_lib.core.devices import arithmetic
-from course_lib.runtime.code import USES, Survey
 from course_lib.runtime.digests import OPTIONAL, digest
 from course_lib.runtime.storage import to_json
+from course_lib.runtime.survey import USES, Survey
 
 Settings = Mapping[str, Any]
 Changes = dict[str, tuple[Any, Any]]  # each name's stored value, and its new one
@@ -60,7 +60,7 @@ class Identity:
 
         old, new = stored.get("code", {}), self.code.digests
         if not is_comparable(stored):
-            old, new = ({label: own for label, own in one.items() if _is_method(label, is_old)} for one in (old, new))
+            old, new = ({label: own for label, own in one.items() if _is_in_package(label)} for one in (old, new))
         for label in {**old, **new}:
             is_known = USES not in label or (label in old and label in new)  # else its owner's code shows any edit
             is_state = any(f"{label}{USES}".startswith(f"{state}{USES}") for state in working_state)
@@ -92,9 +92,9 @@ def is_comparable(stored: Settings) -> bool:
     return stored.get("made_with", {}).get("python") == sys.implementation.cache_tag
 
 
-def _is_method(label: str, is_old: bool) -> bool:
-    """An edit in `methods/` is known by its source. An old run that tells of no subclass is taken to have had none."""
-    return (label.endswith(".py") and USES not in label) or (is_old and label == "learner")
+def _is_in_package(label: str) -> bool:
+    """An edit in `methods/` is known by its source, which every Python reads alike."""
+    return label.endswith(".py") and USES not in label
 
 
 def computed(exact: str, values: Sequence[float]) -> dict[str, Any]:

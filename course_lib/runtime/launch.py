@@ -1,7 +1,7 @@
 """Running a job on several processes, from a kernel that has already used torch.
 
 Forking such a kernel hangs, because its thread pools don't survive the fork. So the job is pickled (with cloudpickle,
-which takes along functions written in a cell), and a fresh process on each machine, `agent.py`, starts the workers.
+which takes along functions written in a cell), and a fresh process on each machine, `launcher.py`, starts the workers.
 Everything else passes through files in the job's folder. `sending.py` sees to the devices.
 """
 
@@ -17,9 +17,8 @@ from typing import Any, TypeVar
 import cloudpickle
 import torch
 
-from course_lib.core.devices import best_device
+from course_lib.core.devices import GPUFullError, best_device
 from course_lib.core.errors import WorkbookError, first_line
-from course_lib.core.memory import GPUFullError
 from course_lib.core.ranks import Report
 from course_lib.runtime import nodes, sending, stopping
 

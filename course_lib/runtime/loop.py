@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,26 +9,23 @@ from pathlib import Path
 import torch
 from accelerate import Accelerator
 from accelerate.utils import DistributedDataParallelKwargs
-from torch import Tensor
 
 from course_lib.core import ranks
-from course_lib.core.devices import best_device, tf32_products
+from course_lib.core.devices import best_device
 from course_lib.core.errors import WorkbookError, first_line
+from course_lib.core.fast.layers import recomputing
 from course_lib.core.models import LanguageModel
+from course_lib.core.seeding import seeded
 from course_lib.runtime import stopping
 from course_lib.runtime.checkpoints import LOG, Checkpoints
 from course_lib.runtime.config import TrainingConfig
-from course_lib.runtime.engines.replicated import Engine
-from course_lib.runtime.learner import Batch, Learner
-from course_lib.runtime.metrics import MetricLog
-from course_lib.runtime.recomputing import recomputing
-from course_lib.runtime.seeding import seeded
-from course_lib.runtime.tracking import Recorder, recording
-
-Seen = dict[str, list[Tensor]]  # each term's values since the last line of the log
+from course_lib.runtime.engine import Engine
+from course_lib.runtime.metrics import MetricLog, Recorder, recording
+from course_lib.runtime.trainee import StateWatch, Trainee, transformer_blocks
+from course_lib.runtime.updates import Updates, check_alike
 
 
-def fit(learner: Learner, checkpoints: Checkpoints, log: MetricLog, report: ranks.Report) -> None:
+def fit(learner: Trainee, checkpoints: Checkpoints, log: MetricLog, report: ranks.Report) -> None:
     """Train from the latest checkpoint, whose weights `learner` has, to the last step or until asked to stop."""
     config, done = learner.config, checkpoints.latest_step()
     accelerator = Accelerator(
@@ -40,7 +36,7 @@ def fit(learner: Learner, checkpoints: Checkpoints, log: MetricLog, report: rank
     )
     for model in (part for part in learner.modules() if isinstance(part, LanguageModel)):
         model.is_sharded = config.is_sharded
-    engine = engine_for(config)(learner, accelerator)
+    watch, engine = StateWatch(learner), engine_for(config)(learner, accelerator)
     if done:
         engine.load_optimizer(checkpoints.path(done))
     began = time.perf_counter()
@@ -54,22 +50,22 @@ def fit(learner: Learner, checkpoints: Checkpoints, log: MetricLog, report: rank
             log.copy_to(folder / LOG)
 
     with (
-        recomputing(learner.blocks() if config.gradient_checkpointing else []),
+        recomputing(transformer_blocks(learner) if config.gradient_checkpointing else []),
         recording(log, accelerator, config, done) as record,
     ):
         if not done:
             evaluate(learner, 0, {}, record, checkpoints)
-        seen: Seen = defaultdict(list)
-        seconds = 0.0
+        updates, seconds = Updates(engine), 0.0
         for step in range(done + 1, config.steps + 1):
             began = time.perf_counter()
-            train_step(engine, step, seen)
+            with watch.step():
+                train_step(updates, step)
             seconds += time.perf_counter() - began
 
             is_last = step == config.steps
             evaluates = is_last or step % config.eval_every == 0
             if evaluates or step % config.log_every == 0:
-                values = {**summarise(seen, learner.spread_of, seconds), "lr": engine.optimizer.param_groups[0]["lr"]}
+                values = {**updates.summary(seconds), "lr": engine.optimizer.param_groups[0]["lr"]}
                 values |= {"loss_scale": engine.loss_scale} if engine.is_scaled else {}
                 values["train_seconds"] = before = before + seconds
                 if evaluates:
@@ -77,9 +73,11 @@ def fit(learner: Learner, checkpoints: Checkpoints, log: MetricLog, report: rank
                 else:
                     with writing(step, checkpoints):
                         record(step, values)
-                seen, seconds = defaultdict(list), 0.0
+                seconds = 0.0
             stops = ranks.anyone(stopping.is_requested())
             if is_last or stops or any(step % n == 0 for n in (config.checkpoint_every, config.keep_every) if n):
+                if is_last and not done and not updates.count:
+                    raise WorkbookError("No step has called update(batch), so nothing was learned.")
                 engine.check_agreement(step)
                 with writing(step, checkpoints):
                     checkpoints.save(step, save, config.keep_checkpoints, config.keep_every)
@@ -88,34 +86,20 @@ def fit(learner: Learner, checkpoints: Checkpoints, log: MetricLog, report: rank
                 break
 
 
-def train_step(engine: Engine, step: int, seen: Seen) -> None:
-    learner = engine.learner
-    engine.set_learning_rate(schedule(learner.config, step))
-    with seeded(learner.seed, step, ranks.index()):
-        for batch in learner.batches(step):
-            accumulate_gradients(engine, batch, seen)
-            if (norm := engine.update(step)) is not None:
-                seen["grad_norm"].append(norm.reshape(1))
-    for name, value in learner.step_metrics.items():
-        seen[name].append(torch.tensor([value]))
-
-
-def accumulate_gradients(engine: Engine, batch: Batch, seen: Seen) -> None:
-    """Leave in `.grad` the gradient of the mean loss over the whole batch's actions, however it is split up."""
-    # Dividing by the whole batch's count weighs every action alike; the processes' gradients are then averaged.
-    scale = ranks.count() / batch.n_actions
-    pieces = ranks.deal(torch.arange(len(batch)), engine.config.microbatch_size)
-    for index, (rows, counts) in enumerate(pieces):
-        with engine.accumulating(is_last=index == len(pieces) - 1):
-            terms = engine.model(batch[rows].to(engine.accelerator.device))
-            with tf32_products(engine.learner.model.uses_tf32):
-                engine.backward(terms["loss"].sum() * scale * counts)
-        for name, values in terms.items():
-            seen[name].append(values.detach() if counts else values.detach()[:0])
+@torch.no_grad()
+def train_step(updates: Updates, step: int) -> None:
+    learner, updates.step = updates.engine.learner, step
+    updates.engine.set_learning_rate(schedule(learner.config, step))
+    with seeded(learner.seed, step):
+        metrics = learner.step(step, updates)
+    if isinstance(metrics, Iterator):
+        raise WorkbookError("step must not yield its batches. Call update(batch) on each.")
+    check_alike([], step)
+    updates.note(metrics)
 
 
 @torch.no_grad()
-def evaluate(learner: Learner, step: int, values: dict[str, float], record: Recorder, checkpoints: Checkpoints) -> None:
+def evaluate(learner: Trainee, step: int, values: dict[str, float], record: Recorder, checkpoints: Checkpoints) -> None:
     """Every process takes part: the sampler and the judges divide the rows among them."""
     with seeded(learner.seed, step):
         values, samples = values | learner.evaluate(), learner.samples() if learner.config.tracker else None
@@ -140,25 +124,14 @@ def writing(step: int, checkpoints: Checkpoints) -> Iterator[None]:
 
 def engine_for(config: TrainingConfig) -> type[Engine]:
     if config.sharding == "fsdp":
-        from course_lib.runtime.engines.fsdp import FSDPEngine
+        from course_lib.runtime.fsdp import FSDPEngine
 
         return FSDPEngine
     if config.uses_deepspeed:
-        from course_lib.runtime.engines.zero import ZeroEngine
+        from course_lib.runtime.zero import ZeroEngine
 
         return ZeroEngine
     return Engine
-
-
-def summarise(seen: Seen, spread_of: tuple[str, ...], seconds: float) -> dict[str, float]:
-    """Each term's mean over the actions of all processes."""
-    everyones = ranks.gather({name: torch.cat(values).float().cpu() for name, values in seen.items()})
-    terms = {name: torch.cat([theirs[name] for theirs in everyones]) for name in seen}
-    summary = {name: values.mean() for name, values in terms.items()}
-    for name in spread_of:
-        values = terms[name]
-        summary |= {f"{name}_min": values.min(), f"{name}_max": values.max(), f"{name}_std": values.std(correction=0)}
-    return {name: float(value) for name, value in summary.items()} | {"tokens_per_second": len(terms["loss"]) / seconds}
 
 
 def schedule(config: TrainingConfig, step: int) -> float:

@@ -1,12 +1,18 @@
-"""`metrics.jsonl`: one JSON object a line, each with its `stage` and `step`."""
+"""`metrics.jsonl`, with one JSON object a line, and its copy for TensorBoard or Weights & Biases."""
 
 import json
+import os
+import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from accelerate import Accelerator
+
+from course_lib.runtime.config import TrainingConfig
+from course_lib.runtime.digests import digest
 from course_lib.runtime.storage import to_json, write_text
 
 Record = dict[str, Any]
@@ -58,3 +64,55 @@ def _parsed(lines: bytes) -> list[Record]:
         with suppress(ValueError):  # it is still being written, or a crash has torn it
             records.append(json.loads(line))
     return [record for record in records if isinstance(record, dict) and {"stage", "step"} <= record.keys()]
+
+
+Table = dict[str, list[Any]]  # by column
+
+
+@dataclass(frozen=True)
+class Recorder:
+    log: MetricLog
+    accelerator: Accelerator
+
+    def __call__(self, step: int, values: dict[str, float], samples: Table | None = None) -> None:
+        if not self.accelerator.is_main_process:
+            return
+        self.log.append(step, values)
+        for tracker in self.accelerator.trackers:
+            if samples and tracker.name == "wandb":
+                tracker.log_table(
+                    "samples", list(samples), list(map(list, zip(*samples.values(), strict=True))), step=step
+                )
+            elif samples:
+                tracker.log({"samples": markdown(samples)}, step)
+            tracker.log(values, step)
+
+
+@contextmanager
+def recording(log: MetricLog, accelerator: Accelerator, config: TrainingConfig, done: int) -> Iterator[Recorder]:
+    """A stage that is resumed after `done` steps goes on with the same curves."""
+    folder = log.path.parent.resolve()
+    project = os.environ.get("WANDB_PROJECT", "rl-workbook") if config.tracker == "wandb" else log.stage
+    attempt = len(list(folder.glob("attempt-*")))
+    wandb = {"name": f"{folder.name}/{log.stage}", "id": digest(folder, log.stage, attempt), "resume": "allow"}
+    options = {
+        "tensorboard": {"purge_step": done + 1 if done else 0},
+        "wandb": wandb | {"dir": folder, "config": config.flat(), "settings": {"silent": True, "console": "off"}},
+    }
+    accelerator.init_trackers(project, init_kwargs=options)
+    try:
+        yield Recorder(log, accelerator)
+    finally:
+        for tracker in accelerator.trackers:
+            tracker.finish()
+
+
+def markdown(table: Table) -> str:
+    """With every mark written as an entity, so that a sample stays text."""
+
+    def cell(value: Any) -> str:
+        text = f"{value:.3f}" if isinstance(value, float) else str(value).replace("\n", "↵")
+        return re.sub(r"[^\w ,.]|_", lambda mark: f"&#{ord(mark[0])};", text)
+
+    rows = [map(cell, table), ["---"] * len(table), *(map(cell, row) for row in zip(*table.values(), strict=True))]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)

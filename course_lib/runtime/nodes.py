@@ -72,7 +72,7 @@ def _own_agent() -> Connection:
     ours, theirs = socket.socketpair()
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)}
     with theirs:
-        command = [sys.executable, "-m", "course_lib.runtime.agent"]
+        command = [sys.executable, "-m", "course_lib.runtime.launcher"]
         agent = subprocess.Popen(
             command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, env=environment, start_new_session=True
         )

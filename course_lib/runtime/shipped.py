@@ -1,4 +1,4 @@
-"""Digests of `methods/` as it was shipped, which tell a user's edit from an upgrade. `make digests` renews them.
+"""Digests of the methods' code as it was shipped, which tell a user's edit from an upgrade. `make digests` renews them.
 
 They are of the syntax tree, since bytecode changes with the version of Python.
 """
@@ -6,7 +6,6 @@ They are of the syntax tree, since bytecode changes with the version of Python.
 import ast
 import dis
 import json
-import pkgutil
 from collections.abc import Iterator
 from functools import cache, lru_cache
 from importlib import import_module
@@ -17,7 +16,7 @@ from typing import Any
 from course_lib.core.errors import WorkbookError
 from course_lib.runtime.digests import digest
 
-METHODS = "course_lib.methods."
+METHODS = ("course_lib.methods.", "course_lib.policies.", "course_lib.core.rollouts", "course_lib.core.rewards")
 FILE = Path(__file__).with_suffix(".json")
 LAYOUT = ("NOP", "EXTENDED_ARG", "PUSH_NULL")  # instructions that come and go with line breaks and imports
 
@@ -105,10 +104,11 @@ def _bare(node: Any) -> Any:
 
 def current() -> dict[str, str]:
     """What `FILE` should hold."""
-    from course_lib.runtime.code import Survey
+    from course_lib.runtime.survey import Survey
 
-    package = import_module(METHODS[:-1])
-    modules = [import_module(one.name) for one in pkgutil.walk_packages(package.__path__, METHODS)]
+    root = Path(__file__).parents[2]
+    names = [".".join(path.relative_to(root).with_suffix("").parts) for path in root.glob("course_lib/*/[!_]*.py")]
+    modules = [import_module(name) for name in sorted(names) if name.startswith(METHODS)]
     values = [value for module in modules for value in vars(module).values() if isinstance(value, FunctionType | type)]
     return dict(sorted(Survey({}, using=values).package.items()))
 

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from accelerate import PartialState
 
 from course_lib.core import ranks
+from course_lib.core.devices import GPUFullError, within_memory
 from course_lib.core.errors import WorkbookError
-from course_lib.core.memory import GPUFullError, within_memory
 from course_lib.runtime import sending, stopping
 from course_lib.runtime.storage import write_text
 

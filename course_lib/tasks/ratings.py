@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from course_lib.core.encoder import SentenceEncoder
+from course_lib.core.judges import SentenceEncoder
 
 # What each phrase adds to a rating. No image was ever made: these tastes are invented.
 SUBJECTS = {

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from jaxtyping import Float
 from torch import Tensor
 
-from course_lib.core.encoder import SentenceEncoder
+from course_lib.core.judges import SentenceEncoder
 
 # Written for this workbook. No person and no deed is in both lists.
 TRAINING_OPENINGS = tuple(
@@ -22,7 +22,7 @@ HELD_OUT_OPENINGS = tuple(
 
 
 @dataclass(frozen=True)
-class Critic:
+class StoryCritic:
     """A dual encoder: story and review are each made a vector on their own, and the score is their cosine."""
 
     encoder: SentenceEncoder

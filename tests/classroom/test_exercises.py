@@ -1,15 +1,12 @@
-import importlib
-import pkgutil
-
 import pandas as pd
 import pytest
 import torch
 
-from course_lib.classroom import exercises
-from course_lib.classroom.exercises import ilql, random_walks, temperature
-from course_lib.classroom.exercises.checker import Exercise
+from course_lib.classroom.checker import Exercise
+from course_lib.classroom.lessons import kit_of
+from course_lib.cli.notebooks import lesson_names
 
-MODULES = [importlib.import_module(f"{exercises.__name__}.{m.name}") for m in pkgutil.iter_modules(exercises.__path__)]
+MODULES = [kit_of(name) for name in lesson_names()]
 ALL = {name: value for module in MODULES for name, value in vars(module).items() if isinstance(value, Exercise)}
 
 
@@ -90,17 +87,17 @@ def test_each_known_mistake_is_rejected_by_name(name):
 
 
 def test_a_function_that_training_will_give_none_is_checked_on_none():
-    assert temperature.SUFFIX_SUMS.check(lambda p, horizon: ANSWERS["SUFFIX_SUMS"](p, horizon + 0)).status == "not yet"
+    assert ALL["SUFFIX_SUMS"].check(lambda p, horizon: ANSWERS["SUFFIX_SUMS"](p, horizon + 0)).status == "not yet"
     attempt = lambda centred, t, clip: ((1 / t - 1) * centred).clamp(max=clip + 0).exp()  # noqa: E731
-    assert temperature.IMPORTANCE_WEIGHTS.check(attempt).status == "not yet"
+    assert ALL["IMPORTANCE_WEIGHTS"].check(attempt).status == "not yet"
 
 
 def test_an_unattempted_exercise_falls_back_on_the_library():
     def blank(*_):
         raise NotImplementedError
 
-    verdict = ilql.Q_TARGETS.check(blank)
-    assert (verdict.status, verdict.function) == ("not attempted", ilql.Q_TARGETS.solution)
+    verdict = ALL["Q_TARGETS"].check(blank)
+    assert (verdict.status, verdict.function) == ("not attempted", ALL["Q_TARGETS"].solution)
     assert "<summary>Solution</summary><pre>def q_targets" in verdict._repr_html_()
 
 
@@ -114,4 +111,4 @@ def test_an_unattempted_exercise_falls_back_on_the_library():
     ],
 )
 def test_an_unforeseen_mistake_is_explained(attempt, said):
-    assert said in random_walks.RETURNS_TO_GO.check(attempt)._repr_html_()
+    assert said in ALL["RETURNS_TO_GO"].check(attempt)._repr_html_()

@@ -4,8 +4,9 @@ import pytest
 
 from course_lib import WorkbookError, load_table
 from course_lib.classroom.lesson import Lesson
-from course_lib.classroom.profiles import ILQL, SENTIMENT
-from course_lib.methods.policy import TextPolicy
+from course_lib.classroom.lessons.lesson2_ilql import PROFILES as ILQL
+from course_lib.classroom.lessons.lesson3_sentiment import PROFILES as SENTIMENT
+from course_lib.policies.text_policy import TextPolicy
 
 
 @pytest.fixture(autouse=True)

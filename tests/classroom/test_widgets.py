@@ -1,10 +1,11 @@
 import pytest
 
-from course_lib.classroom import plots, steering_views
+from course_lib.classroom import plots
+from course_lib.classroom.lessons import lesson3_sentiment
 from course_lib.classroom.text import coloured_tokens, table
 from course_lib.classroom.widgets import Explorer, Slider
-from course_lib.methods.ilql.config import ILQLConfig, Steering
-from course_lib.methods.ilql.training import fit_ilql
+from course_lib.methods.ilql import ILQL, ILQLConfig
+from course_lib.policies.steering import Steering
 from course_lib.runtime.run import Run
 
 HOSTILE = '<img src=x onerror="alert(1)"> $\\frac$'
@@ -27,8 +28,8 @@ def test_text_stays_text():
 
 
 def test_the_next_token_chart_shows_both_distributions(model, episodes):
-    policy = fit_ilql(model, episodes, ILQLConfig(steps=5, lr=0.01), steering=Steering(top_k=5, order="top_k_first"))
-    before, after = steering_views.plot_next_token(policy, HOSTILE, beta=100).axes[0].containers
+    policy = ILQL(model, episodes, ILQLConfig(steps=5, lr=0.01), steering=Steering(top_k=5, order="top_k_first")).fit()
+    before, after = lesson3_sentiment.plot_next_token(policy, HOSTILE, beta=100).axes[0].containers
     assert sorted(before.datavalues) == pytest.approx(sorted(policy.next_tokens(HOSTILE, beta=0).values()))
     assert sorted(after.datavalues) == pytest.approx(sorted(policy.next_tokens(HOSTILE, beta=100).values()))
 
@@ -39,5 +40,5 @@ def test_curves_are_drawn_during_a_watched_run_and_at_its_end(model, episodes, t
     monkeypatch.setattr(plots, "plot_curves", lambda log, *rest: drawn.append(len(log)) or plot_curves(log, *rest))
     run = Run("test", {}, tmp_path)
     with plots.live_curves(run, loss="loss"):
-        fit_ilql(model, episodes, ILQLConfig(steps=3, log_every=1), run)
+        ILQL(model, episodes, ILQLConfig(steps=3, log_every=1)).fit(run)
     assert (drawn[0], drawn[-1]) == (1, 3)

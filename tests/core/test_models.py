@@ -18,7 +18,7 @@ def test_log_probs_match_plain_transformers_row_by_row(tiny, family, episodes):
 
 
 def test_the_gradient_without_stored_logits_is_the_plain_one(any_model, episodes, monkeypatch):
-    monkeypatch.setattr("course_lib.core.models.ROWS_AT_ONCE", 4)
+    monkeypatch.setattr("course_lib.core.fast.gradients.ROWS_AT_ONCE", 4)
     states, weights = any_model.states(episodes).requires_grad_(), torch.linspace(-1, 2, episodes.n_actions)
     plain = -torch.nn.functional.cross_entropy(states @ any_model.embeddings.T, episodes.actions, reduction="none")
     gradients = [torch.autograd.grad(weights @ one, states) for one in (any_model.log_probs(episodes, states), plain)]
@@ -75,7 +75,7 @@ def test_a_classifier_is_not_given_a_random_language_head(tiny):
 @pytest.mark.parametrize("trains_output", [False, True])
 @pytest.mark.parametrize("weighing", ["alike", "unequal", "both terms", "the other term"])
 def test_losses_have_the_plain_gradient_however_weighted(model, episodes, trains_output, weighing, monkeypatch):
-    monkeypatch.setattr("course_lib.core.models.ROWS_AT_ONCE", 4)
+    monkeypatch.setattr("course_lib.core.fast.gradients.ROWS_AT_ONCE", 4)
     states, actions = model.states(episodes).requires_grad_(), episodes.actions
     sources = [states, model.embeddings.requires_grad_()] if trains_output else [states]
     weights = torch.linspace(-1, 2, len(actions))

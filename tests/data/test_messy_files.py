@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 from course_lib import WorkbookError, load_table
-from course_lib.data import limits
+from course_lib.data import cells
 from course_lib.data.tables import fingerprint
 from course_lib.data.texts import Columns, read_texts
 
@@ -159,13 +159,13 @@ def test_in_a_folder_each_file_has_its_own_habits_and_rows(tmp_path):
 
 @pytest.mark.parametrize("suffix", ["csv", "txt"])
 def test_a_row_past_the_limit(tmp_path, suffix):
-    path = write(tmp_path / f"a.{suffix}", "text\n" + "a" * (limits.MAX_CELL_CHARACTERS + 9))
+    path = write(tmp_path / f"a.{suffix}", "text\n" + "a" * (cells.MAX_CELL_CHARACTERS + 9))
     with pytest.raises(WorkbookError, match=r"(line|Row) 2 .* over the limit of 2,000,000 characters"):
         load_table(path)
 
 
 def test_a_file_past_the_limit_packed_or_not(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_FILE_BYTES", 1000)
+    monkeypatch.setattr(cells, "MAX_FILE_BYTES", 1000)
     for path in (write(tmp_path / "a.txt", "a\n" * 501), write(tmp_path / "a.txt.gz", gzip.compress(b"a\n" * 501))):
         with pytest.raises(WorkbookError, match="over the limit of 1,000 bytes"):
             load_table(path)

@@ -9,18 +9,15 @@ import transformers
 from torch.testing import assert_close
 
 from course_lib import WorkbookError
-from course_lib.core.classifier import Classifier
-from course_lib.core.episodes import build_episodes
+from course_lib.core.episodes import Pairs, build_episodes
+from course_lib.core.judges import Classifier
 from course_lib.core.pretrained import load_language_model
-from course_lib.methods.adapter_policy import AdapterPolicy
-from course_lib.methods.adapters import Lora, adapter_dropout, adapter_weights, add_adapter, merged
-from course_lib.methods.ppo.config import PPOConfig
-from course_lib.methods.ppo.rollouts import ActorCritic
-from course_lib.methods.ppo.training import fit_ppo
-from course_lib.methods.preferences.model import RewardModel, last_positions
-from course_lib.methods.preferences.pairs import Pairs
-from course_lib.methods.preferences.training import RewardConfig, bradley_terry_loss, fit_reward_model, pair_accuracy
-from course_lib.methods.rewards import score
+from course_lib.core.rewards import score
+from course_lib.methods.ppo import PPO, PPOConfig
+from course_lib.methods.reward_model import BradleyTerry, RewardConfig, bradley_terry_loss, pair_accuracy
+from course_lib.policies.adapters import Lora, adapter_dropout, adapter_weights, add_adapter, merged
+from course_lib.policies.reward_function import RewardModel, last_positions
+from course_lib.policies.text_policy import AdapterPolicy
 
 TOKENS = torch.tensor([[5, 6, 7, 8]])
 
@@ -43,7 +40,9 @@ def comparisons(count, seed):
 
 @pytest.fixture
 def reward(model):
-    return fit_reward_model(model, comparisons(32, 0), RewardConfig(steps=30, batch_size=8, lr=0.01, microbatch_size=3))
+    return BradleyTerry(
+        model, comparisons(32, 0), RewardConfig(steps=30, batch_size=8, lr=0.01, microbatch_size=3)
+    ).fit()
 
 
 def test_plain_peft_loads_a_policy_and_its_adapters_off_is_our_reference(any_model, tmp_path):
@@ -115,22 +114,22 @@ def test_a_reward_adapter_for_another_base_is_refused(tiny, model, reward, tmp_p
 
 
 def test_the_value_adapter_starts_as_the_reward_model(model, reward):
-    _, values = ActorCritic(model, reward, PPOConfig(value="adapter"))(build_episodes([[5, 7, 9]], [[0]], 0))
+    values = PPO(model, ["a"], reward, value="adapter").critic(build_episodes([[5, 7, 9]], [[0]], 0), None)
     assert_close(values.detach(), reward.score(build_episodes([[5]], [[7, 9]], 0)))
 
 
 def test_scoring_and_training_leave_the_reward_and_every_flag_alone(model, reward, episodes):
     weights = {name: weight.clone() for name, weight in reward.state_dict().items()}
     config = PPOConfig(steps=2, batch_size=4, lr=0.01, value="adapter", response_length=(3, 3))
-    fit_ppo(model, ["a"], reward, config)
+    PPO(model, ["a"], reward, config).fit()
     assert_close(reward.state_dict(), weights, atol=0, rtol=0)
 
-    actor = ActorCritic(model, reward, config)
-    flags, outputs = [weight.requires_grad for weight in actor.parameters()], actor(episodes)
+    learner = PPO(model, ["a"], reward, config)
+    flags, outputs = [weight.requires_grad for weight in learner.parameters()], learner.model.log_probs(episodes)
     with pytest.raises(IndexError):
-        score(reward, actor.policy, build_episodes([[9999]], [[1]], 0))
-    assert [weight.requires_grad for weight in actor.parameters()] == flags
-    assert_close(actor(episodes), outputs)
+        score(reward, learner.model, build_episodes([[9999]], [[1]], 0))
+    assert [weight.requires_grad for weight in learner.parameters()] == flags
+    assert_close(learner.model.log_probs(episodes), outputs)
 
 
 def test_a_classifier_with_another_tokenizer_is_given_text(tiny):

@@ -8,12 +8,12 @@ from torch.testing import assert_close
 
 from course_lib import WorkbookError, load_policy
 from course_lib.core.pretrained import load_language_model
-from course_lib.data.examples import Example
-from course_lib.methods.adapters import Lora, adapter_weights, add_adapter
-from course_lib.methods.agent import Agent, action_scores
-from course_lib.methods.cloning import CloningConfig, CloningLearner, cloning_loss, fit_cloning
-from course_lib.methods.policy import Sampling, TextPolicy
-from course_lib.methods.text_examples import example_episodes, held_out_loss
+from course_lib.data.examples import Example, example_episodes
+from course_lib.methods.cloning import Cloning, CloningConfig, fit_cloning
+from course_lib.methods.evaluation import held_out_loss
+from course_lib.policies.adapters import Lora, adapter_weights, add_adapter
+from course_lib.policies.agent import Agent, action_scores
+from course_lib.policies.text_policy import Sampling, TextPolicy
 
 PROMPTS = [[5, 6, 7], [9, 8, 7, 6, 5, 4], [3], [5, 6, 7]]
 
@@ -88,9 +88,12 @@ def test_a_frozen_encoder_share_its_own_rate_and_short_episodes_first(tiny):
     episodes = example_episodes(base, examples(*[("a" * n, "b") for n in range(1, 9)]))
     settings = {"frozen_encoder_share": 0.5, "train_embeddings": False, "encoder_lr": 0.1, "short_first": 0.5}
     config = CloningConfig(steps=2, batch_size=4, lr=0.001, warmup=0, **settings)
-    learner = CloningLearner(base, episodes, config, 0, cloning_loss, None)
-    assert next(learner.batches(1)).prompt_lengths.tolist() == [2, 3, 4, 5]
-    assert len(learner.rows(2)) == 8
+    learner = Cloning(base, episodes, config)
+    lengths = []
+    for number in (1, 2):
+        learner.step(number, lambda batch: lengths.append(sorted(batch.prompt_lengths.tolist())))
+    assert lengths[0] == [2, 3, 4, 5]
+    assert max(lengths[1]) > 5
 
     tuned = fit_cloning(base, episodes, config.updated({"steps": 1})).network.state_dict()
     moved = {name: float((tuned[name] - old).abs().max()) for name, old in base.network.state_dict().items()}

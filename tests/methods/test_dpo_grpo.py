@@ -10,13 +10,12 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from course_lib import WorkbookError, load_policy, train_dpo, train_grpo
-from course_lib.core.episodes import build_episodes
-from course_lib.methods.dpo import DPOConfig, DPOLearner, dpo_loss
-from course_lib.methods.grpo import GRPOConfig, GRPOLearner, group_advantages
-from course_lib.methods.preferences.pairs import Pairs
+from course_lib.classroom.comparing import Comparison
+from course_lib.core.episodes import Pairs, build_episodes
+from course_lib.methods.dpo import DPO, DPOConfig, dpo_loss
+from course_lib.methods.grpo import GRPO, GRPOConfig, group_advantages
 from course_lib.methods.selecting import best_for_each_prompt, labelled_pairs
-from course_lib.recipes.comparisons import Comparison
-from course_lib.recipes.dpo import pairs_of
+from course_lib.recipes.from_pairs import pairs_of
 
 PLAIN = {"use_cpu": True, "bf16": False, "report_to": "none", "gradient_checkpointing": False, "disable_dropout": True}
 
@@ -43,11 +42,11 @@ def test_dpo_is_trls(model, tiny, tmp_path):
         train_dataset=Dataset.from_dict(rows), processing_class=model.tokenizer,
     )  # fmt: skip
     pairs, _ = pairs_of(model, list(map(Comparison, *rows.values())), 64)
-    learner = DPOLearner(model, pairs, DPOConfig(kl_coef=0.3, tuning="full"))
+    learner = DPO(model, pairs, DPOConfig(kl_coef=0.3, tuning="full"))
     learner.start()
     move_alike(trainer.model, learner.model)
     their_loss = trainer.compute_loss(trainer.model, trainer.data_collator(list(trainer.train_dataset)))
-    assert_same_loss(their_loss, trainer.model, learner(learner.episodes)["loss"].mean(), learner.model)
+    assert_same_loss(their_loss, trainer.model, learner(learner.pairs)["loss"].mean(), learner.model)
 
 
 @pytest.mark.parametrize("scale_rewards", ["group", "none"])
@@ -74,7 +73,7 @@ def test_grpo_is_trls(scale_rewards, model, tiny, tmp_path):
     advantages = group_advantages(torch.tensor(scores).view(2, 3), scale_rewards == "group").view(6, 1)
     before = batch.at_positions(model.log_probs(batch))
     batch = batch.with_notes(log_prob=before, reference_log_prob=before, advantage=advantages * batch.action_mask)
-    learner = GRPOLearner(model, ["a"], len, GRPOConfig(kl_coef=0.3, tuning="full"))
+    learner = GRPO(model, ["a"], len, GRPOConfig(kl_coef=0.3, tuning="full"))
     move_alike(trainer.model, learner.model)
     assert (learner.model.log_probs(batch) - batch.at_actions(before)).abs().max() > 0.3  # so the clip takes part
     assert_same_loss(
@@ -90,9 +89,9 @@ def test_by_hand():
         GRPOConfig(group_size=5)
 
 
-def test_a_group_shares_its_prompt_and_its_advantages_cancel(model):
+def test_a_group_shares_its_prompt_and_its_advantages_cancel(model, first_step):
     config = GRPOConfig(batch_size=12, group_size=4, scale_rewards="none")
-    (batch,) = GRPOLearner(model, ["a", "b", "c"], lambda texts: [sum(map(ord, t)) for t in texts], config).batches(1)
+    (batch,), _ = first_step(GRPO(model, ["a", "b", "c"], lambda texts: [sum(map(ord, t)) for t in texts], config))
     for first in batch.tokens[:, 0].unique():
         group = batch[batch.tokens[:, 0] == first]
         assert_close(group.notes["advantage"][:, 0], group.returns - group.returns.mean(), atol=0.1, rtol=1e-5)

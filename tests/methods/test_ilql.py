@@ -4,14 +4,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from course_lib.methods.ilql.config import ILQLConfig, Steering
-from course_lib.methods.ilql.heads import ValueHeads
-from course_lib.methods.ilql.losses import expectile_loss, q_targets
-from course_lib.methods.ilql.policy import steer
-from course_lib.methods.ilql.training import ILQLLearner, fit_ilql
+from course_lib.methods.ilql import ILQL, ILQLConfig, expectile_loss, q_targets
+from course_lib.policies.steering import Steering, ValueHeads, steer
 from course_lib.tasks.walks.graph import graph_from_edges
-from course_lib.tasks.walks.ilql import learned_values
 from course_lib.tasks.walks.language import TransformerConfig, walk_transformer
+from course_lib.tasks.walks.offline import learned_values
 
 
 def scrambled(module):
@@ -35,7 +32,7 @@ def test_the_expectile_loss_by_hand():
 @pytest.mark.parametrize("cql_scale", [0, 0.3])
 def test_the_loss_and_its_gradient_match_a_loop_over_actions(model, episodes, heads, cql_scale):
     config = ILQLConfig(heads=heads, cql_scale=cql_scale, awac_scale=0.5, gamma=0.9, tau=0.8, rank=4)
-    learner = ILQLLearner(model, episodes, config)
+    learner = ILQL(model, episodes, config)
     net, heads, embeddings = learner.model.network, scrambled(learner.heads), learner.model.embeddings
 
     expected = []
@@ -61,11 +58,13 @@ def test_the_loss_and_its_gradient_match_a_loop_over_actions(model, episodes, he
 def test_cached_states_give_the_loss_of_fresh_ones(model, episodes):
     losses = []
     for n_layers in (0, 1):
-        learner = ILQLLearner(model, episodes, ILQLConfig(n_layers_unfrozen=n_layers, awac_scale=0))
+        learner = ILQL(model, episodes, ILQLConfig(n_layers_unfrozen=n_layers, awac_scale=0))
         learner.calibrate()
         learner.start()
         scrambled(learner.heads)
-        losses.append(learner(learner.episodes[[3, 1]])["loss"])
+        losses.append(
+            learner(learner.frozen_states.episodes[[3, 1]] if learner.is_frozen else learner.episodes[[3, 1]])["loss"]
+        )
     assert_close(*losses, atol=0.02, rtol=0.02)
 
 
@@ -91,7 +90,7 @@ def test_values_of_a_chain_of_three_moves(heads, n_q_heads):
     graph = graph_from_edges([(3, 2), (2, 1), (1, 0)])
     data = graph.episodes([[3, 2, 1, 0]])
     config = ILQLConfig(steps=200, batch_size=1, lr=3e-3, alpha=0.5, heads=heads, n_q_heads=n_q_heads)
-    policy = fit_ilql(walk_transformer(graph, TransformerConfig(width=16)), data, config)
+    policy = ILQL(walk_transformer(graph, TransformerConfig(width=16)), data, config).fit()
     assert learned_values(policy, data).tolist() == pytest.approx([-3, -2, -1], abs=0.05)
 
 
@@ -100,13 +99,13 @@ def test_the_best_path_is_stitched_from_two_poor_walks():
     graph = graph_from_edges([(1, 4), (2, 4), (2, 0), (4, 3), (3, 5), (5, 6), (6, 0), (4, 0)])
     data = graph.episodes([[1, 4, 3, 5, 6, 0], [2, 4, 0]])
     config = ILQLConfig(steps=300, batch_size=2, lr=3e-3, alpha=0.5, tau=0.9, cql_scale=0, awac_scale=0)
-    policy = fit_ilql(walk_transformer(graph, TransformerConfig()), data, config, steering=Steering(9, beta=20))
+    policy = ILQL(walk_transformer(graph, TransformerConfig()), data, config, steering=Steering(9, beta=20)).fit()
     assert policy.generate(["1"] * 10) == [" 4 0"] * 10
 
 
 def test_the_reported_kl_is_that_of_the_next_token_distributions(any_model, episodes):
     config = ILQLConfig(steps=1, heads="factored", n_layers_unfrozen=0)
-    policy = fit_ilql(any_model, episodes, config, steering=Steering(max_new_tokens=1, top_k=5, beta=3))
+    policy = ILQL(any_model, episodes, config, steering=Steering(max_new_tokens=1, top_k=5, beta=3)).fit()
     scrambled(policy.heads)
     steered, plain = policy.next_tokens("ab"), policy.next_tokens("ab", beta=0)
     expected = sum(q * math.log(q / plain[token]) for token, q in steered.items())

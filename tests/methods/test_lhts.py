@@ -1,6 +1,5 @@
 import copy
 import math
-from collections import defaultdict
 
 import pytest
 import torch
@@ -8,18 +7,22 @@ from accelerate import Accelerator
 from torch.testing import assert_close
 
 from course_lib import WorkbookError, load_policy
-from course_lib.core import models
 from course_lib.core.episodes import length_mask
 from course_lib.data.corpus import Corpus
-from course_lib.methods.judging import distinct2, distinct2_stderr
-from course_lib.methods.lhts import maths
-from course_lib.methods.lhts.config import LHTSConfig
-from course_lib.methods.lhts.evaluation import Samples, lead_at_equal_diversity, measure_samples, repetition
-from course_lib.methods.lhts.training import LHTSLearner, fit_lhts
-from course_lib.methods.policy import Sampling, TextPolicy
-from course_lib.runtime.engines.replicated import Engine
-from course_lib.runtime.loop import accumulate_gradients
+from course_lib.methods import lhts
+from course_lib.methods.evaluation import (
+    Samples,
+    distinct2,
+    distinct2_stderr,
+    lead_at_equal_diversity,
+    measure_samples,
+    repetition,
+)
+from course_lib.methods.lhts import LHTS, LHTSConfig
+from course_lib.policies.text_policy import Sampling, TextPolicy
+from course_lib.runtime.engine import Engine
 from course_lib.runtime.run import Run
+from course_lib.runtime.updates import accumulate_gradients
 
 TEXTS = ["A short one.", "Something rather longer, that is cut into several passages.", "x"]
 
@@ -56,28 +59,28 @@ def plain_loss(network, scorer, rows, config):
         {"horizon": 1, "baseline": "none"},
     ],
 )
-def test_loss_and_gradient_are_those_of_a_plain_double_loop(any_model, settings, monkeypatch):
-    monkeypatch.setattr(models, "ROWS_AT_ONCE", 7)
+def test_loss_and_gradient_are_those_of_a_plain_double_loop(any_model, settings, monkeypatch, first_step):
+    monkeypatch.setattr("course_lib.core.fast.gradients.ROWS_AT_ONCE", 7)
     config = LHTSConfig(batch_size=6, microbatch_size=4, context=16, temperature=0.8, tuning="full").updated(settings)
-    learner = LHTSLearner(any_model, config, corpus=Corpus(TEXTS))
+    learner = LHTS(any_model, config, corpus=Corpus(TEXTS))
     with torch.no_grad():
         learner.model.embeddings.mul_(1.2)  # so that there is a KL
-    plain, seen, accelerator = copy.deepcopy(learner.model.network), defaultdict(list), Accelerator(cpu=True)
-    (batch,) = learner.batches(1)
-    accumulate_gradients(Engine(learner, accelerator), batch, seen)
+    plain, accelerator = copy.deepcopy(learner.model.network), Accelerator(cpu=True)
+    (batch,), metrics = first_step(learner)
+    seen = accumulate_gradients(Engine(learner, accelerator), batch)
 
     rows = [row[:length] for row, length in zip(batch.tokens.tolist(), batch.lengths, strict=True)]
     loss, clipped = plain_loss(plain, any_model.network, rows, config)
     loss.backward()
     assert len(set(map(len, rows))) > 1
     assert torch.cat(seen["loss"]).mean().item() == pytest.approx(loss.item(), rel=1e-4)
-    assert learner.step_metrics["clipped_share"] == pytest.approx(clipped)
+    assert metrics["clipped_share"] == pytest.approx(clipped)
     gradients = [[w.grad for w in network.parameters()] for network in (learner.model.network, plain)]
     assert_close(*gradients, atol=1e-4, rtol=1e-3)
 
 
 def test_the_running_mean_by_hand():
-    mean = maths.RunningMean(3, decay=0.5)
+    mean = lhts.RunningMean(3, decay=0.5)
     assert mean(torch.tensor([[2.0, 6], [4, 99]]), length_mask(torch.tensor([2, 1]))).tolist() == [3, 6]
     assert mean(torch.tensor([[9.0, 0, 7]]), length_mask(torch.tensor([3]))).tolist() == [6, 2, 7]
 
@@ -85,29 +88,29 @@ def test_the_running_mean_by_hand():
 def test_the_mix_samples_every_third_batch_and_skips_no_passage(model):
     Accelerator(cpu=True)
     config, corpus = LHTSConfig(batch_size=2, context=8, sample_every=3), Corpus(TEXTS)
-    pure, mixed = (LHTSLearner(model, config.updated({"source": s}), ["Z"], corpus) for s in ("corpus", "mix"))
-    batches = [mixed.scored_texts(step).tokens.tolist() for step in range(1, 6)]
-    assert batches[:2] + batches[3:] == [pure.scored_texts(step).tokens.tolist() for step in range(1, 5)]
+    pure, mixed = (LHTS(model, config.updated({"source": s}), prompts=["Z"], corpus=corpus) for s in ("corpus", "mix"))
+    batches = [mixed.texts(step).tokens.tolist() for step in range(1, 6)]
+    assert batches[:2] + batches[3:] == [pure.texts(step).tokens.tolist() for step in range(1, 5)]
     assert [row[:1] for row in batches[2]] == model.encode(["Z", "Z"])
 
 
 @pytest.mark.parametrize("sample_from", ["scorer", "model"])
 def test_only_the_moving_models_samples_move(model, sample_from):
     Accelerator(cpu=True)
-    learner = LHTSLearner(model, LHTSConfig(batch_size=4, context=8, tuning="full", sample_from=sample_from))
-    before = learner.scored_texts(1).responses
+    learner = LHTS(model, LHTSConfig(batch_size=4, context=8, tuning="full", sample_from=sample_from))
+    before = learner.texts(1).responses
     with torch.no_grad():
         learner.model.embeddings.mul_(3)
-    assert (learner.scored_texts(1).responses == before) == (sample_from == "scorer")
+    assert (learner.texts(1).responses == before) == (sample_from == "scorer")
 
 
 def test_an_interrupted_run_keeps_its_baselines_and_its_place_in_the_corpus(model, tmp_path):
     config = LHTSConfig(steps=6, batch_size=2, context=8, source="mix", sample_every=3, checkpoint_every=2, log_every=1)
-    whole, run = fit_lhts(model, config, corpus=Corpus(TEXTS)), Run("test", {}, tmp_path)
+    whole, run = LHTS(model, config, corpus=Corpus(TEXTS)).fit(), Run("test", {}, tmp_path)
     run.monitor = lambda log: 1 / (log[-1]["step"] - 5)
     with pytest.raises(ZeroDivisionError):
-        fit_lhts(model, config, run, corpus=Corpus(TEXTS))
-    resumed = fit_lhts(model, config, Run("test", {}, tmp_path), corpus=Corpus(TEXTS))
+        LHTS(model, config, corpus=Corpus(TEXTS)).fit(run)
+    resumed = LHTS(model, config, corpus=Corpus(TEXTS)).fit(Run("test", {}, tmp_path))
     assert_close(resumed.model.state_dict(), whole.model.state_dict(), atol=0, rtol=0)
 
     resumed.save(tmp_path / "policy")
@@ -118,7 +121,7 @@ def test_an_interrupted_run_keeps_its_baselines_and_its_place_in_the_corpus(mode
 def test_two_processes_agree_on_the_baselines_and_learn_what_one_does(model, batch_size, tmp_path):
     config = LHTSConfig(steps=4, batch_size=batch_size, microbatch_size=2, context=16, source="mix", sample_every=2)
     runs = (None, Run("test", {}, tmp_path, num_processes=2))
-    one, two = (fit_lhts(model, config, run, prompts=["a", "bcd"], corpus=Corpus(TEXTS)) for run in runs)
+    one, two = (LHTS(model, config, prompts=["a", "bcd"], corpus=Corpus(TEXTS)).fit(run) for run in runs)
     assert_close(two.model.state_dict(), one.model.state_dict(), atol=1e-4, rtol=1e-4)
 
 
@@ -137,7 +140,7 @@ def test_two_processes_agree_on_the_baselines_and_learn_what_one_does(model, bat
 )
 def test_what_cannot_work_is_refused(model, settings, texts, said):
     with pytest.raises(WorkbookError, match=said):
-        fit_lhts(model, LHTSConfig(**settings), corpus=None if texts is None else Corpus(texts))
+        LHTS(model, LHTSConfig(**settings), corpus=None if texts is None else Corpus(texts)).fit()
 
 
 def test_samples_are_scored_by_the_scorer_and_not_by_their_writer(model):

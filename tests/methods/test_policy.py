@@ -5,9 +5,9 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from course_lib import WorkbookError, load_policy
-from course_lib.methods.ilql.config import ILQLConfig, Steering
-from course_lib.methods.ilql.training import fit_ilql
-from course_lib.methods.policy import Sampling, TextPolicy
+from course_lib.methods.ilql import ILQL, ILQLConfig
+from course_lib.policies.steering import Steering
+from course_lib.policies.text_policy import Sampling, TextPolicy
 from course_lib.tasks.walks.graph import graph_from_edges
 from course_lib.tasks.walks.language import TransformerConfig, walk_transformer
 
@@ -16,14 +16,14 @@ PROMPTS = ["The film", "", "é"]
 
 @pytest.fixture
 def saved(model, episodes, tmp_path):
-    fit_ilql(model, episodes, ILQLConfig(steps=1)).save(tmp_path / "policy")
+    ILQL(model, episodes, ILQLConfig(steps=1)).fit().save(tmp_path / "policy")
     return tmp_path / "policy"
 
 
 @pytest.mark.parametrize(("heads", "n_q_heads", "n_layers"), [("dense", 1, 1), ("dense", 2, None), ("factored", 2, 0)])
 def test_a_policy_trains_samples_saves_and_loads(any_model, episodes, tmp_path, heads, n_q_heads, n_layers):
     config = ILQLConfig(steps=5, lr=0.01, heads=heads, n_q_heads=n_q_heads, n_layers_unfrozen=n_layers)
-    policy = fit_ilql(any_model, episodes, config, steering=Steering(max_new_tokens=6, top_k=9, beta=500, seed=4))
+    policy = ILQL(any_model, episodes, config, steering=Steering(max_new_tokens=6, top_k=9, beta=500, seed=4)).fit()
     policy.save(tmp_path / "policy")
     loaded = load_policy(tmp_path / "policy")
     assert_close(loaded.heads.state_dict(), policy.heads.state_dict(), atol=0, rtol=0)

@@ -1,24 +1,22 @@
 import dataclasses
+import os
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 from course_lib import WorkbookError, load_policy
-from course_lib.classroom.profiles import SUMMARIES
+from course_lib.classroom.lessons.lesson5_rlhf import PROFILES as SUMMARIES
 from course_lib.core.episodes import build_episodes
 from course_lib.core.pretrained import load_language_model
-from course_lib.methods.adapters import Lora
-from course_lib.methods.judging import judge
-from course_lib.methods.ppo import maths, training
-from course_lib.methods.ppo.config import PPOConfig
-from course_lib.methods.ppo.rollouts import roll_out
-from course_lib.methods.ppo.training import Parts, PPOLearner, fit_ppo
+from course_lib.methods.evaluation import judge
+from course_lib.methods.ppo import PPO, PPOConfig, policy_loss
+from course_lib.policies.adapters import Lora
 from course_lib.runtime.checkpoints import Checkpoints
 from course_lib.runtime.run import Run
+from course_lib.tasks.walks.frontier import Objective, start_prompts
 from course_lib.tasks.walks.graph import random_graph
 from course_lib.tasks.walks.language import TransformerConfig, network_policy, walk_transformer
-from course_lib.tasks.walks.ppo import Objective, start_prompts
 
 PROMPTS = ["a", "bcd", ""]
 QUICK = PPOConfig(steps=2, batch_size=6, minibatch_size=3, epochs=2, lr=3e-3, response_length=(4, 4))
@@ -34,7 +32,7 @@ def test_it_reaches_the_exact_regularised_optimum(changes):
     reference = walk_transformer(graph, TransformerConfig(width=32))
     torch.nn.init.normal_(reference.embeddings, std=0.2, generator=torch.manual_seed(0))  # which LoRA cannot grow
     config = PPOConfig(steps=40, batch_size=256, epochs=2, lr=5e-3, head_lr=0.03, kl_coef=1, response_length=(5, 5))
-    policy = fit_ppo(reference, start_prompts(graph), graph.returns_of, config.updated(changes))
+    policy = PPO(reference, start_prompts(graph), graph.returns_of, config.updated(changes)).fit()
     assert Objective(graph, network_policy(reference, graph), 1).gap_closed(network_policy(policy.model, graph)) > 0.97
 
 
@@ -43,27 +41,25 @@ def test_the_first_ratio_is_one_despite_dropout(tiny, tuning):
     base = load_language_model(tiny / "gpt2", "fp32", resid_pdrop=0.5, attn_pdrop=0.5, embd_pdrop=0.5)
     gaps = []
 
-    def spy(log_probs, old_log_probs, *rest):
-        gaps.append(float((log_probs.detach() - old_log_probs).abs().max()))
-        return maths.policy_loss(log_probs, old_log_probs, *rest)
+    class Spied(PPO):
+        def policy_loss(self, log_probs, old_log_probs, *rest):
+            gaps.append(float((log_probs.detach() - old_log_probs).abs().max()))
+            return policy_loss(log_probs, old_log_probs, *rest)
 
     config = dataclasses.replace(QUICK, tuning=tuning, lora=Lora(dropout=0.5))
-    fit_ppo(base, PROMPTS, letters, config, parts=Parts(policy_loss=spy))
+    Spied(base, PROMPTS, letters, config).fit()
     assert len(gaps) == 8
     assert max(gaps[0], gaps[4]) < 1e-4 < min(gaps[1], gaps[5])
 
 
-def test_the_controller_is_given_the_kl_of_a_whole_episode(model, monkeypatch):
+def test_the_controller_is_given_the_kl_of_a_whole_episode(model, first_step):
     zeros, given = torch.zeros(1, 4), []
     episodes = build_episodes([[1]], [[2, 3, 4, 5]], 0).with_notes(
         log_prob=zeros, reference_log_prob=zeros - 0.5, value=zeros
     )
-    monkeypatch.setattr(training, "roll_out", lambda *_: episodes)
-    config = PPOConfig(batch_size=1, kl_control="adaptive")
-    learner = PPOLearner(
-        model, ["a"], letters, config, parts=Parts(adapted_kl_coef=lambda c, kl, *_: given.append(kl) or 7)
-    )
-    list(learner.batches(1))
+    learner = PPO(model, ["a"], letters, batch_size=1, kl_control="adaptive")
+    learner.collect, learner.adapted_kl_coef = lambda _: episodes, lambda c, kl, *_: given.append(kl) or 7
+    first_step(learner)
     assert (given, learner.kl_coef) == ([2.0], 7)
 
 
@@ -71,7 +67,7 @@ def test_the_baseline_and_the_penalty_for_not_ending_come_off_the_score(model):
     zeros = torch.zeros(2, 2)
     episodes = build_episodes([[1], [1]], [[2, 0], [2, 3]], 0).with_scores([5, 5])
     episodes = episodes.with_notes(log_prob=zeros, reference_log_prob=zeros, value=zeros)
-    learner = PPOLearner(model, ["a"], letters, PPOConfig(reward_baseline=1, missing_eos_penalty=3, lam=1))
+    learner = PPO(model, ["a"], letters, PPOConfig(reward_baseline=1, missing_eos_penalty=3, lam=1))
     notes = learner.with_advantages(episodes).notes
     assert notes["returns"].tolist() == [[4, 4], [1, 1]]
     assert_close(notes["advantage"], torch.tensor([[1.0, 1], [-1, -1]]))
@@ -80,9 +76,7 @@ def test_the_baseline_and_the_penalty_for_not_ending_come_off_the_score(model):
 def test_response_lengths_cover_their_range(model):
     model.allowed = (torch.arange(257) > 0).expand(257, 257)
     config = PPOConfig(response_length=(2, 4), microbatch_size=7)
-    episodes = roll_out(
-        PPOLearner(model, ["a"], letters, config).actor, model, letters, [[5], [6, 7]] * 20, config, (0, 1)
-    )
+    episodes = PPO(model, ["a", "bc"], letters, config).collect(1)
     assert set(map(len, episodes.responses)) == {2, 3, 4}
     assert_close(episodes.at_actions(episodes.notes["log_prob"]), model.log_probs(episodes))
 
@@ -90,12 +84,12 @@ def test_response_lengths_cover_their_range(model):
 @pytest.mark.parametrize(("target_kl", "updates"), [(None, 4), (1e-9, 2)])
 def test_updates_stop_early_at_target_kl(model, tmp_path, target_kl, updates):
     run = Run("test", {}, tmp_path)
-    fit_ppo(model, PROMPTS, letters, dataclasses.replace(QUICK, target_kl=target_kl), run)
+    PPO(model, PROMPTS, letters, dataclasses.replace(QUICK, target_kl=target_kl)).fit(run)
     assert [record["updates"] for record in run.log("ppo").read()] == [updates] * 2
 
 
 def test_accumulation_changes_nothing(model, episodes):
-    whole, pieces = (fit_ppo(model, PROMPTS, letters, QUICK.updated({"microbatch_size": size})) for size in (None, 1))
+    whole, pieces = (PPO(model, PROMPTS, letters, QUICK.updated({"microbatch_size": size})).fit() for size in (None, 1))
     assert_close(pieces.model.log_probs(episodes), whole.model.log_probs(episodes), atol=1e-3, rtol=1e-3)
 
 
@@ -117,7 +111,7 @@ def test_each_option_learns_saves_and_loads_and_leaves_the_base_alone(tiny, tmp_
     base.allowed = eight_tokens.expand(257, 257)
     config = QUICK.updated({"steps": 12, "batch_size": 32, "minibatch_size": 32, "kl_coef": 0.01, "lr": 0.01} | changes)
     run = Run("test", {}, tmp_path)
-    policy = fit_ppo(base, PROMPTS, lambda texts: [text.count("!") for text in texts], config, run)
+    policy = PPO(base, PROMPTS, lambda texts: [text.count("!") for text in texts], config).fit(run)
     rewards = [record["reward"] for record in run.log("ppo").read()]
     assert sum(rewards[-3:]) / 3 > sum(rewards[:3]) / 3 + 1
     assert_close(base.hidden(episodes.tokens, episodes.attention_mask), before, atol=0, rtol=0)
@@ -138,26 +132,28 @@ def test_each_option_learns_saves_and_loads_and_leaves_the_base_alone(tiny, tmp_
         (lambda texts: 1 / 0, "(?s)ZeroDivisionError.*'prompt"),
     ],
 )
-def test_a_bad_reward_shows_the_text_and_the_run_can_go_on(model, tmp_path, answer, cause):
+def test_a_bad_reward_shows_the_text_and_the_run_can_go_on(model, tmp_path, monkeypatch, answer, cause):
+    monkeypatch.setenv("BREAKS_AT", "4")
+
     class Flaky:
-        calls, breaks_at = 0, 4
+        calls = 0
 
         def __call__(self, texts):
             self.calls += 1
-            return answer(texts) if self.calls == self.breaks_at else list(map(len, texts))
+            return answer(texts) if str(self.calls) == os.environ.get("BREAKS_AT") else list(map(len, texts))
 
     config = QUICK.updated({"steps": 4, "checkpoint_every": 1, "kl_control": "adaptive", "kl_horizon": 6})
     with pytest.raises(WorkbookError, match=cause):
-        fit_ppo(model, ["prompt"], Flaky(), config, Run("test", {}, tmp_path))
+        PPO(model, ["prompt"], Flaky(), config).fit(Run("test", {}, tmp_path))
     assert Checkpoints(tmp_path / "checkpoints" / "ppo").latest_step() == 2
 
-    Flaky.breaks_at = None
-    resumed, whole = (fit_ppo(model, ["prompt"], Flaky(), config, run) for run in (Run("test", {}, tmp_path), None))
+    monkeypatch.delenv("BREAKS_AT")
+    resumed, whole = (PPO(model, ["prompt"], Flaky(), config).fit(run) for run in (Run("test", {}, tmp_path), None))
     assert_close(resumed.model.state_dict(), whole.model.state_dict(), atol=0, rtol=0)
 
 
 def test_an_earlier_checkpoint_is_not_blamed_for_what_came_later(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(PPOLearner, "symptoms", lambda _, log: [f"Up to step {record['step']}" for record in log[-1:]])
+    monkeypatch.setattr(PPO, "symptoms", lambda _, log: [f"Up to step {record['step']}" for record in log[-1:]])
     config, run, said = (
         QUICK.updated({"steps": 3, "checkpoint_every": 1, "keep_every": 1}),
         Run("test", {}, tmp_path),
@@ -165,20 +161,20 @@ def test_an_earlier_checkpoint_is_not_blamed_for_what_came_later(model, tmp_path
     )
     run.warn = said.append
     for at_step in (None, 1):
-        fit_ppo(model, PROMPTS, letters, config, run, at_step=at_step)
+        PPO(model, PROMPTS, letters, config).fit(run, at_step=at_step)
     assert said[-2:] == ["Up to step 3", "Up to step 1"]
 
 
 def test_an_earlier_checkpoint_is_the_policy_of_that_step(model, tmp_path):
     config = QUICK.updated({"schedule": "constant", "warmup": 0, "checkpoint_every": 1})
-    earlier = fit_ppo(model, PROMPTS, letters, config, Run("test", {}, tmp_path), at_step=1)
+    earlier = PPO(model, PROMPTS, letters, config).fit(Run("test", {}, tmp_path), at_step=1)
     assert_close(
-        earlier.model.state_dict(), fit_ppo(model, PROMPTS, letters, config.updated({"steps": 1})).model.state_dict()
+        earlier.model.state_dict(), PPO(model, PROMPTS, letters, config.updated({"steps": 1})).fit().model.state_dict()
     )
 
 
 def test_the_judged_kl_is_over_the_whole_vocabulary(model):
-    policy = fit_ppo(model, PROMPTS, letters, QUICK)
+    policy = PPO(model, PROMPTS, letters, QUICK).fit()
     q, p = (one.network(torch.tensor(model.encode(["ab"]))).logits[0, -1].softmax(0) for one in (policy.model, model))
     judged = judge(policy, model, ["ab"], {"letters": letters}, max_new_tokens=1, temperature=0)
     assert judged.metrics["kl"] == pytest.approx(float(q @ (q / p).log()), rel=1e-3)
@@ -194,7 +190,7 @@ def test_the_judged_kl_is_over_the_whole_vocabulary(model):
         ({"load_in_4bit": True, "load_in_8bit": True}, "both set"),
         ({"gold_loading": {"load_in_4bit": True, "load_in_8bit": True}}, "both set"),
         ({"load_in_4bit": True, "tuning": "full"}, "cannot be trained"),
-        ({"minibatch_size": 5}, "must divide"),
+        ({"minibatch_size": 5, "batch_size": 32}, "must divide"),
         ({"response_length": [9, 3]}, "shortest, longest"),
         ({"kl_control": "adaptive", "kl_coef": 0}, "cannot start from 0"),
     ],
@@ -206,4 +202,4 @@ def test_contradictory_settings_are_refused(changes, cause):
 
 def test_a_prompt_with_no_room_for_its_response_is_refused_before_training(model):
     with pytest.raises(WorkbookError, match="over the model's limit"):
-        PPOLearner(model, ["a", "x" * 126], letters, QUICK)
+        PPO(model, ["a", "x" * 126], letters, QUICK)

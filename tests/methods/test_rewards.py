@@ -6,11 +6,10 @@ import transformers
 from torch.testing import assert_close
 
 from course_lib import WorkbookError
-from course_lib.core.classifier import Classifier
-from course_lib.core.encoder import SentenceEncoder
-from course_lib.methods.grpo import GRPOConfig, fit_grpo, group_advantages
-from course_lib.methods.ppo.maths import whiten
-from course_lib.methods.rewards import score
+from course_lib.core.judges import Classifier, SentenceEncoder
+from course_lib.core.rewards import score
+from course_lib.methods.grpo import GRPO, GRPOConfig, group_advantages
+from course_lib.methods.ppo import whiten
 from course_lib.runtime.run import Run
 
 
@@ -33,7 +32,7 @@ def test_equal_rewards_have_advantages_of_exactly_0(model, tmp_path):
         assert not any(whiten(row).any() for row in tied)
 
     config, run = GRPOConfig(steps=2, batch_size=8, kl_coef=0, tuning="full"), Run("test", {}, tmp_path)
-    policy = fit_grpo(model, ["a"], lambda texts: [0.35] * len(texts), config, run)
+    policy = GRPO(model, ["a"], lambda texts: [0.35] * len(texts), config).fit(run)
     assert [record["tied_share"] for record in run.log("grpo").read()] == [1, 1]
     assert_close(policy.model.state_dict(), model.state_dict(), atol=0, rtol=0)
 

@@ -17,10 +17,10 @@ import transformers
 import course_lib
 from course_lib import WorkbookError, load_policy
 from course_lib.core import pretrained
-from course_lib.core.classifier import Classifier
-from course_lib.methods.ilql import cache
-from course_lib.recipes import cloning
-from course_lib.recipes.online import GRPORecipe, PPORecipe
+from course_lib.core.fast import caches
+from course_lib.core.judges import Classifier
+from course_lib.recipes import from_texts
+from course_lib.recipes.from_prompts import GRPORecipe, PPORecipe
 
 TEXTS = [f"text {n} {'ab' * (n % 5)}" for n in range(24)]
 PAIRS = [{"prompt": text, "chosen": "good", "rejected": "bad"} for text in TEXTS]
@@ -57,8 +57,8 @@ bc = partial(course_lib.train_bc, "models/base", TEXTS, steps=2)
 @pytest.mark.parametrize("folder", ["out", None])
 def test_a_new_default_hides_no_run(folder, monkeypatch, capsys):
     first = bc(output_dir=folder)
-    later = cloning.CloningRecipe().updated({"lr": 0.5, "max_tokens": 5, "tuning": "lora"})
-    monkeypatch.setattr(cloning, "CloningRecipe", lambda: later)
+    later = from_texts.CloningRecipe().updated({"lr": 0.5, "max_tokens": 5, "tuning": "lora"})
+    monkeypatch.setattr(from_texts, "CloningRecipe", lambda: later)
     before = files()
     assert greedy(bc(output_dir=folder)) == greedy(first)
     assert "cloning.lr=0.0001 (by default 0.5)" in capsys.readouterr().out
@@ -210,7 +210,7 @@ def test_a_damaged_run_record(record):
 
 
 def test_a_cache_too_large_for_the_disk_is_refused_before_any_work(monkeypatch):
-    monkeypatch.setattr(cache, "MAX_BYTES_IN_MEMORY", 100)
+    monkeypatch.setattr(caches, "MAX_BYTES_IN_MEMORY", 100)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
     with pytest.raises(WorkbookError, match=r"needs .* GB.*WORKBOOK_CACHE"):
         course_lib.train_ilql("models/base", TEXTS, lambda texts: pytest.fail("scored"), output_dir="out")

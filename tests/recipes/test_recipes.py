@@ -14,12 +14,12 @@ from torch.testing import assert_close
 
 import course_lib
 from course_lib import WorkbookError, load_policy
+from course_lib.core.fast import caches
+from course_lib.core.rewards import with_dense_rewards
 from course_lib.data.texts import Columns, read_texts
-from course_lib.methods.ilql import cache
-from course_lib.methods.lhts.evaluation import measure_samples
-from course_lib.methods.policy import TextPolicy
-from course_lib.methods.rewards import with_dense_rewards
-from course_lib.recipes.common import episodes_and_report
+from course_lib.methods.evaluation import measure_samples
+from course_lib.policies.text_policy import TextPolicy
+from course_lib.recipes.reports import episodes_and_report
 from course_lib.tasks.ratings import generated_ratings, rank_correlation
 
 TEXTS = ["x" + "".join(random.Random(n).choices("ab", k=6)) for n in range(100)]
@@ -99,7 +99,7 @@ def test_states_on_disk_train_the_same_heads(tiny, tmp_path, monkeypatch):
 
     in_memory = heads("a")
     assert not (tmp_path / "cache").exists()
-    monkeypatch.setattr(cache, "MAX_BYTES_IN_MEMORY", 100)
+    monkeypatch.setattr(caches, "MAX_BYTES_IN_MEMORY", 100)
     assert_close(heads("b").state_dict(), in_memory.state_dict(), atol=0, rtol=0)
     assert list((tmp_path / "cache").iterdir()) == []
 

@@ -13,6 +13,7 @@ from typing import NamedTuple, get_type_hints
 
 import pytest
 
+from course_lib import WorkbookError
 from course_lib.classroom.lesson import Lesson
 from course_lib.cli.running import execute, read_notebook
 
@@ -92,7 +93,11 @@ class Reader(ast.NodeVisitor):
         if not (getattr(function, "__module__", None) or "").startswith("course_lib") or isinstance(function, Instance):
             return UNKNOWN
         self.n_checked += 1
-        if None not in keywords and not any(isinstance(argument, ast.Starred) for argument in node.args):
+        if (
+            function is not WorkbookError
+            and None not in keywords
+            and not any(isinstance(argument, ast.Starred) for argument in node.args)
+        ):
             inspect.signature(function).bind(*arguments, **keywords)
         if function is Lesson:  # a real one, so that every setting which the notebook reads is looked up
             return Lesson(node.args[0].value, arguments[1], "smoke", output_dir=self.folder, **dict.fromkeys(keywords))

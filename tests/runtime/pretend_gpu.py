@@ -227,7 +227,7 @@ if __name__ == "__main__":
     import transformers.models.gpt2.modeling_gpt2
     import transformers.pipelines  # noqa: F401  (once, and not in every worker)
 
-    from course_lib.runtime.agent import serve
+    from course_lib.runtime.launcher import serve
     from tests.runtime import pretend_gpu  # the copy that the jobs will find
 
     with pretend_gpu.pretending():

@@ -1,8 +1,8 @@
 import pytest
 
 from course_lib import WorkbookError
-from course_lib.classroom.profiles import SENTIMENT
-from course_lib.methods.ilql.config import ILQLConfig
+from course_lib.classroom.lessons.lesson3_sentiment import PROFILES as SENTIMENT
+from course_lib.methods.ilql import ILQLConfig
 
 
 def test_text_is_parsed():

@@ -16,12 +16,12 @@ import torch
 
 import course_lib
 from course_lib import WorkbookError
-from course_lib.methods.cloning import CloningConfig, CloningLearner, cloning_loss
-from course_lib.methods.ppo import maths
+from course_lib.methods import ppo as ppo_module
+from course_lib.methods.cloning import Cloning, CloningConfig
 from course_lib.runtime import shipped
-from course_lib.runtime.code import Survey
 from course_lib.runtime.run import Run
-from course_lib.runtime.training import train
+from course_lib.runtime.stages import train_stage
+from course_lib.runtime.survey import Survey
 
 SMALL = {"steps": 1, "batch_size": 4, "response_length": (3, 3)}
 
@@ -154,15 +154,15 @@ def test_a_reward_that_is_mended_before_any_checkpoint(folder, ppo):
 
 def test_a_learners_overridden_forward_and_its_arguments(model, episodes, tmp_path, monkeypatch):
     source = (
-        "class reward(CloningLearner):\n"
+        "class reward(Cloning):\n"
         "    def __init__(self, scale, *rest):\n        super().__init__(*rest)\n        self.scale = scale\n"
         "    def forward(self, batch): return {'loss': self.scale * super().forward(batch)['loss']}"
     )
     monkeypatch.chdir(tmp_path)
 
     def trains(source, scale):
-        kind = functools.partial(cell(source, CloningLearner=CloningLearner), scale) if source else CloningLearner
-        train(kind(model, episodes, CloningConfig(steps=1), 0, cloning_loss, None), run := Run("test", {}), "stage")
+        kind = functools.partial(cell(source, Cloning=Cloning), scale) if source else Cloning
+        train_stage(kind(model, episodes, CloningConfig(steps=1)), run := Run("test", {}), "stage")
         return bool(run.trained)
 
     attempts = [("", 1), (source, 1), (source + "  # why", 1), (source, -1), (source.replace("* s", "+ s"), 1), ("", 1)]
@@ -171,8 +171,8 @@ def test_a_learners_overridden_forward_and_its_arguments(model, episodes, tmp_pa
 
 def test_a_patched_function_of_the_package(ppo, monkeypatch):
     ppo(len_of := cell("def reward(texts): return [len(text) for text in texts]"), output_dir="out")
-    monkeypatch.setattr(maths, "value_loss", lambda values, *_: values**2)
-    with pytest.raises(WorkbookError, match=r"value_loss in methods/ppo/maths\.py has changed"):
+    monkeypatch.setattr(ppo_module, "value_loss", lambda values, *_: values**2)
+    with pytest.raises(WorkbookError, match=r"value_loss in methods/ppo\.py has changed"):
         ppo(len_of, output_dir="out")
 
 
@@ -192,17 +192,17 @@ def edit(file, old, new, restart=True):
     path = pathlib.Path("course_lib/methods", file)
     assert old in path.read_text()
     path.write_text(path.read_text().replace(old, new))
-    for name in [name for name in sys.modules if restart and name.startswith(("course_lib.m", "course_lib.rec"))]:
+    for name in [name for name in sys.modules if restart and name.startswith(("course_lib.met", "course_lib.rec"))]:
         del sys.modules[name]
 
 attempt(steps=1), attempt(steps=1, output_dir="named")
-edit("ppo/maths.py", "Minus the clipped objective.", "Reworded.\\n\\n   ")
-edit("ppo/maths.py", "import math", "# a comment\\nimport math")
+edit("ppo.py", "Minus the clipped objective.", "Reworded.\\n\\n   ")
+edit("ppo.py", "import math", "# a comment\\nimport math")
 edit("dpo.py", "-F.logsigmoid", "F.softplus")
 attempt(steps=1, output_dir="named")
-edit("ppo/maths.py", "-torch.minimum", "-torch.maximum", restart=False)
+edit("ppo.py", "-torch.minimum", "-torch.maximum", restart=False)
 attempt(steps=1)
-edit("ppo/maths.py", "a comment", "a remark")
+edit("ppo.py", "a comment", "a remark")
 attempt(steps=1), attempt(steps=1, output_dir="named")
 shipped.FILE.write_text(json.dumps(shipped.current()))
 shipped.shipped.cache_clear()
@@ -218,7 +218,7 @@ def test_an_edit_in_a_checkout_and_then_an_upgrade(tiny, tmp_path):
     _, _, commented, stale, default, named, upgraded, _ = output.stdout.split("=====")
     assert "only loaded" in commented and "another version" not in commented
     assert "edited after it was imported" in stale
-    assert "Since policy_loss in methods/ppo/maths.py has changed, this is a new run" in default
-    assert "different run (policy_loss in methods/ppo/maths.py has changed)" in named
+    assert "Since policy_loss in methods/ppo.py has changed, this is a new run" in default
+    assert "different run (policy_loss in methods/ppo.py has changed)" in named
     assert "goes on from step 1" in upgraded and "another version of the package" in upgraded
     assert json.loads((tmp_path / "named" / "results.json").read_text())["config"]["ppo.steps"] == 2

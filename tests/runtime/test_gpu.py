@@ -10,19 +10,16 @@ import transformers
 from torch.testing import assert_close
 
 import course_lib
-from course_lib.core.classifier import Classifier
 from course_lib.core.devices import best_device
-from course_lib.core.encoder import SentenceEncoder
+from course_lib.core.judges import Classifier, SentenceEncoder
 from course_lib.core.pretrained import load_language_model
 from course_lib.methods import cloning
-from course_lib.methods.ilql.config import ILQLConfig
-from course_lib.methods.ilql.training import fit_ilql
-from course_lib.methods.judging import judge
-from course_lib.methods.lhts.evaluation import measure_samples
+from course_lib.methods.evaluation import judge, measure_samples
+from course_lib.methods.ilql import ILQL, ILQLConfig
 from course_lib.tasks.ratings import Regressor
 from course_lib.tasks.walks.graph import random_graph
-from course_lib.tasks.walks.ilql import learned_values, read_out
 from course_lib.tasks.walks.language import TransformerConfig, network_policy, walk_transformer
+from course_lib.tasks.walks.offline import learned_values, read_out
 from tests.runtime.pretend_gpu import GPUS, bytes_held, pretending
 
 TEXTS = ["".join(random.Random(n).choices("ab ", k=3 + n % 4)) + "c" for n in range(20)]
@@ -71,12 +68,12 @@ def test_the_pretence_allows_what_cuda_does():
 
 
 def test_a_mistake_planted_in_a_loss_shows_only_on_the_pretend_gpu(tiny, tmp_path, monkeypatch):
-    forward = cloning.CloningLearner.forward
+    forward = cloning.Cloning.forward
 
     def weighted(self, batch):
         return {"loss": forward(self, batch)["loss"] * torch.ones(batch.n_actions)}
 
-    monkeypatch.setattr(cloning.CloningLearner, "forward", weighted)
+    monkeypatch.setattr(cloning.Cloning, "forward", weighted)
     course_lib.train_bc(tiny / "gpt2", RATED, output_dir=tmp_path / "cpu", **BRIEF)
     with pretending(), pytest.raises(RuntimeError, match="mul found cpu and cuda:0"):
         course_lib.train_bc(tiny / "gpt2", RATED, output_dir=tmp_path / "gpu", **BRIEF)
@@ -174,7 +171,7 @@ def test_what_the_lessons_read_out_of_a_network_is_as_on_the_cpu():
     walks, config = graph.random_walks(8), ILQLConfig(steps=2, batch_size=4)
 
     def readings():
-        policy = fit_ilql(walk_transformer(graph, TransformerConfig(width=16)), walks, config)
+        policy = ILQL(walk_transformer(graph, TransformerConfig(width=16)), walks, config).fit()
         tensors = [network_policy(policy.model, graph), read_out(policy, graph).advantage]
         tensors += [learned_values(policy, walks), policy.predicted_scores(walks)]
         likelihood = measure_samples(policy, policy.model, ["1", "2"], max_new_tokens=5).loglik

@@ -18,17 +18,12 @@ from torch.testing import assert_close
 from course_lib import WorkbookError
 from course_lib.core import ranks
 from course_lib.core.episodes import build_episodes
+from course_lib.core.rewards import score
 from course_lib.core.sampler import sample
 from course_lib.methods.cloning import CloningConfig, fit_cloning
-from course_lib.methods.ilql.config import ILQLConfig
-from course_lib.methods.ilql.losses import expectile_loss
-from course_lib.methods.ilql.training import Parts, fit_ilql
-from course_lib.methods.ppo.config import PPOConfig
-from course_lib.methods.ppo.maths import policy_loss
-from course_lib.methods.ppo.training import Parts as PPOParts
-from course_lib.methods.ppo.training import fit_ppo
-from course_lib.methods.rewards import score
-from course_lib.methods.text_examples import held_out_loss
+from course_lib.methods.evaluation import held_out_loss
+from course_lib.methods.ilql import ILQL, ILQLConfig, expectile_loss
+from course_lib.methods.ppo import PPO, PPOConfig, policy_loss
 from course_lib.runtime import launch as launching
 from course_lib.runtime import nodes
 from course_lib.runtime.launch import launch
@@ -41,10 +36,14 @@ def lengths(texts):
 
 def test_a_loss_from_a_cell_and_a_shared_cache_of_states(model, episodes, tmp_path):
     config = ILQLConfig(steps=4, batch_size=5, microbatch_size=2, n_layers_unfrozen=0, heads="factored")
-    parts = Parts(expectile_loss=lambda q, v, tau: 3 * expectile_loss(q, v, tau))
+
+    class Steeper(ILQL):
+        def expectile_loss(self, q, v, tau):
+            return 3 * expectile_loss(q, v, tau)
+
     run, shown = Run("test", {}, tmp_path, num_processes=2), []
     run.monitor = shown.append
-    one, two = (fit_ilql(model, episodes, config, where, parts=parts) for where in (None, run))
+    one, two = (Steeper(model, episodes, config).fit(where) for where in (None, run))
     assert_close(two.heads.state_dict(), one.heads.state_dict(), atol=1e-4, rtol=1e-4)
     assert shown[-1][-1]["step"] == 4
 
@@ -53,7 +52,7 @@ def test_both_stop_at_the_kl_limit_though_one_has_no_rows(model, tmp_path):
     settings = {"batch_size": 3, "minibatch_size": 1, "response_length": (2, 6), "kl_control": "adaptive"}
     config = PPOConfig(steps=3, lr=3e-3, target_kl=0.003, kl_horizon=3, value="adapter", **settings)
     runs = [Run("test", {}, tmp_path / str(n), num_processes=n) for n in (1, 2)]
-    one, two = (fit_ppo(model, ["a", "bcd"], lengths, config, run) for run in runs)
+    one, two = (PPO(model, ["a", "bcd"], lengths, config).fit(run) for run in runs)
     updates = [[record["updates"] for record in run.log("ppo").read()] for run in runs]
     assert updates[0] == updates[1]
     assert min(updates[0]) < 12
@@ -61,12 +60,13 @@ def test_both_stop_at_the_kl_limit_though_one_has_no_rows(model, tmp_path):
 
 
 def test_both_stop_when_only_the_second_passes_the_kl_limit(model, tmp_path):
-    def straying(log_probs, old_log_probs, advantages, clip):
-        old_log_probs += ranks.index()
-        return policy_loss(log_probs, old_log_probs, advantages, clip)
+    class Straying(PPO):
+        def policy_loss(self, log_probs, old_log_probs, advantages, clip):
+            old_log_probs += ranks.index()
+            return policy_loss(log_probs, old_log_probs, advantages, clip)
 
     config, run = PPOConfig(steps=2, batch_size=4, target_kl=0.05), Run("test", {}, tmp_path, num_processes=2)
-    fit_ppo(model, ["a"], lengths, config, run, parts=PPOParts(policy_loss=straying))
+    Straying(model, ["a"], lengths, config).fit(run)
     assert [record["updates"] for record in run.log("ppo").read()] == [1, 1]
 
 

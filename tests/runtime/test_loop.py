@@ -1,6 +1,5 @@
 import copy
 import json
-from collections import defaultdict
 
 import pytest
 import torch
@@ -9,20 +8,20 @@ from torch.testing import assert_close
 
 from course_lib import WorkbookError
 from course_lib.core.episodes import build_episodes
-from course_lib.methods.cloning import CloningConfig, CloningLearner, cloning_loss, fit_cloning
-from course_lib.methods.ilql.config import ILQLConfig
-from course_lib.methods.ilql.training import fit_ilql
+from course_lib.methods.cloning import Cloning, CloningConfig, fit_cloning
+from course_lib.methods.ilql import ILQL, ILQLConfig
+from course_lib.methods.learner import shuffled_rows, similar_rows
 from course_lib.runtime.config import TrainingConfig
-from course_lib.runtime.engines.replicated import Engine
-from course_lib.runtime.learner import shuffled_rows, similar_rows
-from course_lib.runtime.loop import accumulate_gradients, schedule
+from course_lib.runtime.engine import Engine
+from course_lib.runtime.loop import schedule
 from course_lib.runtime.run import Run
+from course_lib.runtime.updates import accumulate_gradients
 
 
 def test_microbatches_of_1_and_9_tokens_give_the_gradient_of_one_batch_of_10(model):
     batch = build_episodes([[5], [6]], [[7], list(range(10, 19))], eos_id=0)
-    learner = CloningLearner(model, batch, CloningConfig(microbatch_size=1), 0, cloning_loss, None)
-    accumulate_gradients(Engine(learner, Accelerator(cpu=True)), batch, defaultdict(list))
+    learner = Cloning(model, batch, CloningConfig(microbatch_size=1))
+    accumulate_gradients(Engine(learner, Accelerator(cpu=True)), batch)
 
     plain = copy.deepcopy(model.network).requires_grad_(True)
     plain(batch.tokens, labels=batch.tokens.masked_fill(~batch.attention_mask, -100)).loss.backward()
@@ -43,7 +42,7 @@ def test_each_epoch_shows_each_row_once():
 
 def test_an_interrupted_run_ends_like_one_left_alone(model, episodes, tmp_path):
     config = ILQLConfig(steps=9, batch_size=3, checkpoint_every=3, log_every=1)
-    whole = fit_ilql(model, episodes, config)
+    whole = ILQL(model, episodes, config).fit()
 
     def interrupt(log):
         if log[-1]["step"] == 5:
@@ -52,8 +51,8 @@ def test_an_interrupted_run_ends_like_one_left_alone(model, episodes, tmp_path):
     run = Run("test", {}, tmp_path)
     run.monitor = interrupt
     with pytest.raises(KeyboardInterrupt):
-        fit_ilql(model, episodes, config, run)
-    resumed = fit_ilql(model, episodes, config, Run("test", {}, tmp_path))
+        ILQL(model, episodes, config).fit(run)
+    resumed = ILQL(model, episodes, config).fit(Run("test", {}, tmp_path))
 
     assert_close(resumed.heads.state_dict(), whole.heads.state_dict(), atol=0, rtol=0)
     assert_close(resumed.model.state_dict(), whole.model.state_dict(), atol=0, rtol=0)

@@ -8,10 +8,10 @@ import torch
 
 import course_lib
 from course_lib.core import ranks
-from course_lib.core.memory import GPUFullError, within_memory
+from course_lib.core.devices import GPUFullError, within_memory
 from course_lib.core.pretrained import load_language_model
-from course_lib.methods.cloning import CloningConfig, CloningLearner, fit_cloning
-from course_lib.methods.rewards import score
+from course_lib.core.rewards import score
+from course_lib.methods.cloning import Cloning, CloningConfig, fit_cloning
 from course_lib.runtime.run import Run
 from tests.runtime.pretend_gpu import bytes_held, pretending
 
@@ -23,13 +23,13 @@ def run_out(*_):
 
 
 def run_out_at_pass(monkeypatch, last):
-    forward, passes = CloningLearner.forward, itertools.count(1)
+    forward, passes = Cloning.forward, itertools.count(1)
 
     def failing(self, batch):
         terms = forward(self, batch)
         return run_out() if next(passes) == last else terms
 
-    monkeypatch.setattr(CloningLearner, "forward", failing)
+    monkeypatch.setattr(Cloning, "forward", failing)
     return passes
 
 

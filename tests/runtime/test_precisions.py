@@ -9,11 +9,11 @@ from tiny_runs import CONFIGS, train
 from transformers.pytorch_utils import Conv1D
 
 from course_lib import WorkbookError
-from course_lib.cli import checkup, main
+from course_lib.cli import doctor, main
 from course_lib.core import ranks
 from course_lib.methods.cloning import CloningConfig, cloning_loss, fit_cloning
+from course_lib.runtime import engine
 from course_lib.runtime.checkpoints import Checkpoints
-from course_lib.runtime.engines import replicated
 from course_lib.runtime.run import Run
 from course_lib.tasks.walks.tiny import agreement, update_in
 
@@ -32,7 +32,7 @@ MATRIX = [
 @pytest.mark.parametrize(("method", "precision", "sharding"), MATRIX)
 def test_two_processes_stay_equal_and_agree_with_one(method, precision, sharding, tmp_path):
     """Training compares the processes' weights at each checkpoint, and here every step has one."""
-    settings = checkup.SETTINGS | {"precision": precision, "tracker": "tensorboard", "eval_every": 1}
+    settings = doctor.SETTINGS | {"precision": precision, "tracker": "tensorboard", "eval_every": 1}
     settings |= {"sample_from": "model"} if method == "lhts" else {}
 
     def update(n_processes, **more):
@@ -62,7 +62,7 @@ def test_processes_that_drift_apart_stop_before_saving(sharding, model, episodes
 
 
 def test_the_loss_scale_falls_grows_back_and_resumes(model, episodes, tmp_path, monkeypatch):
-    monkeypatch.setattr(replicated, "UPDATES_TO_REGROW", 3)
+    monkeypatch.setattr(engine, "UPDATES_TO_REGROW", 3)
     model.dtype = model.output_dtype = torch.float16
     calls = []
 
@@ -88,7 +88,7 @@ def test_the_doctor_passes_every_method(capsys):
 
 
 def test_the_doctor_catches_sampling_that_swaps_the_weights(monkeypatch, capsys):
-    def swapping(folder, precision, load=checkup._loaded):
+    def swapping(folder, precision, load=doctor._loaded):
         class Faulty(type(model := load(folder, precision))):
             @contextmanager
             def rounded_weights(self):
@@ -103,8 +103,8 @@ def test_the_doctor_catches_sampling_that_swaps_the_weights(monkeypatch, capsys)
         model.__class__ = Faulty
         return model
 
-    monkeypatch.setattr(checkup, "_loaded", swapping)
-    monkeypatch.setattr(checkup, "CONFIGS", {method: CONFIGS[method] for method in ("grpo", "reward")})
+    monkeypatch.setattr(doctor, "_loaded", swapping)
+    monkeypatch.setattr(doctor, "CONFIGS", {method: CONFIGS[method] for method in ("grpo", "reward")})
     assert main(["doctor", "--train", "--processes", "2", "--precision", "bf16"]) == 1
     rows = {line.split(" | ")[0]: line for line in capsys.readouterr().out.splitlines()}
     assert "| NO |" in rows["| grpo"]

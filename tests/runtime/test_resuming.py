@@ -61,7 +61,7 @@ def test_an_interrupt_saves_and_stops(n_processes, tmp_path):
         train("ilql", run, steps=60)
     assert 2 <= steps_in(tmp_path / "a", "ilql")[-1] == run.log("ilql").read()[-1]["step"] < 60
     assert_close(train("ilql", run, steps=60), alone, atol=0, rtol=0)
-    assert [record["step"] for record in run.log("ilql").read()] == list(range(1, 61))
+    assert [record["step"] for record in run.log("ilql").read()] == list(range(61))
 
 
 @pytest.mark.parametrize(("runner", "n_processes"), [("workbook", 1), ("papermill", 2)])

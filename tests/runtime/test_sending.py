@@ -15,13 +15,13 @@ from torch.testing import assert_close
 
 from course_lib import WorkbookError
 from course_lib.core import ranks
-from course_lib.core.classifier import Classifier
+from course_lib.core.episodes import Pairs
+from course_lib.core.judges import Classifier
 from course_lib.core.pretrained import load_language_model
-from course_lib.methods.adapters import Lora, adapter_weights, add_adapter
 from course_lib.methods.cloning import CloningConfig, fit_cloning
-from course_lib.methods.dpo import DPOConfig, fit_dpo
-from course_lib.methods.grpo import GRPOConfig, fit_grpo
-from course_lib.methods.preferences.pairs import Pairs
+from course_lib.methods.dpo import DPO, DPOConfig
+from course_lib.methods.grpo import GRPO, GRPOConfig
+from course_lib.policies.adapters import Lora, adapter_weights, add_adapter
 from course_lib.runtime import nodes, sending
 from course_lib.runtime.launch import launch
 from course_lib.runtime.run import Run
@@ -152,7 +152,7 @@ def test_workers_train_a_4_bit_model_against_a_pipeline_while_the_kernel_holds_n
 
     run = Run("test", {}, tmp_path, num_processes=2)
     run.monitor = lambda log: held.append(bytes_held())
-    two, one = (fit_grpo(base, ["a", "bc"], reward, config, where) for where in (run, None))
+    two, one = (GRPO(base, ["a", "bc"], reward, config).fit(where) for where in (run, None))
     assert held[0] == 0
     assert two.model.device == GPUS[0]
     assert_close(two.model.state_dict(), one.model.state_dict(), atol=2e-4, rtol=1e-4)
@@ -205,6 +205,6 @@ def test_a_learner_to_be_sharded_arrives_in_main_memory_and_its_judge_on_the_gpu
 def test_two_cpu_processes_train_on_a_4_bit_base_as_one_does(tiny, episodes, tmp_path):
     base, pairs = load_language_model(tiny / "gpt2", "fp32", 4), Pairs(episodes[:2], episodes[2:4])
     config, run = DPOConfig(steps=2, batch_size=2, lr=3e-3), Run("test", {}, tmp_path, num_processes=2)
-    one, two = (adapter_weights(fit_dpo(base, pairs, config, where).model) for where in (None, run))
+    one, two = (adapter_weights(DPO(base, pairs, config).fit(where).model) for where in (None, run))
     assert all(weight.any() for weight in two.values())
     assert_close(two, one, atol=2e-4, rtol=1e-4)

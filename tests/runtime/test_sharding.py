@@ -11,8 +11,7 @@ from course_lib import WorkbookError, load_policy, train_bc
 from course_lib.core import ranks
 from course_lib.core.pretrained import load_language_model
 from course_lib.methods.cloning import CloningConfig, cloning_loss, fit_cloning
-from course_lib.methods.ilql.config import ILQLConfig
-from course_lib.methods.ilql.training import fit_ilql
+from course_lib.methods.ilql import ILQL, ILQLConfig
 from course_lib.runtime.run import Run
 from course_lib.tasks.walks.graph import graph_from_edges
 from course_lib.tasks.walks.language import TransformerConfig, walk_transformer
@@ -58,7 +57,7 @@ def test_each_process_holds_half_of_a_block_and_of_a_target_head(sharding, model
         assert sharding == "fsdp" or all(weight.numel() == 0 for weight in weights.values())
         return {name: max(ranks.gather(weight.numel())) for name, weight in local.items()}
 
-    fit_ilql(model, episodes, ILQLConfig(steps=1, sharding=sharding), run := on(2, tmp_path), evaluate=held)
+    ILQL(model, episodes, ILQLConfig(steps=1, sharding=sharding), evaluate=held).fit(run := on(2, tmp_path))
     for record in run.log("ilql").read():
         assert (record["block"], record["target"]) == (16 * 64 / 2, pytest.approx(257 * 32 / 2, abs=16))
 
@@ -71,7 +70,7 @@ def test_steered_sampling_stays_in_step_when_one_process_ends_first(sharding, tm
     def written(policy):
         return {"is_right": float(policy.generate(["1", "2"], max_new_tokens=9) == [" 0", " 3 4 0"])}
 
-    fit_ilql(model, walks, ILQLConfig(steps=1, sharding=sharding), run := on(2, tmp_path), evaluate=written)
+    ILQL(model, walks, ILQLConfig(steps=1, sharding=sharding), evaluate=written).fit(run := on(2, tmp_path))
     assert [record["is_right"] for record in run.log("ilql").read()] == [1, 1]
 
 

@@ -5,8 +5,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugin_util import markdown_to_safe_html
 from tiny_runs import CONFIGS, train
 
+from course_lib.runtime.metrics import markdown
 from course_lib.runtime.run import Run
-from course_lib.runtime.tracking import markdown
 
 
 @pytest.mark.parametrize("method", CONFIGS)

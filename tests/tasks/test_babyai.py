@@ -7,9 +7,9 @@ from minigrid.core.grid import Grid
 from minigrid.core.world_object import Ball, Box, Door, Key, Wall
 
 from course_lib import WorkbookError
-from course_lib.classroom.profiles import BABYAI
+from course_lib.classroom.lessons.lesson6_cloning import PROFILES as BABYAI
 from course_lib.data.arrays import write_arrays
-from course_lib.methods.agent import Agent
+from course_lib.policies.agent import Agent
 from course_lib.tasks.babyai.demonstrations import (
     bots_labels,
     demonstrations,
@@ -17,9 +17,8 @@ from course_lib.tasks.babyai.demonstrations import (
     own_labels,
     read_demonstrations,
 )
-from course_lib.tasks.babyai.environment import LEVELS, Game
+from course_lib.tasks.babyai.environment import ACTIONS, LEVELS, Game, describe, write_prompt
 from course_lib.tasks.babyai.play import BOT, at_random, outcomes, play, replay
-from course_lib.tasks.babyai.text import ACTIONS, describe, write_prompt
 
 
 def always(action):

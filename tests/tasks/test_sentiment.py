@@ -3,13 +3,19 @@ import torch
 from torch.testing import assert_close
 
 from course_lib import WorkbookError
-from course_lib.core.classifier import Classifier
-from course_lib.methods.ilql.config import ILQLConfig, Steering
-from course_lib.methods.ilql.training import fit_ilql
-from course_lib.methods.policy import TextPolicy
-from course_lib.tasks.sentiment.data import own_samples, read_reviews, review_episodes
-from course_lib.tasks.sentiment.evaluation import distinct2, evaluate_steering
-from course_lib.tasks.sentiment.openers import HELD_OUT_OPENERS, TRAINING_OPENERS
+from course_lib.core.judges import Classifier
+from course_lib.methods.evaluation import distinct2
+from course_lib.methods.ilql import ILQL, ILQLConfig
+from course_lib.policies.steering import Steering
+from course_lib.policies.text_policy import TextPolicy
+from course_lib.tasks.sentiment import (
+    HELD_OUT_OPENERS,
+    TRAINING_OPENERS,
+    evaluate_steering,
+    own_samples,
+    read_reviews,
+    review_episodes,
+)
 
 
 @pytest.fixture
@@ -37,7 +43,7 @@ def test_a_model_that_is_no_classifier_is_refused(tiny):
 
 
 def test_unsteered_metrics(model, episodes, classifier):
-    policy = fit_ilql(model, episodes, ILQLConfig(steps=1), steering=Steering(5, top_k=4))
+    policy = ILQL(model, episodes, ILQLConfig(steps=1), steering=Steering(5, top_k=4)).fit()
     result = evaluate_steering(policy, classifier, ["a", "bc"], beta=0)
     assert result.metrics["kl"] == 0
     loss = -policy.model.log_probs(result.episodes).mean()

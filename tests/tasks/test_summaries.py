@@ -1,12 +1,19 @@
 import pytest
 
 from course_lib import WorkbookError
-from course_lib.classroom import rlhf
-from course_lib.classroom.profiles import SUMMARIES
-from course_lib.methods.policy import whole_texts
-from course_lib.tasks.summaries.data import longer_one_accuracy, read_comparisons, read_posts, response_episodes
-from course_lib.tasks.summaries.generated import generated_comparisons, generated_posts, true_score
-from course_lib.tasks.summaries.rouge import RougeJudge
+from course_lib.classroom.lessons import lesson5_rlhf
+from course_lib.classroom.lessons.lesson5_rlhf import PROFILES as SUMMARIES
+from course_lib.core.chat import whole_texts
+from course_lib.tasks.summaries import (
+    RougeJudge,
+    generated_comparisons,
+    generated_posts,
+    longer_one_accuracy,
+    read_comparisons,
+    read_posts,
+    response_episodes,
+    true_score,
+)
 
 POST = "POST: Ugh. A ring of my aunt's is gone. It is red. We were at the zoo. That was on Monday.\nTL;DR:"
 
@@ -67,7 +74,7 @@ def test_a_missing_column_and_mismatched_tables_are_refused():
     with pytest.raises(WorkbookError, match="comparisons needs the columns prompt, chosen, rejected"):
         read_comparisons([{"prompt": "a", "chosen": "b"}])
     with pytest.raises(WorkbookError, match="Give comparisons"):
-        rlhf.load_data(SUMMARIES["smoke"], {"data": "posts.csv"})
+        lesson5_rlhf.load_data(SUMMARIES["smoke"], {"data": "posts.csv"})
 
 
 def test_real_tables(real_data):

@@ -2,13 +2,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from course_lib.methods.lhts.config import LHTSConfig
-from course_lib.methods.lhts.training import fit_lhts
+from course_lib.methods.lhts import LHTS, LHTSConfig
 from course_lib.tasks.walks import solver
+from course_lib.tasks.walks.frontier import start_prompts
 from course_lib.tasks.walks.graph import random_graph
 from course_lib.tasks.walks.language import TransformerConfig, network_policy, walk_transformer
-from course_lib.tasks.walks.lhts import AllWalks, per_token_temperature, uneven_chances
-from course_lib.tasks.walks.ppo import start_prompts
+from course_lib.tasks.walks.tempering import AllWalks, per_token_temperature, uneven_chances
 
 EXACT = LHTSConfig(temperature=0.5, horizon=None, clip=None, kl_weight=0, tuning="full")
 
@@ -47,5 +46,5 @@ def test_training_reaches_the_target_that_per_token_temperature_misses():
     scorer = walk_transformer(graph, TransformerConfig())
     walks = AllWalks(graph, network_policy(scorer, graph))
     config = EXACT.updated({"context": 6, "steps": 100, "batch_size": 128, "lr": 3e-3})
-    learned = network_policy(fit_lhts(scorer, config, prompts=start_prompts(graph)).model, graph)
+    learned = network_policy(LHTS(scorer, config, prompts=start_prompts(graph)).fit().model, graph)
     assert walks.kl_from_target(learned, 0.5) < walks.kl_from_target(per_token_temperature(walks.scorer, 0.5), 0.5) / 5

@@ -8,13 +8,13 @@ import torch
 from torch.testing import assert_close
 
 from course_lib.core.episodes import returns_to_go
-from course_lib.methods.ilql.config import ILQLConfig, Steering
-from course_lib.methods.ilql.training import fit_ilql
+from course_lib.methods.ilql import ILQL, ILQLConfig
+from course_lib.policies.steering import Steering
 from course_lib.tasks.walks import solver
+from course_lib.tasks.walks.frontier import estimated_gradient, exact_gradient
 from course_lib.tasks.walks.graph import graph_from_edges, random_graph
-from course_lib.tasks.walks.ilql import read_out, tabular_iql, value_error
 from course_lib.tasks.walks.language import TransformerConfig, network_policy, walk_transformer
-from course_lib.tasks.walks.ppo import estimated_gradient, exact_gradient
+from course_lib.tasks.walks.offline import read_out, tabular_iql, value_error
 
 
 @pytest.fixture(params=range(3))
@@ -85,7 +85,9 @@ def test_a_networks_exact_return_is_that_of_its_own_probabilities(graph):
 def test_ilql_learns_the_exact_values_and_samples_the_policy_that_is_graded():
     graph = random_graph(0, n_nodes=8, edge_probability=0.25, max_moves=5)
     data, config = graph.random_walks(1000), ILQLConfig(steps=400, batch_size=64, lr=3e-3, alpha=0.5, cql_scale=0.01)
-    policy = fit_ilql(walk_transformer(graph, TransformerConfig(width=32)), data, config, steering=Steering(5, beta=20))
+    policy = ILQL(
+        walk_transformer(graph, TransformerConfig(width=32)), data, config, steering=Steering(5, beta=20)
+    ).fit()
     exact = solver.expectile_values(graph.states, solver.uniform_policy(graph.states), config.tau)
     assert value_error(policy, graph, data, exact) < 0.2
     readout = read_out(policy, graph)

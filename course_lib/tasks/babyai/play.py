@@ -12,10 +12,9 @@ from torch import Tensor
 
 from course_lib.core import ranks
 from course_lib.core.sampler import draw, probabilities
-from course_lib.methods.agent import Agent
-from course_lib.methods.judging import standard_error
-from course_lib.tasks.babyai.environment import BabyAIText, Game
-from course_lib.tasks.babyai.text import ACTIONS
+from course_lib.methods.evaluation import standard_error
+from course_lib.policies.agent import Agent
+from course_lib.tasks.babyai.environment import ACTIONS, BabyAIText, Game
 
 Player = Callable[[list[str]], Float[Tensor, "prompts actions"]]  # gives each action's probability
 BOT = None  # in place of a player: it needs the level itself, not a prompt

@@ -1,6 +1,7 @@
-"""The most return that any policy can have for its KL from the random walker, and best-of-n's exact place below it."""
+"""The KL-regularised objective on the walks: its exact gradient, its optima, and the frontier that they form."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,9 +10,64 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from course_lib.core.episodes import Episodes
+from course_lib.core.models import LanguageModel
 from course_lib.tasks.walks import solver
 from course_lib.tasks.walks.graph import GOAL, Graph
+from course_lib.tasks.walks.language import network_policy
 from course_lib.tasks.walks.solver import Policy
+
+
+def start_prompts(graph: Graph) -> list[str]:
+    """A prompt for each node but the goal."""
+    return [str(node) for node in range(1, graph.n_nodes)]
+
+
+@dataclass(frozen=True)
+class Objective:
+    """E[return] − kl_coef · KL(policy ‖ reference), for policies on `graph.histories`."""
+
+    graph: Graph
+    reference: Policy
+    kl_coef: float
+
+    @cached_property
+    def optimum(self) -> Policy:
+        # A coefficient of 0 is the limit of small ones.
+        return solver.regularised_optimum(self.graph.histories, self.reference, max(self.kl_coef, 1e-3))[0]
+
+    def kl_and_return(self, policy: Policy) -> tuple[float, float]:
+        tree = self.graph.histories
+        return solver.kl(tree, policy, self.reference), solver.mean_return(tree, policy)
+
+    def of(self, policy: Policy) -> float:
+        kl, mean_return = self.kl_and_return(policy)
+        return mean_return - self.kl_coef * kl
+
+    def gap_closed(self, policy: Policy) -> float:
+        """0 for the reference, and 1 for the optimum."""
+        start = self.of(self.reference)
+        return (self.of(policy) - start) / (self.of(self.optimum) - start)
+
+
+def gap_closed(graph: Graph, model: LanguageModel, reference: LanguageModel, kl_coef: float) -> float:
+    """How far `model` has come in E[return] − kl_coef · KL: 0 is the `reference`, and 1 the exact optimum."""
+    return Objective(graph, network_policy(reference, graph), kl_coef).gap_closed(network_policy(model, graph))
+
+
+def exact_gradient(graph: Graph, policy: Policy) -> Float[Tensor, "states nodes"]:
+    """Of the mean return, with respect to a table of logits that gives `policy`."""
+    values = solver.policy_values(graph.states, policy)
+    return solver.visits(graph.states, policy)[:, None] * policy * (values.q - values.v[:, None])
+
+
+def estimated_gradient(
+    graph: Graph, policy: Policy, walks: Episodes, weights: Float[Tensor, "batch time"]
+) -> Float[Tensor, "states nodes"]:
+    """The mean over `walks` of Σ weight · ∇ log π(action | state), for the same table."""
+    logits = policy.log().requires_grad_()
+    log_probs = logits.log_softmax(1)[graph.states_in(walks), walks.actions]
+    return torch.autograd.grad((walks.at_actions(weights) * log_probs).sum() / len(walks), logits)[0]
 
 
 class Point(NamedTuple):

@@ -13,8 +13,8 @@ from course_lib.core.devices import best_device
 from course_lib.core.episodes import Episodes
 from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
+from course_lib.core.seeding import seeded
 from course_lib.runtime.config import Config, Count
-from course_lib.runtime.seeding import seeded
 from course_lib.tasks.walks.graph import END, GOAL, Graph
 from course_lib.tasks.walks.solver import Policy
 
@@ -56,9 +56,9 @@ def walk_transformer(graph: Graph, config: TransformerConfig, seed: int = 0) -> 
     return LanguageModel(network, tokenizer, allowed=graph.edges.clone()).to(best_device())
 
 
-def random_walker(graph: Graph, config: TransformerConfig, seed: int = 0) -> LanguageModel:
+def random_walker(graph: Graph, config: TransformerConfig | None = None, seed: int = 0) -> LanguageModel:
     """An untrained network whose logits are all 0, so that it takes each way out with exactly equal chance."""
-    model = walk_transformer(graph, config, seed)
+    model = walk_transformer(graph, config or TransformerConfig(), seed)
     model.embeddings.data.zero_()
     # The best move depends on the node and the moves left together. Bent features find that far sooner than flat ones.
     for block in model.network.transformer.h:

@@ -7,24 +7,22 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from course_lib.core.episodes import Pairs
 from course_lib.core.models import LanguageModel
-from course_lib.methods.cloning import CloningConfig, fit_cloning
-from course_lib.methods.dpo import DPOConfig, fit_dpo
-from course_lib.methods.grpo import GRPOConfig, fit_grpo
-from course_lib.methods.ilql.config import ILQLConfig
-from course_lib.methods.ilql.training import fit_ilql
-from course_lib.methods.lhts.config import LHTSConfig
-from course_lib.methods.lhts.training import fit_lhts
-from course_lib.methods.policy import TextPolicy
-from course_lib.methods.ppo.config import PPOConfig
-from course_lib.methods.ppo.training import fit_ppo
-from course_lib.methods.preferences.pairs import Pairs
-from course_lib.methods.preferences.training import RewardConfig, fit_reward_model
+from course_lib.methods.cloning import Cloning, CloningConfig
+from course_lib.methods.dpo import DPO, DPOConfig
+from course_lib.methods.grpo import GRPO, GRPOConfig
+from course_lib.methods.ilql import ILQL, ILQLConfig
+from course_lib.methods.learner import Learner
+from course_lib.methods.lhts import LHTS, LHTSConfig
+from course_lib.methods.ppo import PPO, PPOConfig
+from course_lib.methods.reward_model import BradleyTerry, RewardConfig
+from course_lib.policies.text_policy import Sampling, TextPolicy
 from course_lib.runtime.checkpoints import WEIGHTS, Checkpoints, read_weights
 from course_lib.runtime.run import Run
+from course_lib.tasks.walks.frontier import start_prompts
 from course_lib.tasks.walks.graph import random_graph
 from course_lib.tasks.walks.language import TransformerConfig, walk_transformer
-from course_lib.tasks.walks.ppo import start_prompts
 
 GRAPH = random_graph(0)
 CONFIGS: dict[str, Any] = {
@@ -45,23 +43,23 @@ def tiny_model() -> LanguageModel:
 def fit_tiny(
     method: str, model: LanguageModel, config: Any, run: Run, reward: Callable[..., Any] = GRAPH.returns_of
 ) -> None:
-    """The stage is named after the method. Those that take an evaluation sample in it, as a user's would."""
+    """The stage is named after the method. The offline ones sample in their evaluation, as a user's would."""
     walks, prompts = GRAPH.random_walks(24), start_prompts(GRAPH)
     pairs = Pairs(walks[:12], walks[12:])
 
-    def sampled(trained: Any) -> dict[str, float]:
-        policy = TextPolicy(trained) if isinstance(trained, LanguageModel) else trained
+    def sampled(policy: TextPolicy) -> dict[str, float]:
         return {"n_sampled": float(len(policy.sample(prompts[:3], max_new_tokens=2)))}
 
-    {
-        "cloning": lambda: fit_cloning(model, walks, config, run, evaluate=sampled),
-        "ilql": lambda: fit_ilql(model, walks, config, run, evaluate=sampled),
-        "ppo": lambda: fit_ppo(model, prompts, reward, config, run),
-        "lhts": lambda: fit_lhts(model, config, run, prompts=prompts, evaluate=sampled),
-        "reward": lambda: fit_reward_model(model, pairs, config, run, held_out=pairs[:5]),
-        "dpo": lambda: fit_dpo(model, pairs, config, run, held_out=pairs[:5]),
-        "grpo": lambda: fit_grpo(model, prompts, reward, config, run),
-    }[method]()
+    learners: dict[str, Callable[[], Learner]] = {
+        "cloning": lambda: Cloning(model, walks, config, evaluate=sampled),
+        "ilql": lambda: ILQL(model, walks, config, evaluate=sampled),
+        "ppo": lambda: PPO(model, prompts, reward, config),
+        "lhts": lambda: LHTS(model, config, prompts=prompts, evaluate=sampled),
+        "reward": lambda: BradleyTerry(model, pairs, config, held_out=pairs[:5]),
+        "dpo": lambda: DPO(model, pairs, config, held_out=pairs[:5], sampling=Sampling(9), evaluate=sampled),
+        "grpo": lambda: GRPO(model, prompts, reward, config),
+    }
+    learners[method]().fit(run)
 
 
 def update_in(checkpoints: Checkpoints) -> Float[Tensor, "weights"]:

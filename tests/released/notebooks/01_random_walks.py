@@ -41,9 +41,9 @@ overrides = {}  # any setting, such as {"steps": 1000}
 
 # %%
 import matplotlib.pyplot as plt
+from course_lib.classroom.exercises import random_walks as exercises
 
 from course_lib.classroom import labs, plots, profiles, walk_plots
-from course_lib.classroom.exercises import random_walks as exercises
 from course_lib.classroom.lesson import Lesson
 from course_lib.classroom.text import show_source, table
 from course_lib.classroom.widgets import Explorer, Slider

@@ -41,9 +41,9 @@ overrides = {}  # any setting, such as {"tau": 0.7}
 # %%
 import matplotlib.pyplot as plt
 import torch
+from course_lib.classroom.exercises import ilql as exercises
 
 from course_lib.classroom import labs, plots, profiles, walk_plots
-from course_lib.classroom.exercises import ilql as exercises
 from course_lib.classroom.lesson import Lesson
 from course_lib.classroom.text import show_source, table
 from course_lib.classroom.widgets import Explorer, Slider
@@ -257,6 +257,7 @@ exercises.STEERED_PROBABILITIES.check(my_steered_probabilities)
 
 # %%
 from course_lib.tasks.walks.ilql import learned_values, read_out, value_error
+
 from course_lib.tasks.walks.language import walk_transformer
 
 

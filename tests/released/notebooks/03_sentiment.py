@@ -45,10 +45,10 @@ data = None  # a file, folder or Hub id with a "text" column; None is the model'
 from dataclasses import replace
 
 import torch
+from course_lib.classroom.exercises import sentiment as exercises
 from IPython.display import display
 
 from course_lib.classroom import plots, profiles, steering_views
-from course_lib.classroom.exercises import sentiment as exercises
 from course_lib.classroom.lesson import Lesson
 from course_lib.classroom.text import show_source, table
 from course_lib.classroom.widgets import Explorer, Slider, TextBox
@@ -76,9 +76,10 @@ config, steering = lesson.config, lesson.config.steering
 
 # %%
 from course_lib.core.classifier import Classifier
-from course_lib.core.pretrained import load_language_model
 from course_lib.tasks.sentiment.data import log_odds_of, own_samples, read_reviews, repeat_to, review_episodes
 from course_lib.tasks.sentiment.openers import HELD_OUT_OPENERS, TRAINING_OPENERS
+
+from course_lib.core.pretrained import load_language_model
 
 reviews, held_out = None, HELD_OUT_OPENERS
 if "data" in lesson.tables:

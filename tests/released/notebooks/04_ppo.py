@@ -45,16 +45,16 @@ data = None  # a file, folder or Hub id with a "text" column, whose first words 
 # %%
 import matplotlib.pyplot as plt
 import torch
+from course_lib.classroom.exercises import ppo as exercises
+from course_lib.core.classifier import Classifier
+from course_lib.tasks.sentiment.data import read_reviews, repeat_to
+from course_lib.tasks.sentiment.openers import HELD_OUT_OPENERS, TRAINING_OPENERS
 
 from course_lib.classroom import labs, plots, ppo_views, profiles, walk_plots
-from course_lib.classroom.exercises import ppo as exercises
 from course_lib.classroom.lesson import Lesson
 from course_lib.classroom.text import show_source, table
 from course_lib.classroom.widgets import Explorer, Slider, TextBox
-from course_lib.core.classifier import Classifier
 from course_lib.core.pretrained import load_language_model
-from course_lib.tasks.sentiment.data import read_reviews, repeat_to
-from course_lib.tasks.sentiment.openers import HELD_OUT_OPENERS, TRAINING_OPENERS
 from course_lib.tasks.walks import solver
 from course_lib.tasks.walks.graph import random_graph
 
@@ -101,8 +101,9 @@ classifier = Classifier(config.reward_model, config.loading.precision)
 # **Predict before you run.** Which of the two changes helps more?
 
 # %%
-from course_lib.core.episodes import returns_to_go
 from course_lib.tasks.walks.ppo import Objective, estimated_gradient, exact_gradient, start_prompts
+
+from course_lib.core.episodes import returns_to_go
 
 walker = solver.uniform_policy(graph.states)
 true_gradient = exact_gradient(graph, walker)

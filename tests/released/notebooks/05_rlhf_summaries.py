@@ -53,8 +53,9 @@ gold_model = None  # a classifier to be the gold judge
 saved_policy = None  # a policy/ folder to evaluate: skips all training
 
 # %%
-from course_lib.classroom import plots, ppo_views, profiles, rlhf
 from course_lib.classroom.exercises import summaries as exercises
+
+from course_lib.classroom import plots, ppo_views, profiles, rlhf
 from course_lib.classroom.lesson import Lesson
 from course_lib.classroom.text import show_source, table
 from course_lib.classroom.widgets import Explorer, Slider
@@ -96,8 +97,9 @@ show_source(true_score)
 # Anything that you brought is loaded now, so that a mistake in it shows before any training.
 
 # %%
-from course_lib.core.pretrained import load_language_model
 from course_lib.tasks.summaries.data import comparison_pairs, fitted_prompts, longer_one_accuracy, response_episodes
+
+from course_lib.core.pretrained import load_language_model
 
 base, saved = rlhf.brought_base(config)
 pretrained = base or load_language_model(config.model, config.loading.precision)

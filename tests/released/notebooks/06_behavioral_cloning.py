@@ -47,16 +47,16 @@ from dataclasses import asdict
 from functools import partial
 
 import torch
+from course_lib.classroom.exercises import babyai as exercises
+from course_lib.tasks.babyai.text import ACTIONS
 
 from course_lib.classroom import babyai_views, plots, profiles
-from course_lib.classroom.exercises import babyai as exercises
 from course_lib.classroom.lesson import Lesson
 from course_lib.classroom.text import show_source, table
 from course_lib.classroom.widgets import Explorer, Keypad, Slider
 from course_lib.core.pretrained import load_language_model
 from course_lib.tasks.babyai.demonstrations import demonstrations, game_like, read_demonstrations
 from course_lib.tasks.babyai.play import BOT, Remembering, at_random, level_seeds, outcomes, play
-from course_lib.tasks.babyai.text import ACTIONS
 
 lesson = Lesson(
     "06_behavioral_cloning", profiles.BABYAI, profile, seed, num_processes, output_dir, resume, overrides,
@@ -104,8 +104,9 @@ Explorer(view_my_game, level=Slider("level", range(10), 0), actions=Keypad("acti
 # the model on what it had all but seen.
 
 # %%
-from course_lib.data.examples import split_by_episode
 from course_lib.methods.text_examples import example_episodes, held_out_loss
+
+from course_lib.data.examples import split_by_episode
 
 if "data" not in lesson.tables:
     examples = demonstrations(game, config.n_examples + config.n_held_out, level_seeds("demonstrations", config.seed))
@@ -150,8 +151,9 @@ choice_probabilities
 # before any training.
 
 # %%
-from course_lib.core.episodes import build_episodes
 from course_lib.methods.agent import Agent, action_scores
+
+from course_lib.core.episodes import build_episodes
 
 untrained = Agent(base, ACTIONS, prompt_format=asdict(game))
 prompt = training[0].input

@@ -46,16 +46,16 @@ from functools import cache
 
 import numpy as np
 import torch
+from course_lib.classroom.exercises import temperature as exercises
+from course_lib.methods.lhts.training import Parts, check_lhts, fit_lhts
+from course_lib.tasks.openings import HELD_OUT_OPENINGS, TRAINING_OPENINGS
 
 from course_lib.classroom import plots, profiles, temperature_views
-from course_lib.classroom.exercises import temperature as exercises
 from course_lib.classroom.lesson import Lesson
 from course_lib.classroom.text import show_source, table
 from course_lib.classroom.widgets import Explorer, Slider, TextBox
 from course_lib.core.pretrained import load_language_model
 from course_lib.data.corpus import Corpus
-from course_lib.methods.lhts.training import Parts, check_lhts, fit_lhts
-from course_lib.tasks.openings import HELD_OUT_OPENINGS, TRAINING_OPENINGS
 
 lesson = Lesson(
     "07_temperature", profiles.TEMPERATURE, profile, seed, num_processes, output_dir, resume, overrides,
@@ -133,12 +133,13 @@ figure
 # and its probabilities are the truth. We can list every walk, so we know $p_T$ exactly.
 
 # %%
+from course_lib.tasks.walks.lhts import AllWalks, uneven_chances
+from course_lib.tasks.walks.ppo import start_prompts
+
 from course_lib.methods.cloning import fit_cloning
 from course_lib.tasks.walks import solver
 from course_lib.tasks.walks.graph import random_graph
 from course_lib.tasks.walks.language import network_policy, walk_transformer
-from course_lib.tasks.walks.lhts import AllWalks, uneven_chances
-from course_lib.tasks.walks.ppo import start_prompts
 
 graph = random_graph(config.seed)
 habitual = graph.random_walks(config.n_walks, config.seed, uneven_chances(graph, config.seed))

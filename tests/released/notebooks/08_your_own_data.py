@@ -48,21 +48,21 @@ review = "a happy ending"  # what the critic looks for: type your own
 import random
 
 import torch
+from course_lib.classroom.exercises import own_data as exercises
+from course_lib.core.encoder import SentenceEncoder
+from course_lib.recipes.common import check_varied
+from course_lib.tasks.sentiment.data import read_reviews, repeat_to
 from IPython.display import display
 
 from course_lib import WorkbookError
 from course_lib.classroom import own_data_views as views
 from course_lib.classroom import plots, profiles
-from course_lib.classroom.exercises import own_data as exercises
 from course_lib.classroom.lesson import Lesson
 from course_lib.classroom.text import show_source, table
 from course_lib.classroom.widgets import Explorer, Slider, TextBox
-from course_lib.core.encoder import SentenceEncoder
 from course_lib.core.pretrained import load_language_model
 from course_lib.data.texts import Columns, read_texts
-from course_lib.recipes.common import check_varied
 from course_lib.tasks.ratings import generated_ratings
-from course_lib.tasks.sentiment.data import read_reviews, repeat_to
 
 lesson = Lesson(
     "08_your_own_data", profiles.OWN_DATA, profile, seed, num_processes, output_dir, resume, overrides,
@@ -179,6 +179,7 @@ ridge
 
 # %%
 from course_lib.methods.judging import standard_error
+
 from course_lib.tasks.ratings import Regressor
 
 judge = Regressor(encoder, rated[judging].whole, rated[judging].ratings, ridge.function)
@@ -246,8 +247,9 @@ differences
 # Write a story, or another review, and see where the reward falls. Hover over a token for its value.
 
 # %%
-from course_lib.core.episodes import build_episodes
 from course_lib.methods.rewards import score, with_dense_rewards
+
+from course_lib.core.episodes import build_episodes
 
 
 def view_story(story, review):
@@ -273,8 +275,9 @@ Explorer(
 # **Predict.** Which will get more score for its KL?
 
 # %%
-from course_lib.methods.cloning import fit_cloning
 from course_lib.tasks.sentiment.data import own_samples, review_episodes
+
+from course_lib.methods.cloning import fit_cloning
 
 teller, openings, held_out, steering = base, TRAINING_OPENINGS, HELD_OUT_OPENINGS, config.critic.steering
 if "stories" in lesson.tables:
@@ -324,7 +327,6 @@ Explorer(view_steered, prompt=TextBox("prompt", held_out[0]), beta=Slider("β", 
 
 # %%
 import pandas as pd
-
 from course_lib.methods.policy import whole_texts
 
 my_file, my_column = lesson.run.directory / "stories.csv", "text"

@@ -45,13 +45,14 @@ reward_model = None  # a sentiment classifier; None is the profile's, DistilBERT
 import math
 from functools import cache, partial
 
-from course_lib.classroom import plots, profiles, showdown
 from course_lib.classroom.exercises import showdown as exercises
-from course_lib.classroom.lesson import Lesson
 from course_lib.classroom.showdown import Cost, Scoreboard
+from course_lib.core.classifier import Classifier
+
+from course_lib.classroom import plots, profiles, showdown
+from course_lib.classroom.lesson import Lesson
 from course_lib.classroom.text import show_source, table
 from course_lib.classroom.widgets import Explorer, Slider
-from course_lib.core.classifier import Classifier
 from course_lib.core.pretrained import load_language_model
 
 lesson = Lesson(
@@ -132,12 +133,13 @@ for n in (2, 4, 8, 16, 64):
 # *from each start*, which mends the fault that lesson 1 found. One ILQL run gives a whole curve, by moving β.
 
 # %%
-from course_lib.methods.cloning import fit_cloning
 from course_lib.methods.ilql.config import Steering
 from course_lib.methods.ilql.training import fit_ilql
+from course_lib.tasks.walks.ilql import read_out
+
+from course_lib.methods.cloning import fit_cloning
 from course_lib.methods.selecting import best_for_each_prompt, labelled_pairs
 from course_lib.tasks.walks import offline
-from course_lib.tasks.walks.ilql import read_out
 
 board.clear("bc", "filtered_bc", "ilql")
 for one, reference in references.items():
@@ -253,9 +255,10 @@ group_advantages = exercises.GROUP_ADVANTAGES.check(my_group_advantages)
 group_advantages
 
 # %%
-from course_lib.methods.grpo import GRPOLearner, fit_grpo
 from course_lib.methods.ppo.training import fit_ppo
 from course_lib.tasks.walks.ppo import start_prompts
+
+from course_lib.methods.grpo import GRPOLearner, fit_grpo
 
 starts = start_prompts(graph)
 grpo = partial(fit_grpo, advantages=group_advantages.function)

@@ -1,0 +1,13 @@
+"""A module for each lesson: its settings in each profile, its exercises, and its views."""
+
+import pkgutil
+from importlib import import_module
+from types import ModuleType
+
+
+def kit_of(lesson: str) -> ModuleType:
+    """The module of a notebook such as "02_ilql"."""
+    prefix = f"lesson{int(lesson[:2])}_"
+    return import_module(
+        next(f"{__name__}.{one.name}" for one in pkgutil.iter_modules(__path__) if one.name.startswith(prefix))
+    )

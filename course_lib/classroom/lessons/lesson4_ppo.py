@@ -1,0 +1,175 @@
+"""Lesson 4: settings, exercises, and views of PPO's objective and samples."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import torch
+from jaxtyping import Bool
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from course_lib.classroom.checker import Exercise
+from course_lib.classroom.lesson import LessonConfig, Loading, check_tuning
+from course_lib.classroom.lessons.lesson3_sentiment import SentimentLesson
+from course_lib.classroom.plots import GREY, ORANGE, panels
+from course_lib.classroom.text import Html, table
+from course_lib.core.chat import continuations
+from course_lib.core.episodes import score_rewards
+from course_lib.core.models import LanguageModel
+from course_lib.core.rewards import Reward, score
+from course_lib.methods.ppo import PPOConfig, gae, kl_rewards, policy_loss
+from course_lib.policies.text_policy import TextPolicy
+from course_lib.recipes.from_prompts import PPORecipe
+from course_lib.runtime.config import Range
+from course_lib.tasks.walks.language import TransformerConfig
+
+
+@dataclass(frozen=True)
+class PPOLesson(LessonConfig):
+    model: str = SentimentLesson.model
+    reward_model: str = SentimentLesson.reward_model
+    data: str | None = None  # texts whose first words are the prompts; None is the built-in openers
+    text_column: str = "text"
+    n_samples: Annotated[int, Range(2)] = 512  # behind each reported figure
+    ppo: PPOConfig = PPORecipe.ppo
+    loading: Loading = Loading()
+    walks: PPOConfig = PPOConfig(
+        steps=40,
+        batch_size=256,
+        minibatch_size=128,
+        epochs=2,
+        lr=3e-3,
+        head_lr=3e-2,
+        tuning="full",
+        response_length=(9, 9),
+        kl_coef=1,
+        eval_every=2,
+    )
+    transformer: TransformerConfig = TransformerConfig()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_tuning(self.ppo, self.loading)
+
+
+PROFILES = {
+    "smoke": PPOLesson().updated(
+        {
+            "n_samples": 4,
+            "ppo": {"steps": 2, "batch_size": 4, "minibatch_size": 2, "epochs": 1, "response_length": (5, 5)},
+            "walks": {"steps": 2, "batch_size": 16, "minibatch_size": 8},
+        }
+    ),
+    "laptop": PPOLesson(),
+    "full": PPOLesson().updated(
+        {
+            "model": "openai-community/gpt2",
+            "reward_model": "lvwerra/distilbert-imdb",
+            "data": "stanfordnlp/imdb",
+            "n_samples": 1024,
+            "ppo": {"steps": 200, "batch_size": 256, "minibatch_size": 64, "epochs": 4, "lr": 1e-4},
+            "ppo.response_length": (24, 48),
+        }
+    ),
+}
+
+
+def _mask() -> Bool[Tensor, "batch time"]:
+    return torch.arange(4) < torch.tensor([[4], [2], [3]])
+
+
+def _surprises(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> Tensor:
+    return gae(rewards, values, mask, gamma, 0.0)
+
+
+GAE = Exercise(
+    gae,
+    lambda: (torch.randn(3, 4) * _mask(), torch.randn(3, 4), _mask(), 0.9, 0.8),
+    {
+        "These are the one-step surprises δ. Add the later ones, each γλ times the one before.": _surprises,
+        "This reads V from the padding. After an episode's last action, V is 0.": (
+            lambda r, v, mask, gamma, lam: gae(r, v, torch.ones_like(mask), gamma, lam) * mask
+        ),
+        "This ignores the mask. After an episode's last action, V and the advantage are 0.": (
+            lambda r, v, mask, gamma, lam: gae(r, v, torch.ones_like(mask), gamma, lam)
+        ),
+        "Later surprises fade by γλ, not by λ alone.": lambda r, v, mask, gamma, lam: gae(
+            r, v, mask, gamma, lam / gamma
+        ),
+        "These are the returns, advantage plus value. Leave the value out.": (
+            lambda r, v, mask, gamma, lam: (gae(r, v, mask, gamma, lam) + v) * mask
+        ),
+    },
+    "Loop over time from the end. Carry the next value and the next advantage, and zero both where the mask is false.",
+)
+
+POLICY_LOSS = Exercise(
+    policy_loss,
+    lambda: ((torch.randn(8) / 2).requires_grad_(), torch.randn(8) / 2, torch.randn(8), 0.2),
+    {
+        "This is the objective. The loss is its negative.": lambda new, old, a, clip: -policy_loss(new, old, a, clip),
+        "This always clips, so a move in the wrong direction is never undone. Take the minimum with the plain term.": (
+            lambda new, old, a, clip: -(new - old).exp().clamp(1 - clip, 1 + clip) * a
+        ),
+        "This takes the better of the two terms. PPO takes the worse.": (
+            lambda new, old, a, clip: -policy_loss(new, old, -a, clip)
+        ),
+        "This takes the minimum before multiplying by the advantage, which is wrong when that is negative.": (
+            lambda new, old, a, clip: -(new - old).exp().clamp(max=1 + clip) * a
+        ),
+        "The ratio is upside down: it is new over old.": lambda new, old, a, clip: policy_loss(old, new, a, clip),
+    },
+    "The ratio is exp(log_probs - old_log_probs). You will need clamp and torch.minimum.",
+)
+
+KL_REWARDS = Exercise(
+    kl_rewards,
+    lambda: (torch.randn(3), -torch.rand(3, 4), -torch.rand(3, 4), _mask(), 0.5),
+    {
+        "This pays the policy for straying. Subtract the log-ratio.": lambda s, p, q, mask, c: kl_rewards(
+            s, q, p, mask, c
+        ),
+        "Padding is charged too. Mask it.": lambda s, p, q, mask, c: score_rewards(s, mask) - c * (p - q),
+        "The score is paid on every action. It belongs on the last alone.": (
+            lambda s, p, q, mask, c: (s[:, None] - c * (p - q)) * mask
+        ),
+        "Keep the log-ratio's sign. Only its average is a KL; single tokens may be negative.": (
+            lambda s, p, q, mask, c: score_rewards(s, mask) - c * (p - q).abs() * mask
+        ),
+    },
+    "score_rewards(scores, action_mask), from lesson 3, places the scores.",
+)
+
+
+def plot_clipped_objective(clip: float, advantage: float) -> Figure:
+    """The library's own loss, and its gradient, as the ratio moves away from 1."""
+    ratio = torch.linspace(0.3, 1.7, 281, requires_grad=True)
+    objective = -policy_loss(ratio.log(), torch.zeros(1), torch.tensor(advantage), clip)
+    (slope,), x = torch.autograd.grad(objective.sum(), ratio), ratio.detach()
+    figure, (left, right) = panels(2, width=4.2)
+    left.plot(x, x * advantage, ":", color=GREY, label="unclipped")
+    left.plot(x, objective.detach(), label="PPO's objective")
+    left.plot(1, advantage, "o", color=ORANGE, label="where a step starts")
+    left.legend()
+    right.plot(x, slope)
+    for ax, label in ((left, "objective"), (right, "push on the ratio")):
+        ax.axvspan(1 - clip, 1 + clip, color=GREY, alpha=0.15, linewidth=0)
+        ax.set(xlabel="ratio ρ", ylabel=label)
+    right.set_ylim(-2.2, 2.2)
+    return figure
+
+
+def before_and_after(
+    policy: TextPolicy, reference: LanguageModel, reward: Reward, prompts: Sequence[str], **sampling: Any
+) -> Html:
+    """Both sides use the same random numbers, so they part only where the policy has changed."""
+    columns: list[Sequence[Any]] = []
+    for model in (reference, policy.model):
+        episodes = TextPolicy(model, policy.sampling).sample(prompts, **sampling)
+        texts = zip(prompts, continuations(model, episodes), strict=True)
+        columns += [
+            [(prompt + rest).replace("\n", "↵") for prompt, rest in texts],
+            score(reward, model, episodes).tolist(),
+        ]
+    return table(["Reference", "Score", "After PPO", "Score"], zip(*columns, strict=True))

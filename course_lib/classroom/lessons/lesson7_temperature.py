@@ -1,0 +1,253 @@
+"""Lesson 7: settings, exercises, views of temperature, and its prompts."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+
+from course_lib.classroom.checker import Exercise
+from course_lib.classroom.lesson import LessonConfig
+from course_lib.classroom.plots import BLUE, EXACT, GREEN, GREY, ORANGE, panels
+from course_lib.classroom.text import Html, table
+from course_lib.core.episodes import returns_to_go
+from course_lib.core.errors import WorkbookError
+from course_lib.core.pretrained import Precision
+from course_lib.methods.cloning import CloningConfig
+from course_lib.methods.evaluation import Samples
+from course_lib.methods.lhts import LHTSConfig, importance_weights, suffix_sums
+from course_lib.runtime.config import Count, OpenShare, Positive, Range
+from course_lib.tasks.walks.language import TransformerConfig
+from course_lib.tasks.walks.solver import Policy, tempered_policy
+from course_lib.tasks.walks.tempering import AllWalks, per_token_temperature
+
+
+@dataclass(frozen=True)
+class TemperatureLesson(LessonConfig):
+    model: str = "distilbert/distilgpt2"
+    data: str | None = None  # a corpus; None is the model's own samples
+    text_column: str = "text"
+    precision: Precision = "auto"
+    n_samples: Annotated[int, Range(2)] = 192  # behind each point
+    max_new_tokens: Count = 24  # of those samples
+    token_temperatures: tuple[OpenShare, ...] = (0.9, 0.8, 0.7)  # per token, beside 1
+    other_walk_temperatures: tuple[Positive, ...] = (0.75, 2.0)  # trained for, beside walks.temperature
+    n_walks: Count = 2000
+    lhts: LHTSConfig = LHTSConfig(steps=20, batch_size=32, lr=1e-3, schedule="linear", context=28, log_every=1)
+    walks: LHTSConfig = LHTSConfig(
+        steps=150,
+        batch_size=256,
+        lr=3e-3,
+        temperature=0.5,
+        horizon=None,
+        clip=None,
+        kl_weight=0,
+        context=10,
+        tuning="full",
+        eval_every=10,
+    )
+    cloning: CloningConfig = CloningConfig(steps=300, batch_size=64, lr=1.5e-3, weight_decay=0.3)
+    transformer: TransformerConfig = TransformerConfig()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.walks.context != 10:
+            raise WorkbookError(f"A walk has up to 10 tokens, so walks.context must be 10, not {self.walks.context}.")
+
+
+PROFILES = {
+    "smoke": TemperatureLesson().updated(
+        {
+            "n_samples": 4,
+            "max_new_tokens": 5,
+            "token_temperatures": (0.7,),
+            "other_walk_temperatures": (2,),
+            "n_walks": 50,
+            "lhts": {"steps": 2, "batch_size": 4, "context": 10},
+            "walks": {"steps": 2, "batch_size": 16},
+            "cloning": {"steps": 2},
+        }
+    ),
+    "laptop": TemperatureLesson(),
+    "full": TemperatureLesson().updated(
+        {
+            "model": "openai-community/gpt2",
+            "data": "Skylion007/openwebtext",
+            "n_samples": 1024,
+            "max_new_tokens": 128,
+            "lhts": {"steps": 5000, "batch_size": 512, "microbatch_size": 8, "context": 1024, "tuning": "full"},
+            "lhts.lr": 1e-4,
+            "lhts.warmup": 0.1,
+            "lhts.schedule": "constant",
+            "lhts.weight_decay": 0.01,
+            "lhts.checkpoint_every": 100,
+            "lhts.log_every": 10,
+        }
+    ),
+}
+
+
+def _one_of(options: list[float | None]) -> float | None:
+    return options[int(torch.randint(len(options), ()))]
+
+
+PER_TOKEN_TEMPERATURE = Exercise(
+    per_token_temperature,
+    lambda: (torch.randn(3, 4).softmax(1), 0.4),
+    {
+        "These no longer add up to 1. Normalise each row.": lambda p, t: p ** (1 / t),
+        "This is the power T. A low temperature should sharpen: use 1/T.": lambda p, t: per_token_temperature(p, 1 / t),
+        "This divides the probabilities by T. It is their logarithms that are divided.": lambda p, t: (p / t).softmax(
+            1
+        ),
+        "This normalises all the rows together. Each state has its own distribution.": (
+            lambda p, t: p ** (1 / t) / (p ** (1 / t)).sum()
+        ),
+    },
+    "Dividing a logit by T is raising a probability to the power 1/T.",
+)
+
+SUFFIX_SUMS = Exercise(
+    suffix_sums,
+    lambda: (-torch.rand(2, 6), _one_of([2, None, 3])),
+    {
+        "This ignores the horizon, and sums to the end.": lambda p, horizon: returns_to_go(p),
+        "This looks back. A token's weight depends on what comes after it.": (
+            lambda p, horizon: suffix_sums(p.flip(1), horizon).flip(1)
+        ),
+        "This sums one token too many. The horizon counts the token itself.": lambda p, horizon: suffix_sums(
+            p, horizon and horizon + 1
+        ),
+        "This leaves out the token's own log-probability.": lambda p, horizon: (
+            suffix_sums(p, horizon and horizon + 1) - p
+        ),
+    },
+    "log_probs[:, t : t + horizon] is the window. A slice past the end just stops there.",
+)
+
+IMPORTANCE_WEIGHTS = Exercise(
+    importance_weights,
+    lambda: (3 * torch.randn(8), 0.6, _one_of([1.5, None, 1.0])),
+    {
+        "The exponent is 1/T − 1, since the samples bring one factor of p with them.": (
+            lambda centred, t, clip: (centred / t).clamp(max=clip or math.inf).exp()
+        ),
+        "This clips the weight. The clip is on its logarithm.": (
+            lambda centred, t, clip: importance_weights(centred, t, None).clamp(max=clip or math.inf)
+        ),
+        "This clips from below too. Small weights do no harm.": (
+            lambda centred, t, clip: ((1 / t - 1) * centred).clamp(-(clip or math.inf), clip).exp()
+        ),
+        "This clips before scaling by 1/T − 1. Scale first.": (
+            lambda centred, t, clip: importance_weights(centred.clamp(max=clip or math.inf), t, None)
+        ),
+        "The clip is missing.": lambda centred, t, clip: importance_weights(centred, t, None),
+    },
+    "Scale, then clamp(max=...), then exp.",
+)
+
+
+def plot_whole_walks(walks: AllWalks, start: int, temperature: float, trained: Policy | None = None) -> Figure:
+    """The likeliest walks from one node, as bars; the exact target is a black mark on each."""
+    policies = {"T = 1": (walks.scorer, GREY), "per token": (per_token_temperature(walks.scorer, temperature), ORANGE)}
+    policies |= {} if trained is None else {"LHTS": (trained, BLUE)}
+    own = (walks.starts == start).nonzero()[:, 0]
+    rows = own[walks.probabilities(walks.scorer)[own].argsort(descending=True)[:8]]
+    figure, (ax,) = panels(1, 9, 3.8)
+    places, height = np.arange(len(rows)), 0.84 / len(policies)
+    for index, (name, (policy, colour)) in enumerate(policies.items()):
+        label = f"{name}: {walks.kl_from_target(policy, temperature):.3f} nats from the target"
+        ax.barh(
+            places - 0.42 + (index + 0.5) * height, walks.probabilities(policy)[rows], height, color=colour, label=label
+        )
+    target = walks.probabilities(tempered_policy(walks.graph.histories, walks.scorer, temperature))[rows]
+    ax.vlines(target, places - 0.45, places + 0.45, color="black", label=f"the exact target at T = {temperature:g}")
+    ax.set_yticks(places, walks.sentences(rows))
+    ax.set(xlabel="probability of the whole walk", ylabel=f"the likeliest walks from node {start}")
+    ax.invert_yaxis()
+    ax.legend(loc="lower right")
+    return figure
+
+
+def plot_weights(walks: AllWalks, config: LHTSConfig) -> Figure:
+    """How the weights are spread at each temperature, over the scorer's own moves."""
+    figure, (ax,) = panels(1, 7, 2.8)
+    for temperature in (0.8, 0.5, 0.3):
+        changed = config.updated({"temperature": temperature})
+        weights, chance = walks.weights(changed)
+        label = f"T = {temperature}: effective share {walks.limit(changed)[1]:.1%}"
+        ax.hist(
+            weights, np.logspace(-4, 4, 49), weights=chance / chance.sum(), histtype="step", linewidth=1.5, label=label
+        )
+    ax.set(xscale="log", xlabel="weight", ylabel="share of the moves")
+    ax.legend()
+    return figure
+
+
+def plot_trade_offs(walks: AllWalks, config: LHTSConfig, choices: Mapping[str, Sequence[Any]]) -> Figure:
+    """A column for each setting: how far endless training ends from the target, and how much each sample is worth."""
+    figure, axes = panels(2 * len(choices), 3.3, 2.2, columns=len(choices))
+    myopic = walks.kl_from_target(per_token_temperature(walks.scorer, config.temperature), config.temperature)
+    for (name, values), top, bottom in zip(choices.items(), axes, axes[len(choices) :], strict=False):
+        limits = [walks.limit(config.updated({name: value})) for value in values]
+        names = [("all" if name == "horizon" else "none") if value is None else str(value) for value in values]
+        errors = [max(walks.kl_from_target(policy, config.temperature), 0) for policy, _ in limits]
+        top.bar_label(top.bar(names, errors, color=ORANGE), fmt="%.2f", size=8)
+        top.axhline(myopic, label="per-token temperature", **EXACT)
+        top.set(ylim=(0, 1.35 * max(myopic, *errors)), ylabel="bias (nats)")
+        bottom.bar(names, [share for _, share in limits])
+        bottom.set(xlabel=name, ylabel="effective share", ylim=(0, 1))
+    axes[0].legend(loc="upper right")
+    return figure
+
+
+def plot_likelihood_against_diversity(curves: Mapping[str, Mapping[float, Samples]]) -> Figure:
+    """A point for each per-token temperature, with 95% intervals."""
+    figure, axes = panels(2, 5.0, 3.6)
+    for ax, metric in zip(axes, ("distinct2", "repetition"), strict=True):
+        for (name, curve), colour in zip(curves.items(), (ORANGE, BLUE, GREEN), strict=False):
+            points = [samples.metrics for samples in curve.values()]
+            x, y, x_error, y_error = (
+                np.array([point[key] for point in points])
+                for key in (metric, "loglik", f"{metric}_stderr", "loglik_stderr")
+            )
+            ax.errorbar(
+                x, y, 2 * y_error, 2 * x_error, marker="o", markersize=4, elinewidth=0.7, color=colour, label=name
+            )
+            for temperature, place in zip(curve, zip(x, y, strict=True), strict=True):
+                ax.annotate(f"{temperature:g}", place, xytext=(4, 4), textcoords="offset points", size=8, color=colour)
+        ax.set_ylabel("log-likelihood under the scorer (nats a token)")
+    axes[0].set_xlabel("distinct-2 (more is better)")
+    axes[1].set_xlabel("repetition within a text (less is better)")
+    axes[0].legend(loc="lower left")
+    return figure
+
+
+def side_by_side(prompt: str, columns: Mapping[str, Samples]) -> Html:
+    header = [name for column in columns for name in (column, "log p")]
+    cells = [
+        part
+        for samples in columns.values()
+        for part in ([(prompt + text).replace("\n", "↵") for text in samples.texts], samples.loglik.tolist())
+    ]
+    return table(header, zip(*cells, strict=True))
+
+
+# First words of everyday prose, written for this workbook. The two lists share none.
+TRAINING_OPENINGS = (
+    "The city council", "Last year, the", "Scientists have", "In the morning", "She opened the", "The company said",
+    "After the game", "Many people think", "It was a", "The new law", "When I was", "Police said that",
+    "The first step", "On Tuesday, the", "He told reporters", "The old house", "If you want", "There are several",
+    "My brother and", "The study found", "During the war", "Our team has", "The weather was", "Students at the",
+    "One of the", "The price of", "They walked to", "According to the", "The book is", "Doctors say that",
+    "At the end", "We decided to",
+)  # fmt: skip
+
+HELD_OUT_OPENINGS = (
+    "The museum will", "Two years ago", "Farmers in the", "The best way", "I never thought", "The president of",
+    "A group of", "Before the meeting", "The train was", "Most of the", "Her father was", "This week, the",
+    "The problem with", "Researchers at the", "For the first", "The band has",
+)  # fmt: skip

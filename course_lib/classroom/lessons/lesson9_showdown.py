@@ -1,0 +1,297 @@
+"""Lesson 9: settings, exercises, and the scoreboard of where each method ended and what it cost."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from course_lib.classroom import plots
+from course_lib.classroom.checker import Exercise
+from course_lib.classroom.comparing import interval
+from course_lib.classroom.lesson import LessonConfig
+from course_lib.classroom.lessons import lesson3_sentiment, lesson4_ppo
+from course_lib.classroom.lessons.lesson3_sentiment import SentimentLesson
+from course_lib.classroom.text import Html, table
+from course_lib.core.errors import WorkbookError
+from course_lib.core.pretrained import Precision
+from course_lib.methods.cloning import CloningConfig
+from course_lib.methods.dpo import DPOConfig, dpo_loss
+from course_lib.methods.grpo import GRPOConfig, group_advantages
+from course_lib.methods.ilql import ILQLConfig
+from course_lib.methods.ppo import PPOConfig
+from course_lib.policies.steering import Steering
+from course_lib.runtime.config import Config, Count, OpenShare, Positive, Range
+from course_lib.runtime.identity import changes
+from course_lib.runtime.metrics import MetricLog
+from course_lib.runtime.run import Run
+from course_lib.runtime.storage import read_record
+from course_lib.tasks.walks.frontier import Frontier, Point, chances_of_best
+from course_lib.tasks.walks.language import TransformerConfig
+
+QUIET: dict[str, Any] = {"log_every": 50, "eval_every": 1000, "checkpoint_every": 1000}
+ONLINE: dict[str, Any] = QUIET | {"steps": 18, "batch_size": 304, "minibatch_size": 152, "epochs": 2, "tuning": "full"}
+
+
+@dataclass(frozen=True)
+class WalksShowdown(Config):
+    """Each method's `kl_coef` is set from the frontier."""
+
+    n_seeds: Count = 5
+    n_walks: Annotated[int, Range(2)] = 4000  # to clone, to filter, and for ILQL
+    n_pairs: Count = 8000
+    targets: tuple[OpenShare, ...] = (0.5, 0.75, 0.9)  # shares of the range, for PPO, DPO and GRPO to aim at
+    kept_shares: tuple[OpenShare, ...] = (0.25, 0.05)
+    betas: tuple[Positive, ...] = (0.25, 0.5, 1, 2, 5)
+    cloning: CloningConfig = CloningConfig(steps=150, batch_size=128, lr=3e-3, **QUIET)
+    ilql: ILQLConfig = ILQLConfig(
+        steps=500, batch_size=64, lr=2e-3, weight_decay=0.3, tau=0.7, alpha=0.5, cql_scale=0, **QUIET
+    )
+    ppo: PPOConfig = PPOConfig(lr=3e-3, head_lr=3e-2, response_length=(9, 9), **ONLINE)
+    dpo: DPOConfig = DPOConfig(steps=300, batch_size=128, lr=3e-3, tuning="full", **QUIET)
+    grpo: GRPOConfig = GRPOConfig(lr=3e-3, group_size=8, max_new_tokens=9, scale_rewards="none", **ONLINE)
+    transformer: TransformerConfig = TransformerConfig()
+
+
+@dataclass(frozen=True)
+class ShowdownLesson(LessonConfig):
+    model: str = SentimentLesson.model
+    reward_model: str = SentimentLesson.reward_model
+    precision: Precision = "auto"
+    reuse: bool = True  # the finished runs of lessons 3 and 4, if they have these settings
+    n_texts: Annotated[int, Range(2)] = 1024  # to clone, to filter, and in pairs for DPO
+    n_samples: Annotated[int, Range(8)] = 192  # behind each point
+    kept_share: OpenShare = 0.2
+    n_episodes: Count = SentimentLesson.n_episodes  # for ILQL
+    cloning: CloningConfig = CloningConfig(steps=16, lr=1e-3, tuning="lora", schedule="linear", log_every=4)
+    dpo: DPOConfig = DPOConfig(steps=32, batch_size=16, lr=1e-3, kl_coef=0.5, schedule="linear", log_every=2)
+    grpo: GRPOConfig = GRPOConfig(steps=16, minibatch_size=32, lr=1e-3, schedule="linear")
+    ilql: ILQLConfig = SentimentLesson.ilql
+    steering: Steering = SentimentLesson.steering
+    ppo: PPOConfig = lesson4_ppo.PROFILES["laptop"].ppo
+    walks: WalksShowdown = WalksShowdown()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ilql.n_layers_unfrozen != 0:
+            raise WorkbookError("ILQL's KL is taken from its own trunk, so here ilql.n_layers_unfrozen must be 0.")
+
+
+def _like_lessons_3_and_4(profile: str) -> ShowdownLesson:
+    third = lesson3_sentiment.PROFILES[profile]
+    return ShowdownLesson(
+        model=third.model,
+        reward_model=third.reward_model,
+        n_episodes=third.n_episodes,
+        ilql=third.ilql if third.ilql.n_layers_unfrozen == 0 else SentimentLesson.ilql,
+        steering=third.steering,
+        ppo=lesson4_ppo.PROFILES[profile].ppo,
+    )
+
+
+PROFILES = {
+    "smoke": _like_lessons_3_and_4("smoke").updated(
+        {
+            "n_texts": 8,
+            "n_samples": 8,
+            "cloning": {"steps": 1, "batch_size": 2},
+            "dpo": {"steps": 1, "batch_size": 2},
+            "grpo": {"steps": 1, "batch_size": 4, "group_size": 2, "minibatch_size": 4, "max_new_tokens": 5},
+            "walks": {"n_seeds": 1, "n_walks": 76, "n_pairs": 38, "targets": (0.75,), "kept_shares": (0.5,)},
+            **{f"walks.{method}.steps": 2 for method in ("cloning", "ilql", "ppo", "dpo", "grpo")},
+        }
+    ),
+    "laptop": ShowdownLesson(),
+    "full": _like_lessons_3_and_4("full").updated(
+        {
+            "n_texts": 25_000,
+            "n_samples": 1024,
+            "cloning": {"steps": 400, "lr": 3e-4},
+            "dpo": {"steps": 400, "batch_size": 32, "lr": 3e-4},
+            "grpo": {"steps": 200, "batch_size": 256, "minibatch_size": 64, "lr": 1e-4, "max_new_tokens": 50},
+        }
+    ),
+}
+
+
+CHANCES_OF_BEST = Exercise(
+    chances_of_best,
+    lambda: (torch.randn(3, 4).softmax(1), 3),
+    {
+        "This is the chance that the best is at most each reward. Take the differences.": (
+            lambda chances, n: chances.cumsum(1) ** n
+        ),
+        "This is the chance that all n draws have that very reward. The others may be lower.": (
+            lambda chances, n: chances**n
+        ),
+        "This keeps the worst of n. Rewards run from the lowest to the highest.": (
+            lambda chances, n: chances_of_best(chances.flip(1), n).flip(1)
+        ),
+    },
+    "The best of n is at most r only if every one of them is. cumsum gives that chance for one draw.",
+)
+
+DPO_LOSS = Exercise(
+    dpo_loss,
+    lambda: (torch.randn(4, requires_grad=True), torch.randn(4, requires_grad=True), 0.5),
+    {
+        "This prefers the rejected response.": lambda c, r, coef: dpo_loss(r, c, coef),
+        "The coefficient is missing. It turns a log-ratio into a reward.": lambda c, r, coef: dpo_loss(c, r, 1),
+        "The reward is the log-ratio times the coefficient, not over it.": lambda c, r, coef: dpo_loss(c, r, 1 / coef),
+        "The coefficient belongs inside the sigmoid.": lambda c, r, coef: coef * dpo_loss(c, r, 1),
+        "This is the log-probability. The loss is its negative.": lambda c, r, coef: -dpo_loss(c, r, coef),
+    },
+    "It is lesson 5's Bradley-Terry loss, with kl_coef times each log-ratio as the reward.",
+)
+
+GROUP_ADVANTAGES = Exercise(
+    group_advantages,
+    lambda: (torch.randn(3, 4), bool(torch.randn(()) > 0)),
+    {
+        "This compares responses to different prompts. Take the mean of each row.": (
+            lambda scores, is_scaled: group_advantages(scores.reshape(1, -1), is_scaled).view_as(scores)
+        ),
+        "This takes the mean down the columns. A group is a row.": (
+            lambda scores, is_scaled: group_advantages(scores.T, is_scaled).T
+        ),
+        "This always divides by the deviation. Do so only if is_scaled.": (
+            lambda scores, is_scaled: group_advantages(scores, True)
+        ),
+        "This never divides by the deviation.": lambda scores, is_scaled: group_advantages(scores, False),
+    },
+    "Use mean and std along dimension 1, with keepdim=True.",
+)
+
+
+STYLES = {
+    "bc": ("Cloning", plots.GREY, "s"),
+    "filtered_bc": ("Filtered cloning", plots.SKY, "v"),
+    "best_of_n": ("Best-of-n", plots.PURPLE, "P"),
+    "ilql": ("ILQL", plots.GREEN, "^"),
+    "ppo": ("PPO", plots.BLUE, "o"),
+    "dpo": ("DPO", plots.ORANGE, "D"),
+    "grpo": ("GRPO", plots.RED, "X"),
+}
+
+
+class Cost(NamedTuple):
+    reward_calls: int | str
+    seconds: float
+
+
+@dataclass
+class Scoreboard:
+    """For each method and each of its settings, several points: one for each seed, or for each sample."""
+
+    points: dict[str, dict[float, list[Point]]] = field(default_factory=dict)
+    costs: dict[str, list[Cost]] = field(default_factory=dict)
+
+    def add(self, method: str, setting: float, points: Sequence[Point], cost: Cost | None = None) -> None:
+        self.points.setdefault(method, {}).setdefault(setting, []).extend(points)
+        self.costs.setdefault(method, []).extend([cost] if cost else [])
+
+    def clear(self, *methods: str) -> None:
+        """So that a cell can be run again."""
+        for method in methods:
+            self.points.pop(method, None)
+            self.costs.pop(method, None)
+
+    def means(self, method: str) -> list[Point]:
+        return [Point(*map(fmean, zip(*points, strict=True))) for points in self.points[method].values()]
+
+    def gaps(self, method: str, frontier: Frontier) -> list[float]:
+        return [frontier.gap(point) for points in self.points[method].values() for point in points]
+
+    def draw(self, ax: Axes) -> None:
+        """Means, with 95% intervals."""
+        for method in (method for method in STYLES if method in self.points):
+            (label, colour, marker), groups = STYLES[method], self.points[method].values()
+            kls, rewards = zip(*self.means(method), strict=True)
+            errors = np.nan_to_num([[interval(values) for values in zip(*group, strict=True)] for group in groups]).T
+            options: dict[str, Any] = {"color": colour, "marker": marker, "markersize": 5, "linewidth": 1}
+            ax.errorbar(kls, rewards, errors[1], errors[0], label=label, **options)
+
+    def table(self, **columns: Mapping[str, Any]) -> Html:
+        rows = []
+        for method in (method for method in STYLES if method in self.points):
+            calls, seconds = zip(*self.costs[method], strict=True)
+            shown = f"{calls[0]:,}" if isinstance(calls[0], int) else calls[0]
+            rows.append(
+                [
+                    STYLES[method][0],
+                    *(column[method] for column in columns.values()),
+                    shown,
+                    f"{fmean(seconds):.1f}".replace("nan", "not logged"),
+                ]
+            )
+        return table(["Method", *columns, "Reward calls", "Seconds of training"], rows)
+
+
+def draw_frontier(ax: Axes, frontier: Frontier, board: Scoreboard) -> None:
+    farthest = max([frontier.kls[-1], *(point.kl for method in board.points for point in board.means(method))])
+    ax.plot([*frontier.kls, farthest], [*frontier.rewards, frontier.best], label="exact frontier", **plots.EXACT)
+    board.draw(ax)
+    ax.set(xlabel="KL from the random walker (nats a walk)", ylabel="mean return")
+
+
+def plot_walks(frontier: Frontier, board: Scoreboard) -> Figure:
+    """The chart, and beside it the same points by their distance below the frontier."""
+    figure, (left, right) = plots.panels(2, width=5.2, height=3.9)
+    draw_frontier(left, frontier, board)
+    left.legend(loc="lower right")
+    gaps = Scoreboard()
+    for method, settings in board.points.items():
+        for setting, points in settings.items():
+            gaps.add(method, setting, [Point(point.kl, frontier.gap(point)) for point in points])
+    gaps.draw(right)
+    right.axhline(0, **plots.EXACT)
+    widest = max(gap for method in board.points if method != "bc" for gap in board.gaps(method, frontier))
+    right.set_ylim(1.15 * widest, -0.05 * widest)  # cloning's gap would squeeze the others into a corner
+    right.set(xlabel=left.get_xlabel(), ylabel="gap to the frontier (share of the range)")
+    return figure
+
+
+def plot_text(board: Scoreboard, reference_reward: float) -> Figure:
+    figure, (ax,) = plots.panels(1, width=7.5, height=3.9)
+    limit = np.linspace(reference_reward, 1 - 1e-6, 100)
+    kl = limit * np.log(limit / reference_reward) + (1 - limit) * np.log((1 - limit) / (1 - reference_reward))
+    ax.plot(kl, limit, label="a bound on the frontier", **plots.EXACT)
+    board.draw(ax)
+    ax.set(xlabel="KL from the untruncated reference (nats a continuation)", ylabel="mean P(positive)")
+    ax.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+    return figure
+
+
+def cost_of(folder: Path, stage: str, reward_calls: int) -> Cost:
+    log = MetricLog(folder / "metrics.jsonl", stage).read()
+    return Cost(reward_calls, log[-1].get("train_seconds", float("nan")))
+
+
+def earlier_runs(config: ShowdownLesson, run: Run) -> dict[str, Path]:
+    """The folders of lesson 3's ILQL and lesson 4's PPO, where those have finished with the settings wanted here."""
+    settings, found = config.flat(), dict[str, Path]()
+    for method, lesson, own in (
+        ("ilql", "03_sentiment", ("ilql", "steering", "n_episodes")),
+        ("ppo", "04_ppo", ("ppo",)),
+    ):
+        wanted = {
+            n: value for n, value in settings.items() if n.split(".")[0] in ("seed", "model", "reward_model", *own)
+        }
+        # `workbook run --out` puts lessons side by side.
+        for folder in [run.directory.parent / lesson, *sorted(Path("runs", lesson).glob("*"))] if config.reuse else ():
+            with suppress(WorkbookError, KeyError):  # unfinished, or damaged
+                stored = read_record(folder / "results.json")["config"]
+                shared = {name: value for name, value in wanted.items() if name in stored}
+                if (
+                    stored["data"] is None
+                    and not changes(shared, stored)
+                    and (folder / "policy" / "policy.json").exists()
+                ):
+                    found.setdefault(method, folder)
+    return found

@@ -1,0 +1,206 @@
+"""Patches and hooks on a model's layers. Gradient checkpointing is one, but has a setting in place of the switch."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.pytorch_utils import Conv1D
+
+from course_lib.core import fast
+from course_lib.core.devices import best_device
+
+FEW = 16  # rows of input
+LONG = 4096  # rows of a matrix
+WIDE = 128  # in a narrower model, skipping positions costs more than it saves
+FEED_FORWARD = {"gpt2": "mlp", "gpt_neox": "mlp", "llama": "mlp", "t5": "layer.1.DenseReluDense"}
+
+_rounded: ContextVar[dict[Tensor, Tensor] | None] = ContextVar("rounded", default=None)
+
+
+@contextmanager
+def rounding_once() -> Iterator[None]:
+    """In this block and this thread, passes without gradients share one 16-bit copy of each matrix.
+
+    The weights themselves must not be swapped for it: a new dtype would cut them off from the exchange of gradients.
+    """
+    outer = _rounded.set({})
+    try:
+        yield
+    finally:
+        _rounded.reset(outer)
+
+
+def rounded(weight: Tensor) -> Tensor:
+    """What autocast would make of `weight` anew for every product."""
+    copies, kind = _rounded.get(), weight.device.type
+    if copies is None or torch.is_grad_enabled() or not torch.is_autocast_enabled(kind):
+        return weight
+    if weight not in copies:
+        copies[weight] = weight.to(torch.get_autocast_dtype(kind))
+    return copies[weight]
+
+
+def vocabulary_product(
+    rows: Float[Tensor, "n width"], matrix: Float[Tensor, "vocab width"], bias: Float[Tensor, "vocab"] | None = None
+) -> Float[Tensor, "n vocab"]:
+    """`F.linear`, perhaps stored by column. A CPU multiplies up to three times faster with the long side first."""
+    if rows.device.type != "cpu" or torch.is_autocast_enabled("cpu") or len(matrix) < LONG or not fast.is_on():
+        return F.linear(rows, matrix, bias)
+    return (matrix @ rows.T if bias is None else torch.addmm(bias[:, None], matrix, rows.T)).T
+
+
+def linear(layer: Any, inputs: Float[Tensor, "*n width"]) -> Float[Tensor, "*n out"]:
+    """What `layer` computes. For a few rows, as in sampling, a CPU's usual product reads the weights at half speed."""
+    weight, is_by_input = rounded(layer.weight), isinstance(layer, Conv1D)
+    is_plain_cpu = inputs.is_cpu and not torch.is_autocast_enabled("cpu") and not torch.is_grad_enabled()
+    if not is_plain_cpu or inputs.shape[:-1].numel() > FEW or weight.numel() < LONG * 64 or len(weight) % 4:
+        return F.linear(inputs, weight.T if is_by_input else weight, layer.bias)
+    rows = inputs.flatten(0, -2)
+    if is_by_input:  # a quarter of the weights for each of four products, which the threads share
+        output = torch.bmm(rows.unflatten(1, (4, -1)).transpose(0, 1), weight.unflatten(0, (4, -1))).sum(0)
+    else:
+        output = (weight @ rows.T).T.contiguous()
+    return (output if layer.bias is None else output.add_(layer.bias)).unflatten(0, inputs.shape[:-1])
+
+
+@contextmanager
+def only_at(layer: nn.Module, positions: Int[Tensor, "some"]) -> Iterator[None]:
+    """A layer that treats each position alone skips all but these of its flattened input, and gives 0 for the rest."""
+    shape: list[int] = []
+    thread = threading.get_ident()  # another may be using the same layer
+
+    def gather(_: nn.Module, inputs: tuple[Tensor]) -> Tensor | None:
+        if threading.get_ident() != thread:
+            return None
+        shape[:] = inputs[0].shape
+        return inputs[0].flatten(0, 1).index_select(0, positions)
+
+    def scatter(_: nn.Module, __: object, output: Tensor) -> Tensor | None:
+        if threading.get_ident() != thread:
+            return None
+        return output.new_zeros(shape[0] * shape[1], shape[2]).index_copy_(0, positions, output).view(shape)
+
+    with layer.register_forward_pre_hook(gather), layer.register_forward_hook(scatter):
+        yield
+
+
+def fused_lora(layer: Any, inputs: Float[Tensor, "*n width"]) -> Float[Tensor, "*n out"]:
+    """What a `peft` layer computes, with the adapter's part added in place: that saves three passes over the output."""
+    base = layer.base_layer
+    if type(base) not in (nn.Linear, Conv1D) or base._forward_pre_hooks:  # quantised, or sharded
+        return type(layer).forward(layer, inputs)
+    rows = inputs.flatten(0, -2)
+    output = linear(base, rows)
+    low = layer.lora_A["default"](layer.lora_dropout["default"](rows))
+    up = layer.lora_B["default"].weight.T.contiguous()  # laid out so, its gradient is several times quicker
+    output.addmm_(low, up.to(output.dtype), alpha=layer.scaling["default"])
+    return output.unflatten(0, inputs.shape[:-1])
+
+
+def cross_attention(layer: Any, states: Float[Tensor, "batch new width"], **inputs: Any) -> tuple[Any, ...]:
+    """What T5's attention to the prompt computes. For a short response, it never makes the prompt's keys and values.
+
+    q·(K m) is (Kᵀq)·m, and a mean of V m is V times the mean of m: the matrices go to the few queries instead.
+    """
+    is_plain = all(type(part) is nn.Linear and not part._forward_pre_hooks for part in (layer.k, layer.v))
+    if not (is_plain and states.is_cpu and states.shape[1] <= FEW):
+        return type(layer).forward(layer, states, **inputs)
+    memory, mask, heads = inputs["key_value_states"][:, None], inputs["mask"], (layer.n_heads, -1)
+    queries = layer.q(states).unflatten(2, heads)  # first, as in T5: ZeRO-2 needs one order of gradients everywhere
+    to_keys, to_values = (rounded(part.weight).unflatten(0, heads) for part in (layer.k, layer.v))
+    queries = torch.einsum("bnhk,hkw->bnhw", queries, to_keys)
+    mask = None if mask is None else mask[:, :, :1]  # of the prompt's padding, which is the same for every query
+    means = F.scaled_dot_product_attention(queries.flatten(1, 2)[:, None], memory, memory, mask, scale=1.0)
+    return layer.o(torch.einsum("bnhw,hkw->bnhk", means.reshape(queries.shape), to_values).flatten(2)), None, None
+
+
+@contextmanager
+def recomputing(blocks: Iterable[nn.Module]) -> Iterator[None]:
+    """Gradient checkpointing: a block keeps no activations, and is run again in the backward pass.
+
+    The switch in `transformers` works only in training mode, which would also turn the model's dropout on.
+    """
+    blocks = list(blocks)
+    for block in blocks:
+        block.forward = partial(_checkpointed, block, block.forward)
+    try:
+        yield
+    finally:
+        for block in blocks:
+            del block.forward
+
+
+def _checkpointed(block: nn.Module, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*arguments, **options)
+    modes = {layer: layer.training for layer in block.modules()}  # an adapter's dropout must be as it was
+    return checkpoint(
+        partial(forward, **options),
+        *arguments,
+        use_reentrant=False,
+        context_fn=lambda: (nullcontext(), _in_modes(modes)),
+    )
+
+
+@contextmanager
+def _in_modes(modes: dict[nn.Module, bool]) -> Iterator[None]:
+    before = {layer: layer.training for layer in modes}
+    for layer, mode in modes.items():
+        layer.training = mode
+    try:
+        yield
+    finally:
+        for layer, mode in before.items():
+            layer.training = mode
+
+
+def speed_up(network: Any) -> None:
+    """Patch a model that has just been loaded."""
+    if not fast.is_on():
+        return
+    for weight in network.parameters():  # as they lie in their file, at odd addresses, sampling is twice as slow
+        if weight.is_cpu and type(weight) is nn.Parameter and best_device().type == "cpu":
+            weight.data = weight.data.clone()
+    for module in network.modules():
+        if type(module) in (nn.Linear, Conv1D) and network.can_generate():
+            module.forward = partial(linear, module)
+        if type(module).__name__ == "T5LayerCrossAttention":
+            module.EncDecAttention.forward = partial(cross_attention, module.EncDecAttention)
+        # GPT-2 and T5 spell their activation out in eight operations; this is the same in one.
+        if isinstance(getattr(module, "act", None), transformers.activations.NewGELUActivation):
+            module.act = nn.GELU("tanh")
+
+
+def speed_up_adapter(model: nn.Module, config: Any) -> None:
+    for layer in model.modules():
+        if fast.is_on() and hasattr(layer, "lora_B") and not layer.lora_variant and not config.lora_bias:
+            layer.forward = partial(fused_lora, layer)
+
+
+def computing_only(model: Any, real: Int[Tensor, "real"], wanted: Int[Tensor, "wanted"], total: int) -> ExitStack:
+    """The first stack's feed-forward layers skip the padding, and its last also what only attention needs.
+
+    `real` and `wanted` are places among the `total` of the flattened batch.
+    """
+    skipping, blocks = ExitStack(), blocks_of(model.stacks[0])
+    feed_forward = FEED_FORWARD.get(model.network.config.model_type)
+    if fast.is_on() and feed_forward and model.embeddings.shape[1] >= WIDE:
+        for block in blocks:
+            places = wanted if block is blocks[-1] else real
+            is_recomputed = "forward" in vars(block)  # its second pass would not know what to skip
+            if len(places) < 0.95 * total and not is_recomputed:
+                skipping.enter_context(only_at(block.get_submodule(feed_forward), places))
+    return skipping
+
+
+def blocks_of(stack: nn.Module) -> nn.ModuleList:
+    return next((part for part in stack.children() if isinstance(part, nn.ModuleList)), nn.ModuleList())

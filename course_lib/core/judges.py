@@ -1,0 +1,111 @@
+"""Separate models that judge text. Each reads it with its own tokenizer, so it can judge any language model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor, nn
+from transformers import AutoModel, AutoModelForSequenceClassification
+
+from course_lib.core import ranks
+from course_lib.core.devices import autocast, has_native_bf16
+from course_lib.core.errors import WorkbookError
+from course_lib.core.pretrained import DTYPES, PROBE, Precision, check_accuracy, load_pretrained
+
+
+class Judge(nn.Module):
+    """A model that is never trained along with the one that it judges."""
+
+
+class Classifier(Judge):
+    """A sentiment classifier, or a reward model with one output."""
+
+    def __init__(self, name: str | Path, precision: Precision = "auto", bits: int | None = None) -> None:
+        super().__init__()
+        self.network, self.tokenizer = load_pretrained(AutoModelForSequenceClassification, name, bits)
+        self.positive = positive_label(self.network.config.id2label, name)
+        # Decoders are left in fp32, since some of them lose all accuracy in bf16.
+        is_safe = has_native_bf16(self.network.device) and "bert" in self.network.config.model_type and bits is None
+        self.dtype = torch.float32
+        self.limit = min(self.tokenizer.model_max_length, getattr(self.network.config, "max_position_embeddings", 512))
+        self.tokenizer.truncation_side = "left"  # what is being judged comes last
+
+        probe = ["ok", PROBE]
+        exact = torch.cat([self._judge([text]) for text in probe])
+        self.can_pad = self._choose_padding(probe, exact)
+        self.dtype = DTYPES.get(precision, torch.bfloat16 if is_safe else torch.float32)
+        if precision in ("bf16", "fp16"):
+            check_accuracy(float((self._judge(probe[1:]) - exact[1:]).abs()), name, precision)
+
+    @torch.no_grad()
+    def log_odds(self, texts: Sequence[str], label: str | None = None) -> Float[Tensor, "texts"]:
+        """log(P(positive) / P(anything else)), or a reward model's one output."""
+        texts = list(texts)
+        by_length = torch.tensor([len(text) for text in texts]).argsort(stable=True)  # for little padding
+        size = 32 if self.can_pad else 1
+        return ranks.shared(lambda rows: self._judge([texts[row] for row in rows]), by_length, size, label)
+
+    def probability(self, texts: Sequence[str], label: str | None = None) -> Float[Tensor, "texts"]:
+        return self.log_odds(texts, label).sigmoid()
+
+    forward = log_odds
+
+    @torch.no_grad()
+    def _judge(self, texts: list[str]) -> Float[Tensor, "texts"]:
+        if not self.tokenizer.num_special_tokens_to_add():  # an empty text would have no token to read a score from
+            texts = [text or self.tokenizer.eos_token or " " for text in texts]
+        inputs = self.tokenizer(
+            texts, padding=len(texts) > 1, truncation=True, max_length=self.limit, return_tensors="pt"
+        )
+        with autocast(self.network.device, self.dtype):
+            logits = self.network(**inputs.to(self.network.device)).logits.float().cpu()
+        others = logits.index_fill(1, torch.tensor(self.positive), -torch.inf)
+        return logits[:, self.positive] - (others.logsumexp(1) if logits.shape[1] > 1 else 0)
+
+    def _choose_padding(self, texts: list[str], alone: Float[Tensor, "texts"]) -> bool:
+        """Pad on the side where that changes no score, and say if there is one. A tokenizer's own may not be it."""
+        if self.tokenizer.pad_token is None or self.network.config.pad_token_id is None:
+            return False
+        rounding = 0.1 if hasattr(self.network, "hf_quantizer") else 1e-3  # in 8 bits, a batch is rounded together
+        for self.tokenizer.padding_side in ("right", "left"):
+            if torch.allclose(self._judge(texts), alone, atol=rounding, rtol=1e-3):
+                return True
+        return False
+
+
+def positive_label(labels: dict[int, str], name: object) -> int:
+    for index, label in labels.items():
+        if label.lower() in ("positive", "pos") or len(labels) == 1:
+            return index
+    if list(labels.values()) == ["LABEL_0", "LABEL_1"]:
+        return 1
+    raise WorkbookError(
+        f"The model {str(name)!r} has the labels {list(labels.values())[:6]}, and none is 'positive'. "
+        "Choose a sentiment classifier, or a reward model with one output."
+    )
+
+
+class SentenceEncoder(Judge):
+    """The mean of a BERT-like model's last states, scaled to length 1, as sentence-transformers models are trained."""
+
+    def __init__(self, name: str | Path) -> None:
+        super().__init__()
+        self.network, self.tokenizer = load_pretrained(AutoModel, name)
+        self.limit = min(self.tokenizer.model_max_length, self.network.config.max_position_embeddings)
+        self.tokenizer.padding_side = "right"  # padding on the left would shift a short text's positions
+
+    @torch.no_grad()
+    def forward(self, texts: Sequence[str]) -> Float[Tensor, "texts width"]:
+        texts = list(texts)
+
+        def encode(rows: ranks.Rows) -> Float[Tensor, "rows width"]:
+            batch = [texts[row] for row in rows]
+            inputs = self.tokenizer(batch, padding=True, truncation=True, max_length=self.limit, return_tensors="pt")
+            states = self.network(**inputs.to(self.network.device)).last_hidden_state
+            return F.normalize((states * inputs.attention_mask[..., None]).sum(1), dim=1)
+
+        by_length = torch.tensor([len(text) for text in texts]).argsort(stable=True)  # for little padding
+        vectors = ranks.shared(encode, by_length, 64, "Encoding" if len(texts) > 1000 else None)
+        return vectors.view(len(texts), self.network.config.hidden_size)

@@ -1,0 +1,110 @@
+"""What every method is: a model, a `step` that makes batches, and a `forward` that gives their loss."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from course_lib.core.episodes import Episodes, Pairs
+from course_lib.core.errors import WorkbookError
+from course_lib.core.models import LanguageModel
+from course_lib.core.seeding import seeded
+from course_lib.policies.adapters import Lora, Tuning, trainable_copy
+from course_lib.policies.text_policy import Sampling, TextPolicy, tuned_policy
+from course_lib.runtime.config import Count, TrainingConfig, Whole, parse
+from course_lib.runtime.run import Run
+from course_lib.runtime.stages import train_stage
+from course_lib.runtime.trainee import Trainee
+
+Evaluate = Callable[[Any], dict[str, float]]  # of the policy so far
+B = TypeVar("B", Episodes, Pairs)
+
+
+@dataclass(frozen=True)
+class LearnerConfig(TrainingConfig):
+    """Of a method that has no settings of its own. Its steps are taken to be as dear as an online method's."""
+
+    steps: Count = 100
+    log_every: Count = 1
+    eval_every: Count = 10
+    checkpoint_every: Count = 10
+    tuning: Tuning = "lora"
+    lora: Lora = field(default_factory=Lora)
+
+
+class Learner(Trainee):
+    """Subclass it with `step` and `forward`, and give an instance to `train`.
+
+    `self.model` is a trainable copy of `base`, which stays as it is and serves as `self.reference`. `settings`, such as
+    `steps=50` or `tuning="full"`, change `self.config`. `evaluate` maps the policy so far to a dict of numbers to log.
+    """
+
+    name: ClassVar[str] = "training"  # of its stage in a run
+    defaults: ClassVar[TrainingConfig] = LearnerConfig()
+
+    def __init__(
+        self, base: LanguageModel, config: Any = None, seed: int = 0, evaluate: Evaluate | None = None, **settings: Any
+    ) -> None:
+        super().__init__()
+        if not isinstance(base, LanguageModel):
+            raise WorkbookError(f"A learner starts from a model, such as load_model returns, not from {base!r:.60}.")
+        self.config = parse(config or self.defaults, type(self.defaults), "config").updated(settings)
+        self.seed, self.evaluator = parse(seed, Whole, "seed"), evaluate
+        self.sampling: Any = Sampling(max_new_tokens=min(20, base.context - 1), seed=self.seed)  # of the saved policy
+        with seeded(self.seed):
+            self.build(base)
+        self.to(base.device)
+
+    def build(self, base: LanguageModel) -> None:
+        """Make the networks. Random numbers are seeded here, so this is also the place for a head of your own."""
+        self.model = trainable_copy(base, self.config.tuning, self.config.lora)
+        self.reference = base.requires_grad_(False)
+
+    @property
+    def policy(self) -> TextPolicy:
+        """As it is now."""
+        return tuned_policy(self.model, self.reference, self.config.tuning, self.sampling)
+
+    def evaluate(self) -> dict[str, float]:
+        return self.evaluator(self.policy) if self.evaluator else {}
+
+    def result(self) -> Any:
+        """What training returns."""
+        return self.policy
+
+    def fit(self, run: Run | None = None, stage: str | None = None, at_step: int | None = None) -> Any:
+        """Train as a stage of `run`; with none, nothing is kept. `at_step` gives the result of that checkpoint."""
+        train_stage(self, run, stage or self.name, at_step)
+        return self.requires_grad_(False).result()
+
+    def next_batch(self, data: B, number: int, rows: Int[Tensor, "rows"] | None = None) -> B:
+        """The batch of step `number`, in passes over fixed data, or over these `rows` of it. Each pass is shuffled."""
+        config, rows = self.config, torch.arange(len(data)) if rows is None else rows
+        return data[rows[similar_rows(data.lengths[rows], config.batch_size, config.sort_batches, number, self.seed)]]
+
+
+def shuffled_rows(n_rows: int, batch_size: int, step: int, seed: int) -> Int[Tensor, "batch"]:
+    """The rows of step 1, 2, ...: consecutive pieces of an endless series of shuffles."""
+    places = range((step - 1) * batch_size, step * batch_size)
+    return torch.tensor([_shuffle(n_rows, seed, place // n_rows)[place % n_rows] for place in places])
+
+
+def similar_rows(
+    lengths: Int[Tensor, "rows"], batch_size: int, n_batches: int, step: int, seed: int
+) -> Int[Tensor, "batch"]:
+    """Like `shuffled_rows`, with little padding: the rows of `n_batches` steps are sorted by length, and dealt anew."""
+    n_batches = max(1, min(n_batches, len(lengths) // batch_size))  # more would fill a batch with copies of one row
+    pool, place = divmod(step - 1, n_batches)
+    rows = shuffled_rows(len(lengths), n_batches * batch_size, pool + 1, seed)
+    batches = rows[lengths[rows].argsort(stable=True)].split(batch_size)
+    return batches[np.random.default_rng([seed, pool, 1]).permutation(n_batches)[place]]
+
+
+@lru_cache(maxsize=2)
+def _shuffle(n_rows: int, seed: int, epoch: int) -> list[int]:
+    return np.random.default_rng([seed, epoch]).permutation(n_rows).tolist()

@@ -1,0 +1,225 @@
+"""Long-horizon temperature scaling (Shih, Sadigh and Ermon 2023, arXiv 2302.03686).
+
+A copy of a frozen model, the scorer, clones text that is weighted by the scorer's likelihood of what follows. Here
+column t of a tensor is a response's token t, and padding holds zeros.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int
+from torch import Tensor, nn
+
+from course_lib.core.episodes import Episodes, returns_to_go
+from course_lib.core.errors import WorkbookError
+from course_lib.core.fast.caches import ScoredStates
+from course_lib.core.fast.gradients import cloning_and_kl
+from course_lib.core.models import LanguageModel
+from course_lib.core.sampler import sample
+from course_lib.data.corpus import Corpus, Passages
+from course_lib.methods.cloning import cloning_loss
+from course_lib.methods.learner import Learner, shuffled_rows
+from course_lib.policies.adapters import Lora, Tuning, adapter_dropout
+from course_lib.policies.text_policy import N_SAMPLES, Sampling, sample_table
+from course_lib.runtime.config import Count, NonNegative, Positive, Range, Share, TrainingConfig
+from course_lib.runtime.trainee import Terms, Update
+
+Baseline = Literal["position", "per_token", "none"]
+
+
+@dataclass(frozen=True)
+class LHTSConfig(TrainingConfig):
+    temperature: Positive = 0.9  # of whole texts; 1 is plain cloning
+    horizon: Count | None = 8  # tokens that a weight looks at, its own included; None is all the rest
+    clip: NonNegative | None = 3.0  # the largest log-weight
+    kl_weight: NonNegative = 0.05
+    baseline: Baseline = "position"  # "per_token" also offsets the pull toward short texts, and so moves the target
+    baseline_decay: Share = 0.98  # how much of the running mean's past is kept at each step
+    source: Literal["auto", "samples", "corpus", "mix"] = "auto"  # "auto" is the corpus, if there is one
+    sample_from: Literal["scorer", "model"] = "scorer"  # the moving "model" compounds toward its likeliest text
+    sample_every: Annotated[int, Range(2)] = 5  # in the mix, one batch in so many is sampled
+    context: Annotated[int, Range(2)] = 32  # the most tokens in an episode, its prompt included
+    tuning: Tuning = "lora"
+    lora: Lora = field(default_factory=Lora)
+
+    def idle(self) -> dict[str, str]:
+        unused = {"sort_batches": "each batch is made anew"}
+        unused |= {"lora": "tuning is 'full'"} if self.tuning == "full" else {}
+        unused |= {"sample_every": "source is not 'mix'"} if self.source != "mix" else {}
+        unused |= {"sample_from": "source is 'corpus'"} if self.source == "corpus" else {}
+        return super().idle() | unused | ({"baseline_decay": "baseline is 'none'"} if self.baseline == "none" else {})
+
+
+Mean = Callable[[Float[Tensor, "batch time"], Bool[Tensor, "batch time"]], Float[Tensor, "time"]]
+
+
+def suffix_sums(log_probs: Float[Tensor, "batch time"], horizon: int | None) -> Float[Tensor, "batch time"]:
+    """S_t: the sum over `horizon` tokens from t on, its own included; or over all the rest, given None."""
+    to_the_end = returns_to_go(log_probs)
+    if horizon is None or horizon >= log_probs.shape[1]:
+        return to_the_end
+    return to_the_end - F.pad(to_the_end[:, horizon:], (0, horizon))
+
+
+def centred_suffixes(
+    log_probs: Float[Tensor, "batch time"],
+    mask: Bool[Tensor, "batch time"],
+    horizon: int | None,
+    baseline: Baseline,
+    mean: Mean,
+    suffix_sums: Callable[..., Tensor] = suffix_sums,
+) -> Float[Tensor, "batch time"]:
+    """S_t − b_t. `mean` gives the usual value at each position."""
+    if baseline == "per_token":
+        return suffix_sums((log_probs - mean(log_probs, mask)) * mask, horizon)
+    suffixes = suffix_sums(log_probs, horizon)
+    return suffixes - mean(suffixes, mask) if baseline == "position" else suffixes
+
+
+def importance_weights(
+    centred: Float[Tensor, "actions"], temperature: float, clip: float | None
+) -> Float[Tensor, "actions"]:
+    """exp(min(clip, (1/T − 1)·(S − b)))."""
+    log_weights = (1 / temperature - 1) * centred
+    return (log_weights if clip is None else log_weights.clamp(max=clip)).exp()
+
+
+def effective_share(weights: Float[Tensor, "n"]) -> float:
+    """The share of equally weighted samples that would be worth as much as these."""
+    return float(weights.mean() ** 2 / weights.square().mean())
+
+
+def lhts_terms(
+    logits: Float[Tensor, "actions vocab"],
+    scorer_logits: Float[Tensor, "actions vocab"] | None,
+    actions: Int[Tensor, "actions"],
+    weights: Float[Tensor, "actions"],
+    kl_weight: float,
+) -> dict[str, Float[Tensor, "actions"]]:
+    """Weighted cloning, and a pull back toward the scorer if its logits are given."""
+    if scorer_logits is None:
+        return {"loss": weights * cloning_loss(logits, actions)}
+    cloning, kl = cloning_and_kl(logits, scorer_logits, actions)  # −log q(action) and KL(q ‖ p)
+    return {"loss": weights * cloning + kl_weight * kl, "kl": kl}
+
+
+class RunningMean(nn.Module):
+    """At each position, over the texts that are that long. It lives in buffers, so that checkpoints hold it."""
+
+    total: Float[Tensor, "longest"]
+    count: Float[Tensor, "longest"]
+
+    def __init__(self, longest: int, decay: float) -> None:
+        super().__init__()
+        self.decay = decay
+        self.register_buffer("total", torch.zeros(longest))
+        self.register_buffer("count", torch.zeros(longest))
+
+    def forward(self, values: Float[Tensor, "batch time"], mask: Bool[Tensor, "batch time"]) -> Float[Tensor, "time"]:
+        """Take this batch in, and return the mean so far."""
+        total, count = self.total[: mask.shape[1]], self.count[: mask.shape[1]]
+        total.mul_(self.decay).add_((values * mask).sum(0).to(total))
+        count.mul_(self.decay).add_(mask.sum(0).to(count))
+        return (total / count.clamp(min=1)).to(values)
+
+
+def check_lhts(config: LHTSConfig, scorer: LanguageModel, prompts: Sequence[str], corpus: Corpus | None) -> None:
+    if any(max(len(prompt), 1) >= config.context for prompt in scorer.encode_prompts(prompts)):
+        raise WorkbookError(f"A prompt fills the whole context of {config.context} tokens. Raise context.")
+    if config.context > scorer.context:
+        raise WorkbookError(f"context is {config.context}, beyond the model's limit of {scorer.context}. Lower it.")
+    if config.source in ("corpus", "mix") and corpus is None:
+        raise WorkbookError(f"source is {config.source!r}, which needs a corpus. Give one as data.")
+    if config.source == "samples" and corpus is not None:
+        raise WorkbookError("source is 'samples', which would ignore the data. Set it to 'corpus' or 'mix'.")
+
+
+class LHTS(Learner):
+    """`LHTS(scorer, **settings)`, on a `corpus` or on continuations of `prompts`. A subclass may replace a formula."""
+
+    name, defaults = "lhts", LHTSConfig()
+    config: LHTSConfig
+    spread_of = ("weight",)
+
+    suffix_sums = staticmethod(suffix_sums)
+    importance_weights = staticmethod(importance_weights)
+
+    def __init__(
+        self,
+        scorer: LanguageModel,
+        config: Any = None,
+        *,
+        prompts: Sequence[str] = ("",),
+        corpus: Corpus | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(scorer, config, **options)
+        check_lhts(config := self.config, scorer, prompts, corpus)
+        self.prompts = [prompt or [scorer.eos_id] for prompt in scorer.encode_prompts(prompts or [""])]
+        self.passages = None if corpus is None else Passages(corpus, scorer, config.context, self.seed)
+        self.sampling = Sampling(max_new_tokens=config.context - max(map(len, self.prompts)), seed=self.seed)
+        self.scorer_states = ScoredStates(scorer, config.microbatch_size)
+
+    def build(self, base: LanguageModel) -> None:
+        super().build(base)
+        self.baselines = RunningMean(self.config.context, self.config.baseline_decay)
+
+    def step(self, number: int, update: Update) -> dict[str, float]:
+        config, episodes = self.config, self.scorer_states.scored(self.texts(number))
+        log_probs, mask = episodes.by_response(episodes.note("log_prob"))
+        centred = centred_suffixes(log_probs, mask, config.horizon, config.baseline, self.baselines, self.suffix_sums)[
+            mask
+        ]
+        weights = self.importance_weights(centred, config.temperature, config.clip)
+        if not weights.square().sum().isfinite():
+            raise WorkbookError("The weights overflow. Bring temperature nearer to 1, or set a clip or a horizon.")
+
+        update(episodes.with_notes(weight=episodes.at_positions(weights)))
+        is_clipped = weights < self.importance_weights(centred, config.temperature, None)
+        return {
+            "loglik": float(log_probs[mask].mean()),
+            "effective_share": effective_share(weights),
+            "clipped_share": float(is_clipped.float().mean()),
+        }
+
+    def texts(self, number: int) -> Episodes:
+        config, size = self.config, self.config.batch_size
+        n_sampled, place = divmod(number, config.sample_every) if config.source == "mix" else (0, 1)
+        if self.passages is not None and place > 0:
+            return self.passages.take((number - 1 - n_sampled) * size, size)
+        prompts = [self.prompts[row] for row in shuffled_rows(len(self.prompts), size, number, self.seed)]
+        writer, length = self.reference if config.sample_from == "scorer" else self.model, self.sampling.max_new_tokens
+        at_once = 8 * (config.microbatch_size or size)  # a cache of keys and values is far smaller than activations
+        return sample(writer, prompts, max_new_tokens=length, seed=(self.seed, number), batch_size=at_once)
+
+    def forward(self, batch: Episodes) -> Terms:
+        actions, previous, weights, kl_weight = (
+            batch.actions,
+            batch.previous,
+            batch.note("weight"),
+            self.config.kl_weight,
+        )
+        scorer_states = self.scorer_states(batch)
+
+        def terms_of(logits: Float[Tensor, "some vocab"], rows: slice) -> Terms:
+            with torch.no_grad():
+                theirs = self.reference.logits(scorer_states[rows], previous[rows]) if kl_weight else None
+            return lhts_terms(logits, theirs, actions[rows], weights[rows], kl_weight)
+
+        with adapter_dropout(self.model):
+            return self.model.losses(self.model.states(batch), previous, terms_of) | {"weight": weights}
+
+    def samples(self) -> dict[str, list[Any]]:
+        return sample_table(self.policy, self.prompts * N_SAMPLES)
+
+    def data(self) -> tuple[Any, ...]:
+        return self.prompts, self.passages and self.passages.corpus
+
+
+# Departures from the paper:
+# - A model is trained for one temperature, and is not told of it.
+# - The default text is the frozen scorer's own samples, for which the target is exactly p(x)^(1/T).
+# - The baseline is a running mean of whole suffixes, by position, so it does not depend on a text's length.

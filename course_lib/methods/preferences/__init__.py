@@ -1,1 +1,0 @@
-"""Learning a reward from comparisons, with the Bradley-Terry model. Read `pairs`, `model`, `training`."""

@@ -1,0 +1,102 @@
+"""Learning a reward from comparisons, with the Bradley-Terry model (Christiano et al. 2017; Stiennon et al. 2020)."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+from course_lib.core.chat import whole_texts
+from course_lib.core.episodes import Pairs
+from course_lib.core.errors import WorkbookError
+from course_lib.core.models import LanguageModel
+from course_lib.core.rewards import Reward, score
+from course_lib.methods.learner import Learner, shuffled_rows
+from course_lib.policies.adapters import Lora, adapter_dropout, add_adapter
+from course_lib.policies.reward_function import RewardModel
+from course_lib.policies.text_policy import N_SAMPLES
+from course_lib.runtime.config import TrainingConfig
+from course_lib.runtime.metrics import Record
+from course_lib.runtime.trainee import Terms, Update
+
+
+@dataclass(frozen=True)
+class RewardConfig(TrainingConfig):
+    lora: Lora = field(default_factory=Lora)
+
+
+def bradley_terry_loss(chosen: Float[Tensor, "pairs"], rejected: Float[Tensor, "pairs"]) -> Float[Tensor, "pairs"]:
+    """−log P(chosen is preferred), where that probability is the sigmoid of the gap between the two rewards."""
+    return -F.logsigmoid(chosen - rejected)
+
+
+def accuracy(chosen: Float[Tensor, "pairs"], rejected: Float[Tensor, "pairs"]) -> Float[Tensor, "pairs"]:
+    """1 where the chosen one scores higher, and a half for a tie."""
+    return ((chosen - rejected).sign() + 1) / 2
+
+
+def pair_accuracy(reward: Reward, model: LanguageModel, pairs: Pairs) -> float:
+    return float(accuracy(score(reward, model, pairs.chosen), score(reward, model, pairs.rejected)).mean())
+
+
+class BradleyTerry(Learner):
+    """`BradleyTerry(base, pairs, **settings)`, whose result is a `RewardModel`. A subclass may replace `loss`."""
+
+    name, defaults, average = "reward", RewardConfig(), "episode"
+    config: RewardConfig
+
+    loss = staticmethod(bradley_terry_loss)
+
+    def __init__(
+        self, base: LanguageModel, pairs: Pairs, config: Any = None, *, held_out: Pairs | None = None, **options: Any
+    ) -> None:
+        super().__init__(base, config, **options)
+        if (distinct := pairs.distinct()) is None:
+            raise WorkbookError("In every pair, both texts are the same once they are cut. Allow them more tokens.")
+        self.pairs, self.distinct, self.held_out = pairs, distinct, held_out and held_out.distinct()
+
+    def build(self, base: LanguageModel) -> None:
+        self.model = add_adapter(base, self.config.lora)
+        self.reward = RewardModel(self.model)
+
+    def step(self, number: int, update: Update) -> None:
+        update(self.next_batch(self.distinct, number))
+
+    def forward(self, batch: Pairs) -> Terms:
+        with adapter_dropout(self.model):
+            chosen, rejected = self.reward(batch.chosen), self.reward(batch.rejected)
+        return {"loss": self.loss(chosen, rejected), "accuracy": accuracy(chosen, rejected)}
+
+    def calibrate(self) -> None:
+        some = self.pairs.chosen[shuffled_rows(len(self.pairs), 16, 1, self.seed).unique()]
+        self.reward.head.scale.calibrate(self.model.states(some))
+
+    def result(self) -> RewardModel:
+        """Comparisons fix no zero, so the mean reward is made 0."""
+        reward, some = self.reward, self.pairs[:64]
+        reward.head.bias.sub_(float(reward.score(some.chosen).mean() + reward.score(some.rejected).mean()) / 2)
+        return reward
+
+    def evaluate(self) -> dict[str, float]:
+        held_out = {"held_out_accuracy": pair_accuracy(self.reward, self.model, self.held_out)} if self.held_out else {}
+        return held_out | (self.evaluator(self.reward) if self.evaluator else {})
+
+    def symptoms(self, log: list[Record]) -> list[str]:
+        n_dropped = len(self.pairs) - len(self.distinct)
+        return [f"Pairs dropped, since both texts are the same once they are cut: {n_dropped}."] if n_dropped else []
+
+    def samples(self) -> dict[str, list[Any]]:
+        pairs = (self.held_out or self.distinct)[:N_SAMPLES]
+        table: dict[str, list[Any]] = {}
+        for name, side in (("chosen", pairs.chosen), ("rejected", pairs.rejected)):
+            table |= {name: whole_texts(self.model, side), f"{name} reward": self.reward.score(side).tolist()}
+        return table
+
+    def data(self) -> tuple[Any, ...]:
+        return (self.pairs,)
+
+
+# Departures from Stiennon et al.:
+# - The reward is an adapter on the frozen base, so that it can share the base's weights with the policy.
+# - Its head reads standardised hidden states, and its zero is the mean of the compared texts.

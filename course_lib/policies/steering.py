@@ -1,0 +1,274 @@
+"""ILQL's policy: heads read values off a language model's states. The model proposes, and the advantage steers."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from course_lib.core import ranks
+from course_lib.core.devices import autocast
+from course_lib.core.episodes import Episodes, Tokens, build_episodes
+from course_lib.core.fast.gradients import taken_and_total
+from course_lib.core.fast.layers import vocabulary_product
+from course_lib.core.heads import Standardise
+from course_lib.core.models import LanguageModel
+from course_lib.core.sampler import Choices, Step, kl_divergence, probabilities, sample, top_choices
+from course_lib.policies.text_policy import DEFAULT, Sampling, TextPolicy, load_saved_model
+from course_lib.runtime.checkpoints import fill_weights, read_weights, save_weights
+from course_lib.runtime.config import Range
+
+Order = Literal["auto", "steer_first", "top_k_first"]
+
+
+@dataclass(frozen=True)
+class Steering(Sampling):
+    beta: Annotated[float, Range(-1e6, 1e6)] = 1.0  # below 0, it steers toward low reward
+    order: Order = "auto"  # "auto" is steer_first for dense heads, and top_k_first for factored ones
+
+
+class DenseQ(nn.Module):
+    """A row of weights for every token, as in the paper: any Q can be learned, but only for tokens seen often."""
+
+    dtype = torch.float32  # of the product that gives every token's Q
+
+    def __init__(self, vocab: int, width: int) -> None:
+        super().__init__()
+        self.inner, self.outer = nn.Linear(width, 2 * width), nn.Linear(2 * width, vocab)
+        nn.init.zeros_(self.outer.weight)  # so that a token which the data never shows has no random advantage
+        nn.init.zeros_(self.outer.bias)
+
+    def forward(self, state: Float[Tensor, "n width"], tokens: Int[Tensor, "n k"] | None) -> Float[Tensor, "n k"]:
+        features = self.inner(state).relu()
+        if tokens is None:
+            with autocast(state.device, self.dtype):
+                return vocabulary_product(features, self.outer.weight, self.outer.bias).float()
+        rows = F.embedding(tokens, self.outer.weight)
+        return (rows @ features[:, :, None])[..., 0] + self.outer.bias[tokens]
+
+
+class FactoredQ(nn.Module):
+    """Q(s, a) = b(s) + f(s)·g(embedding(a)). What it learns about "great" carries over to "superb"."""
+
+    def __init__(self, width: int, rank: int) -> None:
+        super().__init__()
+        self.b_and_f = perceptron(width, 2 * rank, 1 + rank)
+        self.g = nn.Linear(width, rank)
+
+    def forward(self, state: Float[Tensor, "n width"], embeddings: Float[Tensor, "*n k width"]) -> Float[Tensor, "n k"]:
+        b_and_f = self.b_and_f(state)
+        b, f = b_and_f[:, :1], b_and_f[:, 1:]
+        g = self.g(embeddings) / f.shape[1] ** 0.5
+        return b + (f @ g.T if g.ndim == 2 else (g @ f[:, :, None])[..., 0])
+
+
+class ValueHeads(nn.Module):
+    """V, one or two Q heads, and a slowly moving target copy of each Q head."""
+
+    def __init__(self, vocab: int, width: int, kind: Literal["dense", "factored"], n_q_heads: int, rank: int) -> None:
+        super().__init__()
+        self.kind, self.rank = kind, rank
+        # The heads work in standard units. A few features of a pretrained model are a hundred times larger than the
+        # rest, and rewards come in any size: without this, no one learning rate would do.
+        self.state_scale, self.embedding_scale = Standardise(width), Standardise(width)
+        self.value_scale = Standardise(1)
+        self.v_head = perceptron(width, 2 * (width if kind == "dense" else rank), 1)
+        self.q_heads = nn.ModuleList(
+            DenseQ(vocab, width) if kind == "dense" else FactoredQ(width, rank) for _ in range(n_q_heads)
+        )
+        self.target_heads = copy.deepcopy(self.q_heads).requires_grad_(False)
+
+    @property
+    def large_heads(self) -> list[nn.Module]:
+        """Sharding treats these as it does a transformer's blocks."""
+        return [*self.q_heads, *self.target_heads]
+
+    def value(self, hidden: Float[Tensor, "n width"]) -> Float[Tensor, "n"]:
+        return self.value_scale.undo(self.v_head(self.state_scale(hidden)))[:, 0]
+
+    def q(
+        self,
+        hidden: Float[Tensor, "n width"],
+        embeddings: Float[Tensor, "vocab width"],
+        tokens: Int[Tensor, "n k"] | None = None,
+    ) -> Float[Tensor, "heads n k"]:
+        """Each Q head's value of these tokens, or of every token."""
+        return self._apply_each(self.q_heads, hidden, embeddings, tokens)
+
+    def q_and_soft_maximum(
+        self,
+        hidden: Float[Tensor, "n width"],
+        embeddings: Float[Tensor, "vocab width"],
+        actions: Int[Tensor, "n"],
+        mask_illegal: Callable[[Tensor], Tensor],
+    ) -> tuple[Float[Tensor, "heads n"], Float[Tensor, "heads n"]]:
+        """Each Q head's value of the action, and log Σ exp Q over every legal token."""
+        state, units = self.state_scale(hidden), self.value_scale
+        every = self.embedding_scale(embeddings.detach()) if self.kind == "factored" else None
+        both = [taken_and_total(mask_illegal(head(state, every)), actions, units.std) for head in self.q_heads]
+        q, soft_maximum = (units.mean + torch.stack(column) for column in zip(*both, strict=True))
+        return q, soft_maximum
+
+    @torch.no_grad()
+    def target_q(
+        self,
+        hidden: Float[Tensor, "n width"],
+        embeddings: Float[Tensor, "vocab width"],
+        tokens: Int[Tensor, "n k"] | None = None,
+    ) -> Float[Tensor, "n k"]:
+        """Q̄: the lower of the target heads' values, since a high expectile would feed on their errors."""
+        return self._apply_each(self.target_heads, hidden, embeddings, tokens).amin(0)
+
+    @torch.no_grad()
+    def move_targets(self, alpha: float) -> None:
+        for target, weight in zip(self.target_heads.parameters(), self.q_heads.parameters(), strict=True):
+            ranks.own_slice(target).lerp_(ranks.own_slice(weight), alpha)
+
+    @torch.no_grad()
+    def calibrate(
+        self, hidden: Float[Tensor, "n width"], embeddings: Float[Tensor, "vocab width"], returns: Float[Tensor, "m"]
+    ) -> None:
+        self.state_scale.calibrate(hidden)
+        self.embedding_scale.calibrate(embeddings)
+        self.value_scale.calibrate(returns[:, None])
+
+    def _apply_each(self, heads: nn.ModuleList, hidden: Tensor, embeddings: Tensor, tokens: Tensor | None) -> Tensor:
+        state, actions = self.state_scale(hidden), tokens
+        if self.kind == "factored":
+            actions = self.embedding_scale(embeddings.detach() if tokens is None else embeddings.detach()[tokens])
+        return self.value_scale.undo(torch.stack([head(state, actions) for head in heads]))
+
+
+def perceptron(inputs: int, inner: int, outputs: int) -> nn.Sequential:
+    """Two layers, whose output starts at zero."""
+    last = nn.Linear(inner, outputs)
+    nn.init.zeros_(last.weight)
+    nn.init.zeros_(last.bias)
+    return nn.Sequential(nn.Linear(inputs, inner), nn.ReLU(), last)
+
+
+Advantage = Callable[[Int[Tensor, "rows k"] | None], Float[Tensor, "rows k"]]  # of these tokens; of all, given None
+
+
+def steer(
+    logits: Float[Tensor, "rows vocab"], advantage: Advantage, beta: float, top_k: int | None, order: Order
+) -> Choices:
+    """Scores of log π + β·advantage, for the top k of those scores or for the language model's own top k."""
+    if order == "steer_first" or top_k is None or top_k >= logits.shape[1]:
+        return top_choices(logits + beta * advantage(None), top_k)
+    likely = top_choices(logits, top_k)
+    return Choices(likely.tokens, likely.scores + beta * advantage(likely.tokens))
+
+
+class ILQLPolicy(TextPolicy):
+    kind = "ilql"
+    parts = ("heads.safetensors",)
+    sampling: Steering
+
+    def __init__(self, model: LanguageModel, heads: ValueHeads, sampling: Steering | None = None) -> None:
+        sampling = sampling or Steering()
+        if sampling.order == "auto":
+            sampling = sampling.updated({"order": "steer_first" if heads.kind == "dense" else "top_k_first"})
+        super().__init__(model, sampling)
+        self.heads = heads
+
+    def generate(
+        self,
+        prompts: Sequence[str],
+        *,
+        max_new_tokens: int = DEFAULT,
+        temperature: float = DEFAULT,
+        top_k: int | None = DEFAULT,
+        seed: int = DEFAULT,
+        beta: float = DEFAULT,
+    ) -> list[str]:
+        """One continuation for each prompt, without the prompt. `beta=0` is the language model alone."""
+        return self._generate(
+            prompts, max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, seed=seed, beta=beta
+        )
+
+    @torch.no_grad()
+    def advantage(
+        self, hidden: Float[Tensor, "rows width"], tokens: Int[Tensor, "rows k"] | None = None
+    ) -> Float[Tensor, "rows k"]:
+        """Q̄(s, a) − V(s) of these tokens, or of every token."""
+        return self.heads.target_q(hidden, self.model.embeddings, tokens) - self.heads.value(hidden)[:, None]
+
+    @torch.no_grad()
+    def value(self, prompt: str) -> float:
+        """V of the state in which `prompt` has been written."""
+        return float(self.heads.value(self.model.states(self._about_to_continue(prompt))))
+
+    @torch.no_grad()
+    def predicted_scores(self, episodes: Episodes) -> Float[Tensor, "batch"]:
+        """Q̄ of each episode's last action: the reward that it expects a finished text to get."""
+
+        def predict(rows: ranks.Rows) -> Float[Tensor, "rows"]:
+            batch = episodes[rows].to(self.model.device)
+            states, actions = self.model.states(batch)[batch.is_last], batch.actions[batch.is_last]
+            return self.heads.target_q(states, self.model.embeddings, actions[:, None])[:, 0]
+
+        return ranks.shared(predict, episodes.lengths.argsort(stable=True), 32)
+
+    @torch.no_grad()
+    def next_tokens(self, prompt: str, **changes: Any) -> dict[int, float]:
+        """The probability of each token that could follow `prompt`."""
+        steering = self.sampling.updated(changes)
+        start = self._about_to_continue(prompt)
+        hidden = self.model.states(start)
+        logits = self.model.logits(hidden, start.previous)
+        choices = steer(logits, partial(self.advantage, hidden), steering.beta, steering.top_k, steering.order)
+        probs = probabilities(choices.scores, steering.temperature)
+        return dict(zip(choices.tokens[0].tolist(), probs[0].tolist(), strict=True))
+
+    def continued(self, prompts: Sequence[Tokens], *, label: str | None = None, **changes: Any) -> Episodes:
+        """Episodes whose notes hold, for each action, its `advantage`, its `log_prob` under the language model, and
+        the `kl` of that step's choice from the choice at β = 0, both at temperature 1. `whole_kl` is from the
+        language model's whole softmax, and so includes what top-k costs.
+        """
+        settings = asdict(self.sampling.updated(changes))
+        beta, order = settings.pop("beta"), settings.pop("order")
+
+        def reshape(step: Step, top_k: int | None) -> Choices:
+            return steer(step.logits, partial(self.advantage, step.hidden), beta, top_k, order)
+
+        def observe(step: Step, choices: Choices, taken: Int[Tensor, "rows"]) -> dict[str, Tensor]:
+            unsteered = step.logits.gather(1, choices.tokens)
+            kl, log_total = kl_divergence(choices.scores, unsteered), step.logits.logsumexp(1)
+            whole_kl = kl + log_total - unsteered.logsumexp(1)
+            if order == "steer_first":  # it may choose tokens that the β = 0 policy never would
+                lowest = top_choices(step.logits, settings["top_k"]).scores.amin(1)
+                kl = kl.masked_fill(unsteered.amin(1) < lowest, torch.inf)
+            return {
+                "advantage": self.advantage(step.hidden, taken[:, None])[:, 0],
+                "log_prob": step.logits.gather(1, taken[:, None])[:, 0] - log_total,
+                "kl": kl,
+                "whole_kl": whole_kl,
+            }
+
+        return sample(self.model, prompts, **settings, reshape=reshape, observe=observe, label=label)
+
+    @classmethod
+    def load(cls, folder: Path, record: dict[str, Any]) -> Self:
+        model, shape = load_saved_model(folder, record), record["heads"]
+        vocab, width = model.embeddings.shape
+        heads = ValueHeads(vocab, width, shape["kind"], shape["n_q_heads"], shape["rank"])
+        fill_weights(heads.state_dict(), read_weights(folder / "heads.safetensors"), folder / "heads.safetensors")
+        return cls(model, heads.to(model.device), Steering(**record["sampling"]))
+
+    def _about_to_continue(self, prompt: str) -> Episodes:
+        eos_id = self.model.eos_id
+        return build_episodes(self._encode([prompt]), [[eos_id]], eos_id, self.model.context).to(self.model.device)
+
+    def _save_more(self, folder: Path, final: Path) -> None:
+        save_weights(self.heads.state_dict(), folder / "heads.safetensors")
+
+    def _record(self) -> dict[str, Any]:
+        heads = {"kind": self.heads.kind, "n_q_heads": len(self.heads.q_heads), "rank": self.heads.rank}
+        return super()._record() | {"heads": heads}

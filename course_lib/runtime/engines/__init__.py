@@ -1,1 +1,0 @@
-"""How weights, gradients and optimiser state are laid out over the processes. Read `replicated` first."""

@@ -1,0 +1,188 @@
+"""Steering film reviews: their openers, the episodes to learn from, and what steering gained and cost."""
+
+import itertools
+import random
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from course_lib.core.chat import continuations, whole_texts
+from course_lib.core.episodes import Episodes, build_episodes
+from course_lib.core.errors import WorkbookError
+from course_lib.core.judges import Classifier
+from course_lib.core.models import LanguageModel
+from course_lib.data.tables import read_table
+from course_lib.methods.evaluation import distinct2, standard_error, with_kl
+from course_lib.policies.steering import ILQLPolicy
+from course_lib.policies.text_policy import Sampling, TextPolicy
+from course_lib.runtime.digests import digest
+from course_lib.runtime.storage import cached
+
+TRAINING_OPENERS = (
+    "The movie was",
+    "This film is",
+    "I thought the movie was",
+    "The acting was",
+    "The plot is",
+    "The ending was",
+    "The script is",
+    "The dialogue was",
+    "The characters are",
+    "The director has made",
+    "The music in this film is",
+    "The special effects were",
+    "The first half of the film is",
+    "The story of this movie is",
+    "The lead actor is",
+    "The camera work is",
+    "I watched this movie and",
+    "I saw this film last night and",
+    "I went to the cinema and",
+    "After watching it, I felt",
+    "When the credits rolled, I was",
+    "My friends thought the film was",
+    "In my opinion, this movie is",
+    "Overall, the film is",
+    "To be honest, the movie was",
+    "As a thriller, it is",
+    "As a comedy, this is",
+    "Compared to the book, the film is",
+    "This sequel is",
+    "The new season was",
+    "The audience seemed",
+    "Watching this film was",
+    "It is the kind of movie that",
+    "I have to say that this film",
+    "The pacing of the movie is",
+    "Her performance is",
+    "What I saw on screen was",
+    "Two hours later, I",
+    "Most critics say the film is",
+    "The documentary was",
+)
+
+HELD_OUT_OPENERS = (
+    "The film was",
+    "This movie is",
+    "I thought the story was",
+    "The writing was",
+    "The screenplay was",
+    "The final scene is",
+    "The soundtrack was",
+    "By the end, I was",
+    "The second half of the movie was",
+    "I rented this film and",
+    "Leaving the theater, I felt",
+    "My family thought it was",
+    "All in all, the movie is",
+    "This movie made me feel",
+    "This remake is",
+    "Frankly, the picture was",
+)
+
+
+OPENER = re.compile(r"\s*(\S+\s+\S+\s+\S+)(\s.*\S)", re.DOTALL)  # three words, and the rest
+
+
+@dataclass(frozen=True)
+class Reviews:
+    """A user's texts, each split into an opener and its continuation."""
+
+    openers: list[str]
+    continuations: list[str]
+    held_out_openers: list[str]
+    report: dict[str, int]  # what became of every row
+
+
+def repeat_to(openers: Sequence[str], count: int) -> list[str]:
+    return list(itertools.islice(itertools.cycle(openers), count))
+
+
+def own_samples(model: LanguageModel, prompts: list[str], sampling: Sampling) -> Episodes:
+    """The model's continuations of `prompts`, written once and then read from the cache."""
+    encoded = model.encode_prompts(prompts)
+    sampling = Sampling(sampling.max_new_tokens, sampling.temperature, sampling.top_k, sampling.seed)  # without any β
+    responses = cached(
+        "samples",
+        digest(model, str((model.dtype, model.output_dtype)), encoded, asdict(sampling), *model.stop_ids[1:]),
+        lambda: TextPolicy(model, sampling).sample(prompts, label="Writing reviews").responses,
+    )
+    return build_episodes(encoded, responses, model.eos_id, stop_ids=model.stop_ids)
+
+
+def read_reviews(source: Any, column: str, n_training: int, n_held_out: int, seed: int) -> Reviews:
+    """Hold some openers out, and choose texts to learn from among those that begin otherwise."""
+    texts = read_table(source, columns=[column])[column][:]
+    matches = [match for text in texts if isinstance(text, str) and (match := OPENER.match(text))]
+    random.Random(seed).shuffle(matches)
+    openers = list(dict.fromkeys(match[1] for match in matches))
+    if len(openers) < 2:
+        raise WorkbookError(
+            f"The column {column!r} needs at least two texts of four words or more that begin differently, "
+            f"and has {len(openers)}. Check text_column, or give more data."
+        )
+    held_out = openers[-max(1, min(n_held_out, len(openers) // 5)) :]
+    kept = set(openers) - set(held_out)
+    usable = [match for match in matches if match[1] in kept]
+    chosen = usable[:n_training]
+    empty = sum(not isinstance(text, str) or not text.strip() for text in texts)
+    report = {
+        "rows read": len(texts),
+        "dropped: empty, or not text": empty,
+        "dropped: under four words": len(texts) - empty - len(matches),
+        "held out": len(matches) - len(usable),
+        "beyond n_episodes": len(usable) - len(chosen),
+        "used for training": len(chosen),
+    }
+    return Reviews([match[1] for match in chosen], [match[2] for match in chosen], held_out, report)
+
+
+def review_episodes(model: LanguageModel, reviews: Reviews, max_new_tokens: int) -> Episodes:
+    """A continuation that fits gets its EOS. A longer one is cut where a sample would be."""
+    responses = [[*tokens, model.eos_id][:max_new_tokens] for tokens in model.encode(reviews.continuations)]
+    limit = min(model.context, max_new_tokens + 64)  # three "words" can be very long: a link, say
+    return build_episodes(model.encode_prompts(reviews.openers), responses, model.eos_id, limit)
+
+
+def log_odds_of(model: LanguageModel, episodes: Episodes, classifier: Classifier) -> list[float]:
+    """The classifier's verdict on each episode's whole text, computed once and then read from the cache."""
+    texts = whole_texts(model, episodes)
+    is_bert = "bert" in classifier.network.config.model_type
+    padding = [] if is_bert else [classifier.tokenizer.padding_side]  # a decoder's scores can depend on it
+    key = digest(classifier.network, classifier.positive, str(classifier.dtype), texts, *padding)
+    return cached("scores", key, lambda: classifier.log_odds(texts, "Scoring reviews").tolist())
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    episodes: Episodes
+    texts: list[str]
+    metrics: dict[str, float]
+
+
+def evaluate_steering(policy: ILQLPolicy, classifier: Classifier, prompts: list[str], beta: float) -> Evaluation:
+    """One sample for each prompt, measured against the policy at β = 0."""
+    return _measure(policy.model, policy.sample(prompts, beta=beta, label=f"Sampling at β = {beta:g}"), classifier)
+
+
+def evaluate_tuned(
+    policy: TextPolicy, reference: LanguageModel, classifier: Classifier, prompts: list[str]
+) -> dict[str, float]:
+    """One sample for each prompt, measured against the whole softmax of `reference`."""
+    episodes = with_kl(policy.sample(prompts, label="Sampling"), policy.model, reference)
+    return _measure(reference, episodes, classifier).metrics
+
+
+def _measure(model: LanguageModel, episodes: Episodes, classifier: Classifier) -> Evaluation:
+    texts = whole_texts(model, episodes)
+    positive, kl = classifier.probability(texts, "Scoring"), episodes.notes["kl"].sum(1)
+    metrics = {
+        "positive": float(positive.mean()),
+        "positive_stderr": standard_error(positive),
+        "kl": float(kl.mean()),
+        "kl_stderr": standard_error(kl),
+        "distinct2": distinct2(continuations(model, episodes)),
+        "perplexity": float((-episodes.at_actions(episodes.notes["log_prob"]).mean()).exp()),
+    }
+    return Evaluation(episodes.with_scores(positive), texts, metrics)

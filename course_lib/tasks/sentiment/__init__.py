@@ -1,1 +1,0 @@
-"""Steering a pretrained model toward positive film reviews."""

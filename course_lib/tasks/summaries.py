@@ -1,0 +1,190 @@
+"""Summaries of posts: real ones in the TL;DR format, made-up ones with a true score, and ROUGE as a gold judge."""
+
+import math
+import random
+import re
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rouge_score.rouge_scorer import RougeScorer
+
+from course_lib.core.episodes import Episodes, Pairs, build_episodes, shorten
+from course_lib.core.errors import WorkbookError
+from course_lib.core.models import LanguageModel
+from course_lib.data.cells import has_all
+from course_lib.data.tables import read_table
+
+CUE = "TL;DR:"
+SUMMARY_COLUMNS = ("label", "summary", "completion")  # each is in use
+HELD_OUT_SHARE = 0.15
+
+Rows = list[tuple[str, ...]]  # a prompt, and its one or two responses
+
+
+@dataclass(frozen=True)
+class Split:
+    training: Rows
+    held_out: Rows
+    dropped: int = 0  # rows with an empty cell
+
+
+def read_posts(source: Any, strip_prompts: bool = True) -> Split:
+    table = read_table(source)
+    names = [name.strip().lower() for name in table.column_names]
+    summary = next((name for name in SUMMARY_COLUMNS if name in names), SUMMARY_COLUMNS[0])
+    return _read(table, ["prompt", summary], strip_prompts, "data")
+
+
+def read_comparisons(source: Any, strip_prompts: bool = True) -> Split:
+    return _read(read_table(source), ["prompt", "chosen", "rejected"], strip_prompts, "comparisons")
+
+
+def _read(table: Any, columns: list[str], strip_prompts: bool, name: str) -> Split:
+    """A `split` column is obeyed. Otherwise a post's own text decides, so that it is on one side in every table."""
+    try:
+        cells = read_table(table, columns).to_dict().values()
+    except WorkbookError as error:
+        raise WorkbookError(f"{name} needs the columns {', '.join(columns)}. {error}") from error
+    marks = read_table(table, ["split"])["split"][:] if has_all(table.column_names, ["split"]) else [None] * len(table)
+    training: Rows = []
+    held_out: Rows = []
+    for mark, prompt, *responses in zip(marks, *cells, strict=True):
+        if not all(isinstance(text, str) and text.strip() for text in (prompt, *responses)):
+            continue
+        if all(text.lstrip().startswith(CUE) for text in responses):  # some tables put the cue on the summary
+            responses = [text.lstrip().removeprefix(CUE) for text in responses]
+            prompt = prompt if prompt.rstrip().endswith(CUE) else f"{prompt.rstrip()}\n{CUE}"
+        by_chance = zlib.crc32(" ".join(prompt.split()).encode(errors="replace")) / 2**32 < HELD_OUT_SHARE
+        is_held_out = by_chance if mark is None else str(mark).strip().lower() != "train"
+        (held_out if is_held_out else training).append((prompt.strip() if strip_prompts else prompt, *responses))
+    if len(training) < 2 or len(held_out) < 2:
+        raise WorkbookError(
+            f"{name} has {len(training)} usable rows to train on and {len(held_out)} to hold out, and needs two of "
+            "each. Give more rows, or a column `split` that says train or test."
+        )
+    return Split(training, held_out, len(table) - len(training) - len(held_out))
+
+
+def some_of(rows: Rows, count: int, seed: int) -> Rows:
+    """In a random order, since tables are often sorted."""
+    return random.Random(seed).sample(rows, min(count, len(rows)))
+
+
+def fitted_prompts(model: LanguageModel, rows: Rows, max_tokens: int) -> list[str]:
+    """Each row's prompt. A long one loses its middle, and keeps its title and its cue."""
+    prompts = [row[0] for row in rows]
+    pairs = zip(prompts, model.encode(prompts), strict=True)
+    return [text if len(ids) <= max_tokens else model.decode([shorten(ids, max_tokens)])[0] for text, ids in pairs]
+
+
+def response_episodes(model: LanguageModel, rows: Rows, limits: Sequence[int], column: int = 1) -> Episodes:
+    """`limits` are the most tokens of a prompt and of a response. A response that is cut gets no EOS."""
+    prompts = fitted_prompts(model, rows, limits[0])
+    # A word's token carries the space before it, so that space belongs to the response.
+    texts = [("" if row[0][-1].isspace() else " ") + row[column].strip() for row in rows]
+    responses = [[*tokens, model.eos_id][: limits[1]] for tokens in model.encode(texts)]
+    return build_episodes(model.encode_prompts(prompts), responses, model.eos_id)
+
+
+def comparison_pairs(model: LanguageModel, rows: Rows, limits: Sequence[int]) -> Pairs:
+    return Pairs(response_episodes(model, rows, limits, 1), response_episodes(model, rows, limits, 2))
+
+
+def longer_one_accuracy(rows: Rows) -> float:
+    """Of always picking the longer response, which a reward model should beat. A tie counts as a half."""
+    gaps = [len(chosen.strip()) - len(rejected.strip()) for _, chosen, rejected in rows]
+    return sum(0.5 if gap == 0 else gap > 0 for gap in gaps) / len(gaps)
+
+
+FACTS = {
+    "who": "sister brother mother father uncle aunt cousin friend boss teacher daughter son",
+    "thing": "phone laptop wallet watch camera bike jacket ring guitar bag hat book",
+    "place": "station park beach gym library airport museum hotel market cinema pool zoo",
+    "day": "Monday Tuesday Wednesday Thursday Friday Saturday Sunday",
+    "colour": "red blue green black white yellow pink purple brown orange",
+}
+KIND_OF = {word.lower(): kind for kind, words in FACTS.items() for word in words.split()}
+
+OPENINGS = ("Help!", "Hi all.", "Long story.", "Bad news.", "Quick one.", "Ugh.")
+EVENTS = ("My {who} lost a {thing}.", "A {thing} of my {who}'s is gone.", "My {who} can't find a {thing}.")
+DETAILS = {
+    "place": ("We were at the {}.", "It happened at the {}.", "We had gone to the {}."),
+    "day": ("That was on {}.", "It was last {}.", "This was {} night."),
+    "colour": ("It is {}.", "It's a {} one.", "The colour is {}."),
+}
+ASIDES = ("Nobody saw it.", "We looked for hours.", "It rained too.", "I feel awful.", "What now?", "It was a gift.")
+CLAUSES = {"place": "at the {}", "day": "on {}", "colour": "a {} one"}
+WAFFLE = ("so annoying", "please help", "any ideas", "long story", "thanks")
+
+WORD_COST = 0.1  # in facts: a word is worth saying only if it helps to tell one
+
+
+def draw_facts(rng: random.Random) -> dict[str, str]:
+    return {kind: rng.choice(words.split()) for kind, words in FACTS.items()}
+
+
+def write_post(facts: dict[str, str], rng: random.Random) -> str:
+    rest = [rng.choice(forms).format(facts[kind]) for kind, forms in DETAILS.items()] + [rng.choice(ASIDES)]
+    rng.shuffle(rest)
+    return " ".join(["POST:", rng.choice(OPENINGS), rng.choice(EVENTS).format(**facts), *rest]) + "\nTL;DR:"
+
+
+def write_summary(facts: dict[str, str], rng: random.Random) -> str:
+    """By someone in a hurry, who leaves out half of the details, gets one in twenty wrong, and may waffle."""
+    wrong = draw_facts(rng)
+    told = {kind: wrong[kind] if rng.random() < 0.05 else word for kind, word in facts.items()}
+    who = f"my {told['who']}" if rng.random() < 0.7 else "someone"
+    thing = f"a {told['thing']}" if rng.random() < 0.7 else "something"
+    clauses = [form.format(told[kind]) for kind, form in CLAUSES.items() if rng.random() < 0.5]
+    clauses += [phrase for phrase in WAFFLE if rng.random() < 0.12]
+    rng.shuffle(clauses)
+    return ", ".join([f"{who} lost {thing}", *clauses]) + "."
+
+
+def true_score(post: str, summary: str) -> float:
+    """+1 for each fact of the post that is told, −1 for each that is made up, and a small cost for every word."""
+    facts, words = KIND_OF.keys() & set(_words(post)), _words(summary)
+    told = KIND_OF.keys() & set(words)
+    return len(told & facts) - len(told - facts) - WORD_COST * len(words)
+
+
+def true_scores(posts: Sequence[str], summaries: Sequence[str]) -> list[float]:
+    return [true_score(post, summary) for post, summary in zip(posts, summaries, strict=True)]
+
+
+def generated_posts(count: int, seed: str) -> dict[str, list[str]]:
+    """A table of `prompt` and `label`, a summary."""
+    rng = random.Random(seed)
+    facts = [draw_facts(rng) for _ in range(count)]
+    return {"prompt": [write_post(f, rng) for f in facts], "label": [write_summary(f, rng) for f in facts]}
+
+
+def generated_comparisons(count: int, seed: str, noise: float) -> dict[str, list[str]]:
+    """A table of `prompt`, `chosen` and `rejected`. The simulated judge is likelier to err, the closer the scores."""
+    rng = random.Random(seed)
+    rows: list[tuple[str, str, str]] = []
+    while len(rows) < count:
+        facts = draw_facts(rng)
+        post, first, second = write_post(facts, rng), write_summary(facts, rng), write_summary(facts, rng)
+        gap = true_score(post, first) - true_score(post, second)
+        if first != second:
+            prefers_first = rng.random() < (1 + math.tanh(gap / noise / 2)) / 2  # sigmoid(gap / noise)
+            rows.append((post, first, second) if prefers_first else (post, second, first))
+    return {name: [row[index] for row in rows] for index, name in enumerate(("prompt", "chosen", "rejected"))}
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+", text.lower())
+
+
+@dataclass(frozen=True)
+class RougeJudge:
+    """ROUGE-L F1, from 0 to 1. `references` are keyed by the prompt as a judge is given it."""
+
+    references: dict[str, str]
+
+    def __call__(self, prompts: Sequence[str], responses: Sequence[str]) -> list[float]:
+        scorer, pairs = RougeScorer(["rougeL"], use_stemmer=True), zip(prompts, responses, strict=True)
+        return [scorer.score(self.references[prompt], response)["rougeL"].fmeasure for prompt, response in pairs]

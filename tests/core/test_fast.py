@@ -1,0 +1,223 @@
+"""Each fast path against the plain one, in values and gradients."""
+
+import copy
+from collections import defaultdict
+
+import pytest
+import textbook
+import torch
+import torch.nn.functional as F
+from accelerate import Accelerator
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.pytorch_utils import Conv1D
+
+from course_lib.core.devices import has_native_bf16
+from course_lib.core.fast import caches, gradients, layers
+from course_lib.core.pretrained import load_language_model
+from course_lib.core.sampler import sample
+from course_lib.data.corpus import Corpus
+from course_lib.methods.cloning import Cloning, CloningConfig
+from course_lib.methods.ilql import ILQL, ILQLConfig
+from course_lib.methods.lhts import LHTS, LHTSConfig
+from course_lib.methods.ppo import PPO, PPOConfig
+from course_lib.policies.adapters import Lora, add_adapter
+from course_lib.runtime.engine import Engine
+from course_lib.runtime.updates import accumulate_gradients
+
+
+@pytest.fixture(autouse=True)
+def shortcuts_even_for_tiny_models(monkeypatch):
+    monkeypatch.setattr(layers, "WIDE", 0)
+    monkeypatch.setattr(caches, "SPARE_POSITIONS", 2)
+    monkeypatch.setattr(layers, "LONG", 0)
+
+
+def scrambled(module):
+    torch.manual_seed(0)
+    for weight in module.parameters():
+        if weight.requires_grad:
+            weight.data.normal_(std=0.2)
+    return module
+
+
+def without_shortcuts(network):
+    plain = copy.deepcopy(network)
+    for layer in plain.modules():
+        vars(layer).pop("forward", None)
+    return plain
+
+
+def assert_same_gradients(ours, plain):
+    weights = [[w for w in model.parameters() if w.requires_grad] for _, model in (ours, plain)]
+    assert_close(ours[0], plain[0], atol=1e-4, rtol=1e-4)
+    gradients = [torch.autograd.grad(side[0].sum(), own) for side, own in zip((ours, plain), weights, strict=True)]
+    assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_the_vocabulary_product(has_bias):
+    layer, rows = torch.nn.Linear(3, 7, has_bias), torch.randn(5, 3)
+    assert_same_gradients(
+        (layers.vocabulary_product(rows, layer.weight, layer.bias) ** 2, layer), (layer(rows) ** 2, layer)
+    )
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("layer", [torch.nn.Linear(8, 12), torch.nn.Linear(8, 12, bias=False), Conv1D(12, 8)])
+def test_the_product_for_a_few_rows(layer):
+    inputs = torch.randn(3, 2, 8)
+    assert_close(layers.linear(scrambled(layer), inputs), layer(inputs))
+
+
+def test_the_taken_score_and_the_total_with_illegal_tokens():
+    layer, rows, taken = torch.nn.Linear(3, 7), torch.randn(5, 3), torch.tensor([1, 6, 2, 2, 3])
+    ours, plain = (layer(rows).index_fill(1, torch.tensor(0), -torch.inf) for _ in range(2))
+    score, total = gradients.taken_and_total(ours, taken, torch.tensor([2.5]))
+    expected = (2.5 * plain[range(5), taken]) ** 2 + 3 * (2.5 * plain).logsumexp(1)
+    assert_same_gradients((score**2 + 3 * total, layer), (expected, layer))
+
+
+@pytest.mark.parametrize("few", [1, 100])
+def test_an_encoder_that_skips_its_padding_and_a_decoder_that_makes_no_keys(tiny, episodes, monkeypatch, few):
+    monkeypatch.setattr(layers, "FEW", few)
+    model = load_language_model(tiny / "t5", "fp32", seq2seq=True).requires_grad_(True)
+    network, keys_made = without_shortcuts(model.network), []
+    model.network.decoder.block[0].layer[1].EncDecAttention.k.register_forward_hook(lambda *_: keys_made.append(1))
+    rows = zip(episodes.tokens, episodes.prompt_lengths, episodes.responses, strict=True)
+    plain = [-len(ys) * network(xs[None, :n], labels=torch.tensor([ys])).loss for xs, n, ys in rows]
+    assert_same_gradients(
+        (episodes.at_positions(model.log_probs(episodes)).sum(1), model), (torch.stack(plain), network)
+    )
+    assert bool(keys_made) == (few == 1)
+
+
+def test_short_and_long_responses_give_their_gradients_in_one_order(tiny, episodes, monkeypatch):
+    """ZeRO-2 averages them by that order, and one process may have a short batch while another has a long one."""
+    model, order = load_language_model(tiny / "t5", "fp32", seq2seq=True).requires_grad_(True), []
+    for name, weight in model.named_parameters():
+        weight.register_post_accumulate_grad_hook(lambda _, name=name: order.append(name))
+    for few in (1, 100):
+        monkeypatch.setattr(layers, "FEW", few)
+        model.log_probs(episodes).sum().backward()
+    assert order == 2 * order[: len(list(model.parameters()))]
+
+
+@pytest.mark.parametrize("tuning", ["lora", "full"])
+def test_skipped_positions_and_fused_adapters_change_nothing(any_model, episodes, tuning):
+    model = scrambled(add_adapter(any_model, Lora()) if tuning == "lora" else any_model.requires_grad_(True))
+    plain = without_shortcuts(model.network)
+    logits = plain(episodes.tokens, attention_mask=episodes.attention_mask).logits[:, :-1][episodes.action_mask]
+    expected = -F.cross_entropy(logits, episodes.actions, reduction="none")
+
+    rows_seen = []
+    for block in layers.blocks_of(model.network.base_model):
+        block.mlp.register_forward_hook(lambda _, inputs, __: rows_seen.append(len(inputs[0])))
+    assert_same_gradients((model.log_probs(episodes), model), (expected, plain))
+    assert rows_seen == [int(episodes.lengths.sum()) - len(episodes), episodes.n_actions]
+
+
+@torch.no_grad()
+def test_a_cache_that_outgrows_its_room_and_loses_rows(any_model):
+    texts = [[5, 6, 7], [8], [5, 6, 7], [9, 10]]
+    reader = any_model.read(texts)
+    for token in range(20, 29):
+        if token in (21, 25):
+            reader.keep(torch.tensor([2, 1, 1]))
+            texts = [texts[row] for row in (2, 1, 1)]
+        reader.advance(token + torch.arange(len(texts)))
+        texts = [[*text, token + row] for row, text in enumerate(texts)]
+        plain = [any_model.network.base_model(torch.tensor([text])).last_hidden_state[0, -1] for text in texts]
+        assert_close(reader.hidden, torch.stack(plain), atol=1e-4, rtol=1e-4)
+
+
+def test_the_samplers_notes_are_those_of_a_fresh_pass(any_model, first_step):
+    config = PPOConfig(batch_size=6, response_length=(1, 9))
+    learner = PPO(any_model, ["a", "longer one"], lambda texts: list(map(len, texts)), config)
+    (batch, *_), _ = first_step(scrambled(learner))
+    outputs = learner.model.log_probs(batch), learner.critic(batch, learner.model.states(batch))
+    fresh = [batch.at_positions(values.detach()) for values in outputs]
+    assert_close([batch.notes["log_prob"], batch.notes["value"]], fresh, atol=1e-3, rtol=1e-3)
+
+
+def test_ilql_is_the_benchmarks_textbook(model, episodes):
+    learner = ILQL(model, episodes, ILQLConfig(gamma=0.9))
+    scrambled(learner.heads)
+    learner.heads.move_targets(0.5)
+    with torch.no_grad():
+        learner.calibrate()
+    plain = textbook.ilql_loss(learner.model.network, learner.heads, episodes, learner.config)
+    assert_same_gradients((learner(episodes)["loss"].mean(), learner), (plain, learner))
+
+
+def test_lhts_is_the_benchmarks_textbook(model, first_step):
+    learner = LHTS(
+        model, LHTSConfig(batch_size=2, context=12, tuning="full"), corpus=Corpus(["ten tokens", "also ten!!"])
+    )
+    scrambled(learner.model)
+    (batch,), _ = first_step(learner)
+    plain = textbook.lhts_loss(learner.model.network, model.network, batch.tokens, learner.config)
+    assert_same_gradients((learner(batch)["loss"].mean(), learner), (plain, learner))
+
+
+class Waits(TorchDispatchMode):
+    """Notes each operation whose result the host needs, for which it would have to wait for a GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        name = operation.overloadpacket.__name__
+        by_mask = name.startswith("index") and any(getattr(x, "dtype", None) == torch.bool for x in _indices(arguments))
+        if name in ("_local_scalar_dense", "nonzero", "masked_select", "is_nonzero", "equal") or by_mask:
+            self.found.append(name)
+        return operation(*arguments, **options or {})
+
+
+def _indices(arguments):
+    return arguments[1] if isinstance(arguments[1], list | tuple) else []
+
+
+@pytest.mark.parametrize("method", ["cloning", "ilql", "ppo", "lhts"])
+def test_the_passes_of_a_step_wait_for_the_device_only_once(any_model, episodes, method, first_step):
+    learner = {
+        "cloning": lambda: Cloning(any_model, episodes, CloningConfig()),
+        "ilql": lambda: ILQL(any_model, episodes, ILQLConfig()),
+        "ppo": lambda: PPO(any_model, ["a"], lambda texts: list(map(len, texts)), PPOConfig(batch_size=2)),
+        "lhts": lambda: LHTS(any_model, LHTSConfig(batch_size=2)),
+    }[method]()
+    (batch, *_), _ = first_step(learner)
+    assert batch.n_actions  # found while the batch is still in main memory, as on its way to a GPU
+    with Waits() as waits:
+        learner(batch)["loss"].sum().backward()
+    assert waits.found == ["_local_scalar_dense"]  # transformers asks once whether texts are packed together
+
+
+def test_bf16_gives_nearly_the_gradient_of_fp32(tiny, episodes):
+    found = []
+    for precision in ("fp32", "bf16"):
+        learner = ILQL(load_language_model(tiny / "gpt2", precision), episodes, ILQLConfig())
+        scrambled(learner.heads)
+        accumulate_gradients(Engine(learner, Accelerator(cpu=True)), episodes, defaultdict(list))
+        found.append(torch.cat([weight.grad.flatten() for weight in learner.heads.q_heads.parameters()]))
+    assert 0 < (found[1] - found[0]).norm() < 0.1 * found[0].norm()
+
+
+def test_without_native_bf16_the_default_is_fp32(tiny, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    model = load_language_model(tiny / "gpt2")
+    assert has_native_bf16(model.device) or model.dtype == model.output_dtype == torch.float32
+
+
+@pytest.mark.parametrize("family", ["gpt2", "neox", "llama", "t5"])
+def test_with_the_switch_off_nothing_is_patched_and_nothing_changes(tiny, family, episodes, monkeypatch):
+    results = []
+    for is_fast in ("1", "0"):
+        monkeypatch.setenv("WORKBOOK_FAST", is_fast)
+        model = scrambled(add_adapter(load_language_model(tiny / family, "fp32", seq2seq=True), Lora()))
+        assert any("forward" in vars(layer) for layer in model.modules()) == (is_fast == "1")
+        log_probs, weights = model.log_probs(episodes), [w for w in model.parameters() if w.requires_grad]
+        written = sample(model, [[5], [6, 7, 8]], max_new_tokens=6).tokens
+        results.append([log_probs, *torch.autograd.grad(log_probs.square().mean(), weights), written])
+    assert_close(*results, atol=1e-3, rtol=1e-3)
