@@ -6,7 +6,6 @@ A prompt with a reward function is an environment of one turn.
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from numbers import Real
 from typing import Any, Protocol
 
 import numpy as np
@@ -58,6 +57,8 @@ def rollout(
         raise WorkbookError("A rollout needs a list of prompts, or of rows for its environment, and at least one turn.")
     if reward is not None and environment is not None:
         raise WorkbookError("An environment gives its own rewards. Give reward or environment, not both.")
+    if not isinstance(critic, Critic | None):
+        raise WorkbookError("critic must be a course_lib.core.heads.Critic. Apply a head of your own in forward.")
     world = _OneTurn(model, reward) if environment is None else _ManyTurns(model, environment)
     limits = torch.as_tensor(max_new_tokens).expand(len(starts))
     seeds = np.atleast_1d(int(torch.randint(2**31, ())) if seed is None else seed).tolist()
@@ -129,7 +130,7 @@ class _ManyTurns:
 
         def act(row: int) -> tuple[str, float, bool]:
             match self.environments[row].step(actions[row]):
-                case (str() as text, Real() as reward, is_over) if math.isfinite(reward):
+                case (str() as text, reward, is_over) if math.isfinite(reward):
                     return text, float(reward), bool(is_over)
                 case other:
                     raise TypeError(

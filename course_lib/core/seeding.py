@@ -15,9 +15,12 @@ _current: ContextVar[tuple[tuple[int, ...], Iterator[int]] | None] = ContextVar(
 
 
 @contextmanager
-def seeded(*seeds: int) -> Iterator[None]:
-    """Seed torch, numpy and Python inside the block, and leave the caller's random numbers as they were."""
-    seed = int(np.random.SeedSequence(seeds).generate_state(1)[0])
+def seeded(*seeds: int, stream: int | None = None) -> Iterator[None]:
+    """Seed torch, numpy and Python inside the block, and leave the caller's random numbers as they were.
+
+    Trailing zeros change nothing, so a block that calls `apart` names a `stream`, lest the first process repeat it.
+    """
+    seed = int(np.random.SeedSequence(seeds, spawn_key=() if stream is None else (stream,)).generate_state(1)[0])
     python_state, numpy_state = random.getstate(), np.random.get_state()  # a user's reward may draw on these
     with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_available() else []):
         random.seed(seed)

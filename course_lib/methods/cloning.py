@@ -108,6 +108,7 @@ def fit_cloning(
     evaluate: Callable[[LanguageModel], dict[str, float]] | None = None,
 ) -> LanguageModel:
     """Cloning as a first stage, from model to model."""
-    learner = Cloning(model, episodes, config, seed=seed, evaluate=evaluate and (lambda policy: evaluate(policy.model)))
+    of_policy = None if evaluate is None else lambda policy: evaluate(policy.model)
+    learner = Cloning(model, episodes, config, seed=seed, evaluate=of_policy)
     vars(learner)["loss"] = loss
     return learner.fit(run, stage).model

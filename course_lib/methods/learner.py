@@ -58,7 +58,7 @@ class Learner(Trainee):
         self.sampling: Any = Sampling(max_new_tokens=min(20, base.context - 1), seed=self.seed)  # of the saved policy
         with seeded(self.seed):
             self.build(base)
-        self.to(base.device)
+        self.built = set(dict(self.to(base.device).named_children()))
 
     def build(self, base: LanguageModel) -> None:
         """Make the networks. Random numbers are seeded here, so this is also the place for a head of your own."""

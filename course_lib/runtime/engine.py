@@ -145,8 +145,11 @@ def not_finite(step: int, is_fp16: bool = False) -> WorkbookError:
 def parameter_groups(learner: Trainee) -> list[dict[str, Any]]:
     groups: list[dict[str, Any]] = []
     taken: set[Tensor] = set()
-    for part, lr in learner.learning_rates().items():
+    rates = learner.learning_rates()
+    for part, lr in (rates | {learner: rates.get(learner, learner.config.lr)}).items():  # a subclass may add networks
         trained = [weight for weight in part.parameters() if weight.requires_grad and weight not in taken]
+        if not trained and part not in rates:
+            continue
         taken.update(trained)
         matrices, vectors = [w for w in trained if w.ndim > 1], [w for w in trained if w.ndim <= 1]
         groups.append({"params": matrices, "peak_lr": lr, "weight_decay": learner.config.weight_decay})

@@ -24,7 +24,7 @@ def released_digests(learner: Any, overridden: set[str]) -> dict[str, str | None
     names = next((names for names in REPLACEABLE if all(hasattr(learner, name) for name in names)), ())
     functions = {name: getattr(learner, name) for name in names}
     if getattr(learner.config, "kl_control", None) == "fixed":  # the controller then counted for nothing
-        built_in = next(
+        built_in: Any = next(
             kind for kind in type(learner).__mro__ if kind.__name__ == "PPO" and is_library(kind.__module__)
         )
         functions["adapted_kl_coef"] = built_in.adapted_kl_coef

@@ -4,7 +4,8 @@ A block's weights are gathered for its pass, and dropped after it. The rest, suc
 outside any pass, so they are whole at all times but during an update.
 """
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -40,10 +41,8 @@ class FSDPEngine(Engine):
         return nullcontext()  # putting off the exchange would mean keeping whole gradients
 
     def update(self, step: int) -> Float[Tensor, ""] | None:
-        self.model.reshard()
-        norm = super().update(step)
-        self.model.unshard()
-        return norm
+        with self._resharded():
+            return super().update(step)
 
     def whole(self, tensor: Tensor) -> Tensor:
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
@@ -54,9 +53,19 @@ class FSDPEngine(Engine):
     def is_replicated(self, weight: Tensor) -> bool:
         return not isinstance(weight, DTensor)
 
+    def check_agreement(self, step: int) -> None:
+        with self._resharded():
+            super().check_agreement(step)
+
     def save(self, folder: Path) -> None:
+        with self._resharded():
+            super().save(folder)
+
+    @contextmanager
+    def _resharded(self) -> Iterator[None]:
+        """The optimiser works on the slices, and so does `state_dict`, which frees the whole weights."""
         self.model.reshard()
-        super().save(folder)
+        yield
         self.model.unshard()
 
     def gathered(self, tensors: dict[str, Any]) -> dict[str, Any]:

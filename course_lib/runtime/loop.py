@@ -78,6 +78,7 @@ def fit(learner: Trainee, checkpoints: Checkpoints, log: MetricLog, report: rank
             if is_last or stops or any(step % n == 0 for n in (config.checkpoint_every, config.keep_every) if n):
                 if is_last and not done and not updates.count:
                     raise WorkbookError("No step has called update(batch), so nothing was learned.")
+                watch.check_checkpoint()
                 engine.check_agreement(step)
                 with writing(step, checkpoints):
                     checkpoints.save(step, save, config.keep_checkpoints, config.keep_every)
@@ -90,7 +91,7 @@ def fit(learner: Trainee, checkpoints: Checkpoints, log: MetricLog, report: rank
 def train_step(updates: Updates, step: int) -> None:
     learner, updates.step = updates.engine.learner, step
     updates.engine.set_learning_rate(schedule(learner.config, step))
-    with seeded(learner.seed, step):
+    with seeded(learner.seed, step, stream=1):
         metrics = learner.step(step, updates)
     if isinstance(metrics, Iterator):
         raise WorkbookError("step must not yield its batches. Call update(batch) on each.")

@@ -126,18 +126,26 @@ class Run:
             self._write()
 
     @contextmanager
-    def watching(self, survey: Callable[[], Survey], before: Survey | None = None) -> Iterator[None]:
-        """What a user's code changes as it runs, such as a cache or a count of calls, is no edit to it."""
+    def watching(self, survey: Callable[[], Survey], before: Survey | None = None) -> Iterator[Callable[[], None]]:
+        """What a user's code changes as it runs, such as a cache, is no edit. It is noted at the end, and on a call."""
         old = (before or survey()).supplied
-        try:
-            yield
-        finally:
+
+        def note() -> None:
             with suppress(WorkbookError, OSError):  # neither may hide what the block raised
                 changed = {label for label, new in survey().supplied.items() if old.get(label, new) != new}
                 is_news = not changed <= set(self._record.get("working_state", []))
                 self._working_state |= changed
                 if is_news and not self.is_finished:
                     self._write()
+
+        try:
+            yield note
+        finally:
+            note()
+
+    @property
+    def working_state(self) -> list[str]:
+        return sorted(self._working_state.union(self._record.get("working_state", [])))
 
     @contextmanager
     def training(self, stage: str) -> Iterator[None]:
@@ -175,7 +183,7 @@ class Run:
             ranks.workers = None
 
     def _write(self) -> None:
-        self._record["working_state"] = sorted(self._working_state.union(self._record.get("working_state", [])))
+        self._record["working_state"] = self.working_state
         write_record(self.directory / "run.json", self._record | self._notes)
 
     def _changes(self, record: Settings, stage: str, identity: Identity) -> Changes:

@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import nn
@@ -29,7 +30,7 @@ from course_lib.runtime.loop import fit
 from course_lib.runtime.metrics import MetricLog, Record
 from course_lib.runtime.run import Run
 from course_lib.runtime.storage import read_record
-from course_lib.runtime.survey import Survey, built_in_class, overridden, own_names
+from course_lib.runtime.survey import USES, Survey, built_in_class, layers_of, overridden, own_names
 from course_lib.runtime.trainee import Trainee, changing_weights
 
 
@@ -44,7 +45,8 @@ def train_stage(learner: Trainee, run: Run | None, stage: str, at_step: int | No
 
     config = learner.config
     check_learner(learner)
-    run.enter_stage(stage, identity := identity_of(learner))
+    survey = surveyor(learner)
+    run.enter_stage(stage, identity := identity_of(learner, survey()))
     checkpoints, log = Checkpoints(run.directory / "checkpoints" / stage), run.log(stage)
 
     said: set[str] = set()
@@ -60,7 +62,7 @@ def train_stage(learner: Trainee, run: Run | None, stage: str, at_step: int | No
         _recover_log(log, checkpoints)
         _tell_of_stored(learner, run, stage, identity, checkpoints, at_step)
     learner.has_stepped = True
-    with run.watching(partial(survey, learner), identity.code):
+    with run.watching(survey, identity.code) as note_working_state:
         if done < config.steps:
             log.rewind(done or -1)
             if done:
@@ -69,7 +71,7 @@ def train_stage(learner: Trainee, run: Run | None, stage: str, at_step: int | No
                 with torch.no_grad(), seeded(learner.seed):
                     within_memory(learner.calibrate)
             with run.training(stage), stopping.deferred():
-                _fit(learner, run, checkpoints, log, done, show)
+                _fit(learner, run, checkpoints, log, done, show, note_working_state)
             if (done := checkpoints.latest_step()) < config.steps:
                 raise WorkbookError(f"Training was told to stop, and saved step {done} of {stage}.")
         run.world_size = max(run.world_size, checkpoints.load(changing_weights(learner), at_step))
@@ -78,21 +80,28 @@ def train_stage(learner: Trainee, run: Run | None, stage: str, at_step: int | No
     return records
 
 
-def survey(learner: Trainee) -> Survey:
-    """Of a user's subclass: its code, its attributes, and the frozen models and kinds of network that it holds."""
+def surveyor(learner: Trainee) -> Callable[[], Survey]:
+    """Of a user's subclass it covers the code, the attributes, and the networks and buffers as they are at first."""
     if not overridden(learner):
-        return Survey(learner.supplied(), using=built_in_class(learner))
-    parts = {name: part for name, part in learner.named_children() if name not in ("model", "reference")}
-    own = {name: part if _is_frozen_model(part) else type(part) for name, part in parts.items()}
-    own |= {name: vars(learner)[name] for name in sorted(own_names(learner) & vars(learner).keys())}
-    return Survey(learner.supplied() | {"learner": SimpleNamespace(**own, **{"class": type(learner)})})
+        return lambda: Survey(learner.supplied(), using=built_in_class(learner))
+    names, parts = sorted(own_names(learner) & vars(learner).keys()), dict(learner.named_children())
+    fixed: dict[str, Any] = {name: part if _is_frozen_model(part) else layers_of(part) for name, part in parts.items()}
+    fixed |= {name: buffer.clone() for name, buffer in learner.named_buffers(recurse=False)}
+    fixed |= {name: one.detach().clone() for name, one in learner.named_parameters(recurse=False) if one.numel() == 1}
+    fixed |= {"class": type(learner), "attributes": names, "model": None}  # the model has an entry of its own
+
+    def survey() -> Survey:
+        own = SimpleNamespace(**fixed, **{name: vars(learner).get(name) for name in names})
+        return Survey(learner.supplied() | {"learner": own})
+
+    return survey
 
 
 def _is_frozen_model(part: nn.Module) -> bool:
     return isinstance(part, LanguageModel | EpisodeReward) and not any(w.requires_grad for w in part.parameters())
 
 
-def identity_of(learner: Trainee) -> Identity:
+def identity_of(learner: Trainee, code: Survey) -> Identity:
     config, sample = learner.config, torch.cat([some.float().cpu() for some in some_weights(learner.model)])
     data = [one.fingerprint if isinstance(one, Corpus) else one for one in learner.data()]
     values = {**config.flat(), "seed": learner.seed, "model": computed(digest(learner.model), sample.tolist())}
@@ -104,7 +113,7 @@ def identity_of(learner: Trainee) -> Identity:
         case [_, Corpus() as corpus]:
             values["corpus"] = corpus.text_digest
     values |= {"deepspeed_settings": digest(users_settings(config))} if config.deepspeed_config else {}
-    return Identity(values, survey(learner), lambda: released_digests(learner, overridden(learner)) | {"data": whole})
+    return Identity(values, code, lambda: released_digests(learner, overridden(learner)) | {"data": whole})
 
 
 def _recover_log(log: MetricLog, checkpoints: Checkpoints) -> None:
@@ -130,6 +139,8 @@ def _tell_of_stored(
         run.say(f"{stage} was stored by another version of Python, so an edit to your functions may go unnoticed.")
     if "code" in stored and "rewards" in stored and stored["rewards"]["digest"] != identity.values["rewards"]["digest"]:
         run.say(f"The rewards differ a little from those of {stored['rewards']['machine']}, as by rounding.")
+    if unwatched := [label.rpartition(USES)[2] for label in run.working_state]:
+        run.say(f"Your code changes {', '.join(unwatched)} as it runs, so an edit of yours to that goes unnoticed.")
     was_shared = read_record(checkpoints.path(done) / RECORD)["world_size"] > 1 and not config.is_sharded
     if stored and "code" not in stored and was_shared and learner.model.dtype != torch.float32:
         run.warn(
@@ -145,12 +156,16 @@ def _fit(
     log: MetricLog,
     done: int,
     show: Callable[[list[Record]], None],
+    after_first_step: Callable[[], None],
 ) -> None:
+    first = done
     config, device, news = learner.config, learner.model.device, log.follow()
     with progress_bar(f"Training {log.stage}", config.steps, done) as bar:
 
         def report(step: int) -> None:
             nonlocal done
+            if done == first:  # and not only at the end, which a kill would prevent
+                after_first_step()
             bar.update(step - done)
             has_news, done = step // config.log_every > done // config.log_every, step
             if has_news:
@@ -171,6 +186,12 @@ def _fit(
 def check_learner(learner: Trainee) -> None:
     if learner.has_stepped:
         raise WorkbookError("This learner has trained already. Make a new one: it goes on from the last checkpoint.")
+    for name, part in learner.named_children():
+        if isinstance(part, LanguageModel) and name not in learner.built and not _is_frozen_model(part):
+            raise WorkbookError(
+                f"self.{name} is a model that would be trained and overwritten too. Freeze it with "
+                "requires_grad_(False); or, to train it, make it in build(self, base)."
+            )
     lengths = [int(data.lengths.max()) for data in learner.data() if isinstance(data, Episodes | Pairs)]
     if learner.model.is_causal and (longest := max(lengths, default=0)) > learner.model.context:
         raise WorkbookError(

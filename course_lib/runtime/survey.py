@@ -8,11 +8,13 @@ import hashlib
 import inspect
 import os
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import cached_property, partial
+from importlib import import_module
+from importlib.util import find_spec
 from numbers import Number
 from pathlib import PurePath
 from re import Pattern
@@ -92,6 +94,8 @@ class Survey:
 
     def _items(self, container: Any) -> list[Any]:
         items = container.items() if isinstance(container, Mapping) else container
+        if isinstance(container, defaultdict) and container.default_factory in (int, float, bool):
+            items = [(key, value) for key, value in items if value]  # merely reading a missing key adds a 0
         contents = [self._content(item, None) for item in items]
         return sorted(map(digest, contents)) if isinstance(container, Set) else contents
 
@@ -142,17 +146,16 @@ class Survey:
             return value.__name__
         if (table := _table(value)) is not None:
             return table
-        weights = None
+        weights: Any = None
         if isinstance(value, nn.Module):
             self.has_model, weights = True, digest(value)
             attributes = {name: part for name, part in attributes.items() if name not in vars(nn.Module())}
-            kinds = dict.fromkeys(type(part) for part in value.modules() if not is_library(type(part).__module__))
-            attributes |= {one.__name__: one for one in kinds}
+            weights = weights, self._content(layers_of(value), None)
         if is_dataclass(kind) and is_library(kind.__module__):
             attributes = {field.name: getattr(value, field.name) for field in fields(kind)}
         elif is_library(kind.__module__) and kind is not SimpleNamespace:
             # The rest may be caches and connections. scikit-learn keeps what it has learned in `steps` and `..._`.
-            attributes = {name: part for name, part in attributes.items() if _is_substance(name, part)}
+            attributes = {name: part for name, part in attributes.items() if _is_substance(name)}
         else:
             slots = [name for base in kind.__mro__ for name in getattr(base, "__slots__", ()) if hasattr(value, name)]
             attributes |= {name: getattr(value, name) for name in slots if not name.startswith("__")}
@@ -165,6 +168,19 @@ class Survey:
         owner = getattr(value, "__self__", None)  # of a built-in method, such as `table.get`
         attributes |= {} if owner is None else {"self": owner}
         return repr(value) if is_text else str(name), weights, self._parts(label, attributes)
+
+
+def layers_of(network: nn.Module) -> list[Any]:
+    """A network without its weights: a user's own classes, and the numbers that its layers were made with."""
+    layers: list[Any] = []
+    # A pretrained model is known by its weights. Its layers change with the release of transformers.
+    pretrained = {layer for part in network.modules() if hasattr(part, "can_generate") for layer in part.modules()}
+    for layer in (layer for layer in network.modules() if layer not in pretrained):
+        is_users = not is_library(type(layer).__module__)
+        if is_users or type(layer).__module__.startswith("torch.nn."):
+            numbers = {name: one for name, one in vars(layer).items() if type(one) in (int, float) and name[0] != "_"}
+            layers.append((type(layer) if is_users else type(layer).__name__, numbers))
+    return layers
 
 
 def built_in_class(instance: Any) -> type:
@@ -192,8 +208,8 @@ def overridden(instance: nn.Module) -> set[str]:
     return {name for name, member in members.items() if member is not getattr(built_in, name, ...)}
 
 
-def _is_substance(name: str, value: Any) -> bool:
-    return name in ("model", "steps") or (name.endswith("_") and name[0] != "_") or isinstance(value, type)
+def _is_substance(name: str) -> bool:
+    return name in ("model", "steps") or (name.endswith("_") and name[0] != "_")
 
 
 def _members(kind: type) -> dict[str, Any]:
@@ -214,7 +230,8 @@ def _globals_read(function: FunctionType) -> Iterator[tuple[str, str, Any]]:
     names = list(dict.fromkeys(name for code in _nested(function.__code__) for name in code.co_names))
     steps = [step for code in _nested(function.__code__) for step in dis.get_instructions(code)]
     own = list(dict.fromkeys(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")))
-    scopes = [function.__globals__]
+    imported = [step.argval for step in steps if step.opname == "IMPORT_NAME" and _is_users_module(step.argval)]
+    scopes = [function.__globals__, *(vars(import_module(name)) for name in imported)]
     for scope in scopes:
         for name in own if scope is function.__globals__ else names:
             if name not in scope:
@@ -225,6 +242,15 @@ def _globals_read(function: FunctionType) -> Iterator[tuple[str, str, Any]]:
             )
             if is_followed and not any(vars(value) is other for other in scopes):
                 scopes.append(vars(value))
+
+
+def _is_users_module(name: str) -> bool:
+    """Found out without importing it."""
+    package = name.partition(".")[0]
+    if not package or is_library(package) or package in sys.modules:
+        return bool(package) and not is_library(package)
+    found = find_spec(package)
+    return found is not None and "-packages" not in (found.origin or "-packages")
 
 
 def _nested(code: CodeType) -> list[CodeType]:

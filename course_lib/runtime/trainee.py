@@ -19,7 +19,7 @@ from course_lib.core.fast.layers import blocks_of
 from course_lib.core.judges import Judge
 from course_lib.core.models import LanguageModel
 from course_lib.core.rewards import EpisodeReward
-from course_lib.runtime.digests import is_library
+from course_lib.runtime.digests import digest, is_library
 from course_lib.runtime.metrics import Record
 from course_lib.runtime.survey import own_names
 
@@ -45,6 +45,7 @@ class Trainee(nn.Module):
     model: LanguageModel
     config: Any
     seed: int
+    built: set[str]  # the names of the networks that it made for itself
 
     # The loss is a mean over the batch's tokens; or over its episodes, of each one's own mean; or, given a number, of
     # each one's sum divided by that number.
@@ -70,7 +71,7 @@ class Trainee(nn.Module):
         """Called on each process before it takes any step, also when resuming."""
 
     def learning_rates(self) -> dict[nn.Module, float]:
-        """The peak learning rate of each part. A weight that is in several has that of the first."""
+        """The peak learning rate of each part. A weight in several has that of the first, and one in none has `lr`."""
         return {self: self.config.lr}
 
     def evaluate(self) -> dict[str, float]:
@@ -140,26 +141,38 @@ class StateWatch:
 
     def __init__(self, trainee: Trainee) -> None:
         self.trainee, self.names = trainee, own_names(trainee)
-        is_watched = not is_library(type(trainee).__module__) and not trainee.config.is_sharded
-        saved = set(changing_weights(trainee).values())
-        self.frozen = {name: w for name, w in trainee.named_parameters() if is_watched and w not in saved}
+        self.is_users = not is_library(type(trainee).__module__) and not trainee.config.is_sharded
         self.changed: list[str] = []
+        self.frozen, self.shapes = self._frozen(), {name: one.shape for name, one in trainee.named_buffers()}
 
     @contextmanager
     def step(self) -> Iterator[None]:
         attributes = vars(self.trainee)
         attributes["_unsaved"] = hidden = {name: attributes.pop(name) for name in self.changed}
-        before, versions = self._fingerprints(), {name: weight._version for name, weight in self.frozen.items()}
+        before = self._fingerprints()
         try:
             yield
         finally:
             attributes.update(hidden | attributes)
             del attributes["_unsaved"]
         self.changed = [name for name, new in self._fingerprints().items() if name not in before or before[name] != new]
-        # Hiding one of the first kind would only uncover the class's own value.
-        lost = [name for name in self.changed if hasattr(type(self.trainee), name)]
-        if lost := lost + [name for name, weight in self.frozen.items() if weight._version != versions[name]]:
-            raise _unsaved_state(lost[0])
+        for name in self.changed:
+            if hasattr(type(self.trainee), name):  # hiding it would only uncover the class's own value
+                raise _unsaved_state(name)
+
+    def check_checkpoint(self) -> None:
+        """It holds no frozen model, and is loaded into buffers of their first shapes."""
+        for name, weights in self._frozen().items():
+            if weights != self.frozen.get(name):
+                raise _unsaved_state(name)
+        for name, buffer in self.trainee.named_buffers(recurse=False):
+            if buffer.shape != self.shapes.get(name):
+                raise WorkbookError(f"The buffer {name} has changed its shape, so resuming would fail. Fix its size.")
+
+    def _frozen(self) -> dict[str, str]:
+        weights = self.trainee.named_parameters() if self.is_users else ()
+        saved = set(changing_weights(self.trainee).values()) if self.is_users else set()
+        return {name: digest(w.flatten()[:: w.numel() // 100 + 1]) for name, w in weights if w not in saved}
 
     def _fingerprints(self) -> dict[str, Any]:
         return {name: _fingerprint(value) for name, value in vars(self.trainee).items() if name in self.names}

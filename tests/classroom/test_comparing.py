@@ -4,10 +4,10 @@ import pytest
 
 from course_lib import WorkbookError, compare_runs
 from course_lib.classroom.comparing import interval
+from course_lib.classroom.lessons.lesson4_ppo import PROFILES as PPO
 from course_lib.classroom.lessons.lesson9_showdown import PROFILES as SHOWDOWN
 from course_lib.classroom.lessons.lesson9_showdown import earlier_runs
 from course_lib.classroom.plots import png
-from course_lib.methods.ppo import PPO
 from course_lib.runtime.run import Run
 
 

@@ -1,7 +1,6 @@
 """Each fast path against the plain one, in values and gradients."""
 
 import copy
-from collections import defaultdict
 
 import pytest
 import textbook
@@ -199,7 +198,7 @@ def test_bf16_gives_nearly_the_gradient_of_fp32(tiny, episodes):
     for precision in ("fp32", "bf16"):
         learner = ILQL(load_language_model(tiny / "gpt2", precision), episodes, ILQLConfig())
         scrambled(learner.heads)
-        accumulate_gradients(Engine(learner, Accelerator(cpu=True)), episodes, defaultdict(list))
+        accumulate_gradients(Engine(learner, Accelerator(cpu=True)), episodes)
         found.append(torch.cat([weight.grad.flatten() for weight in learner.heads.q_heads.parameters()]))
     assert 0 < (found[1] - found[0]).norm() < 0.1 * found[0].norm()
 
@@ -219,5 +218,7 @@ def test_with_the_switch_off_nothing_is_patched_and_nothing_changes(tiny, family
         assert any("forward" in vars(layer) for layer in model.modules()) == (is_fast == "1")
         log_probs, weights = model.log_probs(episodes), [w for w in model.parameters() if w.requires_grad]
         written = sample(model, [[5], [6, 7, 8]], max_new_tokens=6).tokens
-        results.append([log_probs, *torch.autograd.grad(log_probs.square().mean(), weights), written])
+        results.append(
+            [log_probs, *torch.autograd.grad(log_probs.square().mean(), weights, allow_unused=True), written]
+        )
     assert_close(*results, atol=1e-3, rtol=1e-3)

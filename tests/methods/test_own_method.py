@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.testing import assert_close
 from course_lib import Learner, WorkbookError, load_policy, rollout, train
 from course_lib.classroom import own_method, plots
 from course_lib.core import ranks
+from course_lib.methods.ppo import PPO
 from course_lib.runtime.checkpoints import Checkpoints
 from course_lib.tasks.walks.tiny import agreement, update_in
 
@@ -184,12 +186,73 @@ def with_state(first="pass", each="pass", member=""):
         {"first": "self.mine = iter(range(9))", "each": "next(self.mine)"},
         {"each": "self.mine = getattr(self, 'mine', 0) + 1"},
         {"member": "mine = 0", "each": "self.mine += 1"},
-        {"first": "self.mine = __import__('copy').deepcopy(base)", "each": "self.mine.embeddings.mul_(0.9)"},
+        {"first": "self.mine = __import__('copy').deepcopy(base)", "each": "self.mine.embeddings.data.mul_(0.9)"},
     ],
 )
 def test_state_that_a_checkpoint_would_miss_is_named(model, code):
     with pytest.raises(WorkbookError, match=r"self\.mine\S* changes in one step.*register_buffer"):
         train(with_state(**code)(model, steps=3))
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        "self.register_buffer('c', torch.tensor(float(N)))",
+        "self.c = torch.nn.Parameter(torch.tensor(float(N)))",
+        "self.loss = torch.nn.Sequential(torch.nn.HuberLoss(delta=N))",
+        "if N == 2: self.average = 'episode'",
+        "self.reference = __import__('copy').deepcopy(base); self.reference.embeddings.data *= N",
+    ],
+)
+def test_an_argument_counts_wherever_it_is_kept(model, first, capsys):
+    kind, loaded = (
+        with_state(
+            first.replace("N", "self.given()"), member="def given(self): return int(__import__('os').environ['N'])"
+        ),
+        [],
+    )
+    for n in "112":
+        with patch.dict("os.environ", N=n):
+            train(kind(model, steps=1))
+        loaded.append("only loaded" in capsys.readouterr().out)
+    assert loaded == [False, True, False]
+
+
+def test_a_teacher_that_would_be_overwritten_and_a_growing_buffer_are_refused(model):
+    with pytest.raises(WorkbookError, match=r"self\.teacher is a model that would be trained"):
+        train(with_state("self.teacher = __import__('copy').deepcopy(base).requires_grad_()")(model, steps=1))
+    growing = with_state("self.register_buffer('seen', torch.ones(1))", "self.seen = self.seen.repeat(2)")
+    with pytest.raises(WorkbookError, match="seen has changed its shape"):
+        train(growing(model, steps=1))
+
+
+def test_a_network_that_is_added_to_a_built_in_method_is_trained(model):
+    class Extended(PPO):
+        def build(self, base):
+            super().build(base)
+            self.extra = torch.nn.Parameter(torch.ones(2))
+
+        def forward(self, batch):
+            terms = super().forward(batch)
+            return terms | {"loss": terms["loss"] + self.extra.sum()}
+
+    train(learner := Extended(model, ["a"], lambda texts: list(map(len, texts)), steps=1, batch_size=2))
+    assert (learner.extra < 1).all()
+
+
+def test_an_update_does_not_repeat_the_steps_random_numbers(model):
+    drawn = []
+
+    def step(self, number, update):
+        drawn.append(float(torch.rand(())))
+        Reinforce.step(self, number, update)
+
+    def forward(self, batch):
+        drawn.append(float(torch.rand(())))
+        return Reinforce.forward(self, batch)
+
+    train(variant(step=step, forward=forward)(model, steps=2))
+    assert len(set(drawn)) == 4
 
 
 def test_a_buffer_is_resumed_and_what_each_step_sets_afresh_is_no_state(model):

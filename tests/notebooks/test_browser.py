@@ -1,7 +1,7 @@
 """Each lesson at `smoke` in a real JupyterLab, with its sliders moved by the keyboard.
 
-To keep CI short, it takes only some lessons, which have every kind of control. If WORKBOOK_SCREENSHOTS names a folder,
-it takes all, and leaves a picture of every widget there, in the light theme and the dark one.
+To keep CI short, `make test` takes two lessons, and `make test-all` the rest. If WORKBOOK_SCREENSHOTS names a folder,
+it leaves a picture of every widget there, in the light theme and the dark one.
 """
 
 import os
@@ -26,7 +26,7 @@ SETTINGS = {
     "notebook-extension/tracker": '{"windowingMode": "none"}',  # every cell is in the page, seen or not
     "apputils-extension/notification": '{"fetchNews": "false", "checkForUpdates": false}',
 }
-LESSONS = [name for name in lesson_names() if name[1] in "1469" or os.environ.get("WORKBOOK_SCREENSHOTS")]
+LESSONS = [pytest.param(name, marks=() if name[1] in "14" else pytest.mark.slow) for name in lesson_names()]
 PATIENCE = 300_000  # milliseconds
 
 

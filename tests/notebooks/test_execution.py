@@ -6,6 +6,7 @@ from functools import partial
 
 import nbformat
 import pytest
+from store_notebooks import is_listing
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from course_lib import load_policy
@@ -54,19 +55,25 @@ for explorer in explorers:
 """
 
 
+def listings(notebook):
+    return [output.data for cell in notebook.cells for output in cell.get("outputs", []) if is_listing(output)]
+
+
 def run(name, folder, last_cell="", **parameters):
     notebook = read_notebook(SHIPPED / f"{name}.py")
     notebook.cells.append(nbformat.v4.new_code_cell(last_cell))
-    _, failure = execute(notebook, {"profile": "smoke", "output_dir": str(folder), **parameters})
+    executed, failure = execute(notebook, {"profile": "smoke", "output_dir": str(folder), **parameters})
     if failure:
         raise failure
+    if parameters.keys() <= {"num_processes", "model", "reward_model"}:
+        assert listings(executed) == listings(read_notebook(SHIPPED / f"{name}.ipynb")), "run `make notebooks`"
     return json.loads((folder / "results.json").read_text())
 
 
 @pytest.mark.parametrize("name", lesson_names())
 def test_it_runs_on_two_processes_and_leaves_its_results(name, tiny, tmp_path):
     small = {"model": str(tiny / "gpt2"), "reward_model": str(tiny / "classifier")}
-    models = small if name[1] in "49" else {}  # the test in a browser runs these two with their own
+    models = small if name[1] in "49" else {}  # the test in a browser has their own
     results = run(name, tmp_path, MOVE_CONTROLS, num_processes=2, **models)
     assert (results["format"], results["lesson"], results["world_size"]) == (1, name, 2)
     assert all(isinstance(results["metrics"][metric], float) for metric in METRICS[name])

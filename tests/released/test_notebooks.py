@@ -18,7 +18,7 @@ from course_lib.classroom.lesson import Lesson
 from course_lib.cli.running import execute, read_notebook
 
 NOTEBOOKS = {path.stem: path for path in sorted(Path(__file__).with_name("notebooks").glob("*.py"))}
-IN_CI = ("02_ilql", "05_rlhf_summaries", "08_your_own_data")
+IN_CI = ("02_ilql", "05_rlhf_summaries")
 UNKNOWN = object()
 
 

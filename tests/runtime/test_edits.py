@@ -1,5 +1,6 @@
 """Edited code never gets an old result, and a comment or an upgrade is no edit."""
 
+import collections
 import functools
 import json
 import shutil
@@ -66,6 +67,8 @@ HOLDERS = {
     "tensor": lambda n: torch.tensor([n]),
     "set": lambda n: {"a", n},
     "nested": lambda n: {"a": [(1, {n})]},
+    "layer": lambda n: torch.nn.Softplus(beta=n),
+    "default dict": lambda n: collections.defaultdict(float, a=n),
     "namespace": lambda n: types.SimpleNamespace(n=n),
     "built-in method": lambda n: {"a": n}.get,
     "partial": lambda n: functools.partial(max, n),
@@ -95,6 +98,30 @@ def test_a_file_that_a_function_names_counts(tmp_path):
     first, second = known("a"), known("b")
     assert first == known("a")
     assert first[0] != second[0] and first[1] != second[1]
+
+
+def test_a_module_that_a_function_imports_counts(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    known = []
+    for n in (1, 1, 22):
+        (tmp_path / "my_helpers.py").write_text(f"def score(): return {n}")
+        known.append(known_as("def reward():\n    from my_helpers import score\n    return score()"))
+        del sys.modules["my_helpers"]
+    assert known[0] == known[1] != known[2]
+
+
+def test_reading_a_default_dict_does_not_change_it():
+    before = known_as("def reward(): return table", table=(table := collections.defaultdict(float, a=1)))
+    assert table["missing"] == 0
+    assert known_as("def reward(): return table", table=table) == before
+
+
+def test_working_state_is_on_record_before_a_kill_could_come(model, tmp_path):
+    run, recorded = Run("test", {}, tmp_path), []
+    run.monitor = lambda log: recorded.append(json.loads((tmp_path / "run.json").read_text())["working_state"])
+    ppo_module.PPO(model, ["a"], cell(MEMOISED["counter"]), **SMALL | {"steps": 2}).fit(run)
+    assert recorded[0] == ["reward → n"]
 
 
 @pytest.fixture

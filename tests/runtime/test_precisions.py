@@ -18,10 +18,10 @@ from course_lib.runtime.run import Run
 from course_lib.tasks.walks.tiny import agreement, update_in
 
 ENGINES = [None, "fsdp", "zero2", "zero3"]
-# test_sharding.py has all of fp32. CI takes every method as most users run it, and each engine and precision.
+# test_sharding.py has fp32. CI takes every method as most users run it, and each engine and precision.
 IN_CI = {(method, "bf16", None) for method in CONFIGS} | {
     *(("ppo", "fp16", None), ("cloning", "fp16", None), ("dpo", "fp16", "fsdp"), ("grpo", "bf16", "fsdp")),
-    *(("ppo", "bf16", "zero2"), ("lhts", "bf16", "zero2"), ("ilql", "bf16", "zero3"), ("reward", "bf16", "zero3")),
+    *(("ppo", "bf16", "zero2"), ("lhts", "bf16", "zero2"), ("cloning", "bf16", "zero3")),
 }
 MATRIX = [
     pytest.param(*cell, marks=() if cell in IN_CI else pytest.mark.slow)
@@ -32,7 +32,7 @@ MATRIX = [
 @pytest.mark.parametrize(("method", "precision", "sharding"), MATRIX)
 def test_two_processes_stay_equal_and_agree_with_one(method, precision, sharding, tmp_path):
     """Training compares the processes' weights at each checkpoint, and here every step has one."""
-    settings = doctor.SETTINGS | {"precision": precision, "tracker": "tensorboard", "eval_every": 1}
+    settings = doctor.SETTINGS | {"precision": precision, "tracker": "tensorboard", "eval_every": 2}
     settings |= {"sample_from": "model"} if method == "lhts" else {}
 
     def update(n_processes, **more):

@@ -29,8 +29,13 @@ def assert_alike(one, two):
     assert_close(two, one, atol=2e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("sharding", [None, *SHARDINGS])
-@pytest.mark.parametrize("method", CONFIGS)
+def cell(method, sharding):
+    """On gloo, DeepSpeed is slow. test_precisions.py has it with other methods in CI, and `make test-all` with all."""
+    is_slow = sharding in ("zero2", "zero3") and method not in ("cloning", "ilql")
+    return pytest.param(method, sharding, marks=[pytest.mark.slow] * is_slow)
+
+
+@pytest.mark.parametrize(("method", "sharding"), [cell(one, how) for one in CONFIGS for how in [None, *SHARDINGS]])
 def test_two_processes_learn_what_one_does(method, sharding, tmp_path):
     one, two = on(1, tmp_path / "1"), on(2, tmp_path / "2")
     assert_alike(train(method, one), train(method, two, sharding=sharding))
