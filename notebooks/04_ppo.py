@@ -139,7 +139,7 @@ plt.show()
 #
 # With plain REINFORCE, even 256 walks give mostly noise. The baseline removes much of it. What is left comes from
 # $G_t$, which holds the luck of every later move. We could replace that luck by $V$ as well, and keep only this one
-# move's *surprise*:
+# move's *surprise*, or **TD error**:
 #
 # $$\delta_t = r_t + \gamma V(s_{t+1}) - V(s_t).$$
 #
@@ -162,7 +162,7 @@ def my_gae(rewards, values, action_mask, gamma, lam):  # the three tensors and t
     raise NotImplementedError
 
 
-gae = exercises.GAE.check(my_gae)
+gae = kit.GAE.check(my_gae)
 gae
 
 # %%

@@ -79,13 +79,15 @@ def rollout(
         )
         written, replies = world.step(rows, _cut(model, written, limits[rows]))
         turns.append((rows, written))
+        if all(reply is None for reply in replies):
+            break
         contexts = {
             row: [*contexts[row], *response, *reply]
             for row, response, reply in zip(rows, written.responses, replies, strict=True)
             if reply is not None and len(contexts[row]) + len(response) + len(reply) + limits[row] <= model.context
         }
 
-    episodes = _joined(turns, model.eos_id)
+    episodes = _joined(turns, model.eos_id) if len(turns) > 1 else turns[0][1]
     if not trusts_sampler:
         episodes = episodes.with_notes(**_measured(model, critic, episodes, batch_size))
     if reference is not None:

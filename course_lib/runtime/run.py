@@ -132,7 +132,8 @@ class Run:
 
         def note() -> None:
             with suppress(WorkbookError, OSError):  # neither may hide what the block raised
-                changed = {label for label, new in survey().supplied.items() if old.get(label, new) != new}
+                now = survey().supplied if old else {}
+                changed = {label for label, new in now.items() if old.get(label, new) != new}
                 is_news = not changed <= set(self._record.get("working_state", []))
                 self._working_state |= changed
                 if is_news and not self.is_finished:

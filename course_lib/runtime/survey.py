@@ -12,7 +12,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import fields, is_dataclass
 from enum import Enum
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from numbers import Number
@@ -192,7 +192,7 @@ def own_names(instance: nn.Module) -> set[str]:
     users, others = set[str](), set(vars(nn.Module())) | {"has_stepped"}
     for kind in type(instance).__mro__[: -len(nn.Module.__mro__)]:
         methods = [inspect.unwrap(member) for member in _members(kind).values() if isinstance(member, FunctionType)]
-        steps = [step for method in methods for code in _nested(method.__code__) for step in dis.get_instructions(code)]
+        steps = [step for method in methods for step in _steps(method.__code__)]
         (others if is_library(kind.__module__) else users).update(s.argval for s in steps if s.opname == "STORE_ATTR")
     return users | {name for name in vars(instance) if name not in others and not name.startswith("_")}
 
@@ -228,7 +228,7 @@ def _members(kind: type) -> dict[str, Any]:
 def _globals_read(function: FunctionType) -> Iterator[tuple[str, str, Any]]:
     """Module, name and value of each. In `helpers.score(x)`, `score` is read too."""
     names = list(dict.fromkeys(name for code in _nested(function.__code__) for name in code.co_names))
-    steps = [step for code in _nested(function.__code__) for step in dis.get_instructions(code)]
+    steps = _steps(function.__code__)
     own = list(dict.fromkeys(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")))
     imported = [step.argval for step in steps if step.opname == "IMPORT_NAME" and _is_users_module(step.argval)]
     scopes = [function.__globals__, *(vars(import_module(name)) for name in imported)]
@@ -251,6 +251,12 @@ def _is_users_module(name: str) -> bool:
         return bool(package) and not is_library(package)
     found = find_spec(package)
     return found is not None and "-packages" not in (found.origin or "-packages")
+
+
+@lru_cache(maxsize=4096)
+def _steps(code: CodeType) -> list[dis.Instruction]:
+    """Those that name a variable, an attribute or a module."""
+    return [step for one in _nested(code) for step in dis.get_instructions(one) if step.opcode in dis.hasname]
 
 
 def _nested(code: CodeType) -> list[CodeType]:

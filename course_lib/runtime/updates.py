@@ -139,7 +139,7 @@ def gathered(seen: Seen) -> dict[str, Float[Tensor, "all"]]:
 
 def check_alike(checksum: list[float], step: int) -> None:
     """Each process trains on its own rows of the batch, so all must have the same one. An empty sum ends the step."""
-    for theirs in ranks.gather(checksum):
+    for theirs in ranks.gather(checksum) if ranks.count() > 1 else ():
         if (
             not isinstance(theirs, list)
             or len(theirs) != len(checksum)
