@@ -84,7 +84,7 @@ def rollout(
         contexts = {
             row: [*contexts[row], *response, *reply]
             for row, response, reply in zip(rows, written.responses, replies, strict=True)
-            if reply is not None and len(contexts[row]) + len(response) + len(reply) + limits[row] <= model.context
+            if reply is not None and len(contexts[row]) + len(response) + len(reply) + limits.max() <= model.context
         }
 
     episodes = _joined(turns, model.eos_id) if len(turns) > 1 else turns[0][1]

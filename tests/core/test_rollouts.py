@@ -39,9 +39,9 @@ def test_many_turns_by_hand(forced):
 
 
 def test_an_episode_that_outgrows_the_context_is_cut(forced):
-    episodes = rollout(forced, [{"turns": 99}], environment=Countdown, max_turns=99)
-    assert 100 < episodes.lengths.item() <= forced.context
-    assert not episodes.ended.item()
+    episodes = rollout(forced, [{"turns": 99}] * 2, environment=Countdown, max_turns=99, max_new_tokens=[2, 20])
+    assert all(100 < length <= forced.context for length in episodes.lengths)
+    assert not episodes.ended.any()
 
 
 @pytest.mark.parametrize("is_fast", ["1", "0"])

@@ -44,13 +44,20 @@ def at_step(run, step, act):
     return run
 
 
-@pytest.mark.parametrize("n_processes", [1, 2])
-def test_every_method_survives_kills_and_no_worker_outlives_its_kernel(n_processes):
+@pytest.mark.parametrize(
+    ("n_processes", "methods"),
+    [
+        (1, list(tiny_runs.CONFIGS)),
+        (2, ["ppo", "ilql"]),
+        pytest.param(2, list(tiny_runs.CONFIGS), marks=pytest.mark.slow),
+    ],
+)
+def test_every_method_survives_kills_and_no_worker_outlives_its_kernel(n_processes, methods):
     script = Path(tiny_runs.__file__).with_name("kills.py")
-    command = [sys.executable, script, "--kills", "2", "--processes", str(n_processes)]
+    command = [sys.executable, script, "--kills", "2", "--processes", str(n_processes), *methods]
     finished = subprocess.run(command, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stdout + finished.stderr
-    assert finished.stdout.count("| yes |") == len(tiny_runs.CONFIGS)
+    assert finished.stdout.count("| yes |") == len(methods)
 
 
 @pytest.mark.parametrize("n_processes", [1, 2])
@@ -159,7 +166,7 @@ def test_a_new_learning_rate_holds_from_the_checkpoint_on(tmp_path):
     train("cloning", Run("test", {"cloning.lr": 0.003}, tmp_path), **flat)
     shutil.rmtree(tmp_path / "checkpoints" / "cloning" / "step-0000004")
     train("cloning", run := Run("test", {"cloning.lr": 0.5}, tmp_path), lr=0.5, **flat)
-    assert [record["lr"] for record in run.log("cloning").read()] == [0.003, 0.003, 0.5, 0.5]
+    assert [record["lr"] for record in run.log("cloning").read() if record["step"]] == [0.003, 0.003, 0.5, 0.5]
 
 
 @pytest.mark.parametrize(
