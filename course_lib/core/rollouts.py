@@ -61,6 +61,7 @@ def rollout(
         raise WorkbookError("critic must be a course_lib.core.heads.Critic. Apply a head of your own in forward.")
     world = _OneTurn(model, reward) if environment is None else _ManyTurns(model, environment)
     limits = torch.as_tensor(max_new_tokens).expand(len(starts))
+    room = model.context - int(limits.max())  # the longest context that any turn still fits after
     seeds = np.atleast_1d(int(torch.randint(2**31, ())) if seed is None else seed).tolist()
     # Unless the sampler's numbers are those of a training pass, the first ratio of new to old would not be 1.
     trusts_sampler = fast.is_on() and model.is_exact and (critic is None or critic.trunk is None)
@@ -84,7 +85,7 @@ def rollout(
         contexts = {
             row: [*contexts[row], *response, *reply]
             for row, response, reply in zip(rows, written.responses, replies, strict=True)
-            if reply is not None and len(contexts[row]) + len(response) + len(reply) + limits.max() <= model.context
+            if reply is not None and len(contexts[row]) + len(response) + len(reply) <= room
         }
 
     episodes = _joined(turns, model.eos_id) if len(turns) > 1 else turns[0][1]
