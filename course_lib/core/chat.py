@@ -100,3 +100,13 @@ def openings(episodes: Episodes, count: int = 8) -> list[list[int]]:
     """The prompts of the first few episodes."""
     some = episodes[:count]
     return [row[:length].tolist() for row, length in zip(some.tokens, some.prompt_lengths, strict=True)]
+
+
+def prompt_tokens(model: LanguageModel, prompts: Sequence[Any]) -> list[list[int]]:
+    if isinstance(prompts, str) or not all(isinstance(prompt, str | list) for prompt in prompts):
+        raise WorkbookError('prompts must be a list of strings, such as ["The film was"], or of conversations.')
+    plain = iter(model.encode_prompts([prompt for prompt in prompts if isinstance(prompt, str)]))
+    return [
+        next(plain) if isinstance(prompt, str) else conversation_prompt(model, prompt, f"Prompt {index}")
+        for index, prompt in enumerate(prompts)
+    ]

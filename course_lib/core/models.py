@@ -4,10 +4,9 @@ Keeping them apart lets a method pay for the vocabulary-wide product only where 
 """
 
 import copy
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 import torch.nn.functional as F
@@ -21,8 +20,13 @@ from course_lib.core.errors import WorkbookError, first_line
 from course_lib.core.fast.gradients import frozen_log_probs, losses_in_pieces
 from course_lib.core.fast.layers import blocks_of, computing_only, rounding_once, vocabulary_product
 from course_lib.core.readers import CausalReader, Reader
+from course_lib.core.templates import Template, tokenizing
 
-_tokenizing = threading.Lock()  # a tokenizer keeps its latest call's options in itself
+# How a conversation is written: in the tokenizer's own template, or as "User: Hi\nAssistant:". "format_1" is the
+# second too, and also reads rows and decodes tokens exactly as the runs and policies that stored no choice did.
+ChatFormat = Literal["template", "plain", "format_1"]
+# What a prompt that is a string is taken for. It is "unexpected" text to a model that was trained on conversations.
+StringPrompt = Literal["text", "user_turn", "unexpected"]
 
 
 class LanguageModel(nn.Module):
@@ -42,6 +46,9 @@ class LanguageModel(nn.Module):
         self.dtype = self.output_dtype = torch.float32  # of the trunk, and of the product with the output matrix
         self.uses_tf32 = False  # for its products in fp32, on a GPU
         self.is_sharded = False  # if so, every pass needs every process
+        self.chat_format: ChatFormat = "template" if self.is_causal and tokenizer.chat_template else "plain"
+        self.string_prompt: StringPrompt = "text"
+        self._template = Template(tokenizer)
         self._centred: tuple[tuple[Any, ...], Tensor] | None = None
         self.eval()
 
@@ -62,9 +69,13 @@ class LanguageModel(nn.Module):
         return own[0] if isinstance(own, list | tuple) and own else own
 
     @property
+    def template(self) -> Template | None:
+        return self._template if self.chat_format == "template" else None
+
+    @property
     def stop_ids(self) -> list[int]:
         """Every token with which the model may end a text. A chat model often has one more, for the end of a turn."""
-        stops: list[Any] = [self.eos_id]
+        stops: list[Any] = [self.eos_id, *(self.template.stop_ids if self.template else ())]
         for config in (self.network.config, getattr(self.network, "generation_config", None)):
             named = getattr(config, "eos_token_id", None)
             if isinstance(named, list | tuple):
@@ -105,7 +116,7 @@ class LanguageModel(nn.Module):
         texts, options = list(texts), {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
         pieces = (texts[first : first + 1024] for first in range(0, len(texts), 1024))  # its by-products are large
         try:
-            with _tokenizing:
+            with tokenizing:
                 return [tokens for piece in pieces for tokens in self.tokenizer(piece, **options).input_ids]
         except Exception as error:  # tokenizers raises plain ones
             raise WorkbookError(
@@ -114,13 +125,20 @@ class LanguageModel(nn.Module):
 
     def encode_prompts(self, texts: Sequence[str]) -> list[list[int]]:
         """Like `encode`, behind the start token for models that were trained with one."""
-        with _tokenizing:
+        with tokenizing:
             start = [token for token in self.tokenizer("").input_ids if token == self.tokenizer.bos_token_id]
         return [start + tokens for tokens in self.encode(texts)]
 
     def decode(self, rows: Sequence[Tokens]) -> list[str]:
-        with _tokenizing:
-            return [self.tokenizer.decode(row, skip_special_tokens=True) for row in rows]
+        """Without the tokens that frame a text or a turn. Other special ones, such as <think>, are part of the text."""
+        tokenizer, skips_all = self.tokenizer, self.chat_format == "format_1" or not self.is_causal
+        framing = {tokenizer.bos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id, *self.stop_ids}
+        framing = set() if skips_all else framing | (self.template.control_ids if self.template else set())
+        framing &= tokenizer.added_tokens_decoder.keys()
+        with tokenizing:
+            return [
+                tokenizer.decode([t for t in row if t not in framing], skip_special_tokens=skips_all) for row in rows
+            ]
 
     @contextmanager
     def computing_in(self, dtype: torch.dtype) -> Iterator[None]:
@@ -201,7 +219,9 @@ class LanguageModel(nn.Module):
     def sharing_weights(self) -> Self:
         """Another model made of the same layers, any of which can be wrapped or replaced without touching this one."""
         layers = [layer for layer in self.modules() if not list(layer.children())]
-        return copy.deepcopy(self, {id(part): part for part in (*layers, self.tokenizer, self._centred)})
+        return copy.deepcopy(
+            self, {id(part): part for part in (*layers, self.tokenizer, self._template, self._centred)}
+        )
 
     def unfreeze(self, n_layers: int | None) -> None:
         """Train only the top `n_layers` blocks and the final norm: 0 is nothing, and None is everything."""

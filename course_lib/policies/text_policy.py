@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import nn
 
-from course_lib.core.chat import continuations, conversation_prompt, prompt_texts
+from course_lib.core.chat import continuations, prompt_texts, prompt_tokens
 from course_lib.core.episodes import Episodes, Tokens
 from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
@@ -74,6 +74,7 @@ class TextPolicy:
             self._save_more(folder, path)
             allowed = None if self.model.allowed is None else self.model.allowed.nonzero().tolist()
             more = {**precision_record(self.model), "weights": self._digest(), "allowed_pairs": allowed}
+            more |= {"chat_format": self.model.chat_format, "string_prompt": self.model.string_prompt}
             write_record(folder / "policy.json", self._record() | more)
 
     def is_saved_in(self, folder: Path, by_weights: bool = True) -> bool:
@@ -105,13 +106,7 @@ class TextPolicy:
         return continuations(self.model, self.sample(prompts, **changes))
 
     def _encode(self, prompts: Sequence[str]) -> list[list[int]]:
-        if isinstance(prompts, str) or not all(isinstance(prompt, str | list) for prompt in prompts):
-            raise WorkbookError('prompts must be a list of strings, such as ["The film was"], or of conversations.')
-        plain = iter(self.model.encode_prompts([prompt for prompt in prompts if isinstance(prompt, str)]))
-        return [
-            next(plain) if isinstance(prompt, str) else conversation_prompt(self.model, prompt, f"Prompt {index}")
-            for index, prompt in enumerate(prompts)
-        ]
+        return prompt_tokens(self.model, prompts)
 
 
 def sample_table(policy: TextPolicy, prompts: Sequence[Tokens]) -> dict[str, list[Any]]:
@@ -128,6 +123,7 @@ def load_saved_model(folder: Path, record: dict[str, Any]) -> LanguageModel:
     is_probed = record["precision"] == "auto" and "computes_in" not in record
     model = load_language_model(folder / "model", "auto" if is_probed else "fp32", seq2seq=True, use_safetensors=True)
     restore_precision(model, record)
+    model.chat_format, model.string_prompt = record.get("chat_format", "format_1"), record.get("string_prompt", "text")
     if record["allowed_pairs"] is not None:
         model.allowed = torch.zeros(len(model.embeddings), len(model.embeddings), dtype=torch.bool, device=model.device)
         model.allowed[tuple(torch.tensor(record["allowed_pairs"]).T)] = True
