@@ -20,6 +20,7 @@ class Standardise(nn.Module):
         self.register_buffer("std", torch.ones(width))
 
     def calibrate(self, examples: Float[Tensor, "n width"]) -> None:
+        examples = examples.float()
         std = examples.std(0, correction=0)
         self.mean.copy_(examples.mean(0))
         self.std.copy_(std.clamp(min=std.median() / 10) if std.median() > 1e-4 else torch.ones_like(std))

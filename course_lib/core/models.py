@@ -18,6 +18,7 @@ from course_lib.core.devices import autocast, tf32_products
 from course_lib.core.episodes import Episodes, Tokens, per_action
 from course_lib.core.errors import WorkbookError, first_line
 from course_lib.core.fast.gradients import frozen_log_probs, losses_in_pieces
+from course_lib.core.fast.halves import holds_matrices
 from course_lib.core.fast.layers import blocks_of, computing_only, rounding_once, vocabulary_product
 from course_lib.core.readers import CausalReader, Reader
 from course_lib.core.templates import Template, tokenizing
@@ -30,7 +31,7 @@ StringPrompt = Literal["text", "user_turn", "unexpected"]
 
 
 class LanguageModel(nn.Module):
-    """A `transformers` causal model and its tokenizer. Weights stay in fp32 whatever `dtype` it computes in.
+    """A `transformers` causal model and its tokenizer. Weights stay as they are whatever `dtype` it computes in.
 
     `allowed[a, b]`, if given, says whether token b may follow token a; other tokens get no probability.
     """
@@ -86,8 +87,9 @@ class LanguageModel(nn.Module):
 
     @property
     def bits(self) -> int | None:
-        """8 or 4, if its matrices are quantised."""
-        return next((bits for bits in (8, 4) if getattr(self.network, f"is_loaded_in_{bits}bit", False)), None)
+        """16 if its frozen matrices are stored in bf16, and 8 or 4 if they are quantised. None is fp32."""
+        quantised = (bits for bits in (8, 4) if getattr(self.network, f"is_loaded_in_{bits}bit", False))
+        return next(quantised, 16 if self.embeddings.itemsize == 2 else None)
 
     @property
     def context(self) -> int:
@@ -97,7 +99,7 @@ class LanguageModel(nn.Module):
     @property
     def is_exact(self) -> bool:
         """Whether the sampler's numbers are those of a training pass. In fewer bits the two round differently."""
-        return self.dtype == self.output_dtype == torch.float32 and not self.uses_tf32 and not self.bits
+        return self.dtype == self.output_dtype == torch.float32 and not self.uses_tf32 and self.bits in (None, 16)
 
     @property
     def stacks(self) -> list[nn.Module]:
@@ -218,7 +220,7 @@ class LanguageModel(nn.Module):
 
     def sharing_weights(self) -> Self:
         """Another model made of the same layers, any of which can be wrapped or replaced without touching this one."""
-        layers = [layer for layer in self.modules() if not list(layer.children())]
+        layers = [layer for layer in self.modules() if holds_matrices(layer) or not list(layer.children())]
         return copy.deepcopy(
             self, {id(part): part for part in (*layers, self.tokenizer, self._template, self._centred)}
         )
@@ -238,6 +240,8 @@ class LanguageModel(nn.Module):
     def output_matrix(self) -> Float[Tensor, "vocab width"]:
         """In 16 bits, less its mean row: that leaves the softmax as it is, and spends no digits on a shared offset."""
         weight = self.embeddings
+        if self.bits == 16:  # it is rounded already, and a centred one would be a second copy
+            return weight
         if self.output_dtype == torch.float32 or weight.requires_grad:
             self._centred = None
             return weight if self.output_dtype == torch.float32 else weight - weight.mean(0).detach()

@@ -1,10 +1,11 @@
 """Loading models from the Hub or a folder, and choosing the precision that they compute in."""
 
+import gc
 import logging
 import math
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,6 +21,7 @@ from torch import Tensor
 from course_lib.core.devices import best_device, has_native_bf16, has_tf32
 from course_lib.core.episodes import Episodes, build_episodes
 from course_lib.core.errors import WorkbookError, first_line, unknown
+from course_lib.core.fast.halves import keep_matrices_narrow
 from course_lib.core.fast.layers import FEW, speed_up
 from course_lib.core.models import LanguageModel
 from course_lib.core.seq2seq import Seq2SeqModel
@@ -46,15 +48,19 @@ def quieten_transformers() -> None:
 
 def load_pretrained(kind: Any, name: str | Path, bits: int | None = None, **options: Any) -> tuple[Any, Any]:
     """A `transformers` model of this Auto class, whole, frozen, and in fp32 or `bits`; and its tokenizer."""
-    if bits is not None:
+    name, quantised = os.path.expanduser(name), _quantised_bits(_config_of(name))
+    check_quantising(quantised or bits)
+    if quantised and bits not in (None, quantised):
+        warnings.warn(f"{name!r} is stored in {quantised} bits, so it is loaded so, and not in {bits}.", stacklevel=2)
+    if bits in (8, 4) and not quantised:
         options |= _quantising(bits)
-    quieten_transformers()  # missing weights, which it only warns of, are an error below
+    bits = quantised or bits
+    options = {"dtype": torch.bfloat16 if bits == 16 else torch.float32} | options
     with _explaining_failure(name):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         network, report = kind.from_pretrained(
             name,
-            dtype=torch.float32,
-            device_map=best_device() if bits else "cpu",
+            device_map=best_device() if bits in (8, 4) else "cpu",
             use_kernels=False,  # on a GPU, it would swap layers for code that it fetches from the Hub
             output_loading_info=True,
             trust_remote_code=False,
@@ -67,18 +73,36 @@ def load_pretrained(kind: Any, name: str | Path, bits: int | None = None, **opti
         # bitsandbytes would repack its weights for a kernel that has no gradient.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
+    if bits == 16:
+        keep_matrices_narrow(network)
+    if options["dtype"] == "auto":  # it stays in its file
+        return network.eval().requires_grad_(False), tokenizer
     speed_up(network)
-    return (network if bits else network.to(_home_for(network, name))).eval().requires_grad_(False), tokenizer
+    if bits not in (8, 4):
+        network.to(_home_for(network, name, 1.2 if bits else 2.2))  # only one in fp32 may get a trainable copy
+    return network.eval().requires_grad_(False), tokenizer
 
 
-def _home_for(network: Any, name: str | Path) -> torch.device:
-    """The best device, if it has room for the model and a trainable copy. A larger model waits in main memory."""
+def _config_of(name: str | Path) -> Any:
+    quieten_transformers()  # missing weights, which it only warns of, are an error here
+    with _explaining_failure(name := os.path.expanduser(name)):
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def _quantised_bits(config: Any) -> int | None:
+    """8 or 4, if bitsandbytes has quantised the checkpoint."""
+    settings = getattr(config, "quantization_config", None) or {}
+    return next((bits for bits in (8, 4) if settings.get(f"load_in_{bits}bit")), None)
+
+
+def _home_for(network: Any, name: str | Path, times: float) -> torch.device:
+    """The best device, if it has room for so many `times` the model. A larger model waits in main memory."""
     device, size = best_device(), network.get_memory_footprint()
-    if device.type != "cuda" or 2.2 * size < torch.cuda.mem_get_info()[1]:
+    if device.type != "cuda" or times * size < torch.cuda.mem_get_info()[1]:
         return device
     warnings.warn(
         f"{str(name)!r} takes {size / 2**30:.0f} GB, which is much for this GPU, so outside training it runs on the "
-        "CPU. If training runs out of memory, use several GPUs and set sharding.",
+        "CPU. If training runs out of memory, set bits, or use several GPUs and set sharding.",
         stacklevel=2,
     )
     return torch.device("cpu")
@@ -102,12 +126,13 @@ def _explaining_failure(name: str | Path) -> Iterator[None]:
 
 
 def check_quantising(bits: int | None) -> None:
-    if bits and find_spec("bitsandbytes") is None:
+    if bits not in (None, 16, 8, 4):
+        raise WorkbookError(f"bits must be 16, 8 or 4, or None for fp32, not {bits!r}.")
+    if bits in (8, 4) and find_spec("bitsandbytes") is None:
         raise WorkbookError(f'Loading in {bits} bits needs bitsandbytes. In the checkout: pip install -e ".[quantise]"')
 
 
 def _quantising(bits: int) -> dict[str, Any]:
-    check_quantising(bits)
     settings = {f"load_in_{bits}bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.float32}
     return {"quantization_config": transformers.BitsAndBytesConfig(**settings)}
 
@@ -118,22 +143,31 @@ def load_language_model(
     """A causal model; with `seq2seq`, an encoder-decoder will do as well.
 
     With `precision="auto"`, it computes in bf16 or TF32 where the device has them and this model stays accurate.
+    `bits` is how its frozen matrices are stored: 16 is bf16, and 8 and 4 are quantised. They take only adapters then.
     """
-    with _explaining_failure(name):
-        has_encoder = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).is_encoder_decoder
-    if has_encoder and not seq2seq:
+    config = _config_of(name)
+    if (has_encoder := config.is_encoder_decoder) and not seq2seq:
         raise WorkbookError(f"{str(name)!r} is an encoder-decoder, which only cloning trains. Choose a causal model.")
     kind = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
-    model = (Seq2SeqModel if has_encoder else LanguageModel)(*load_pretrained(kind, name, bits, **options))
-    if not isinstance(model.eos_id, int):
-        raise WorkbookError(f"{str(name)!r} has no end-of-text token. Choose a causal language model, such as GPT-2.")
-    try:
-        tokens = model.encode([PROBE])[0][: model.context]
-    except WorkbookError:  # its language is not English, but the walks', say
-        tokens = list(range(len(model.embeddings)))[: min(model.context, 50)]
-    n_prompt = max(len(tokens) // 2, len(tokens) - FEW) if has_encoder else 1
-    probe = build_episodes([tokens[:n_prompt]], [tokens[n_prompt:]], model.eos_id).to(model.device)
+
+    def load(**more: Any) -> LanguageModel:
+        model = (Seq2SeqModel if has_encoder else LanguageModel)(*load_pretrained(kind, name, bits, **options | more))
+        if not isinstance(model.eos_id, int):
+            raise WorkbookError(
+                f"{str(name)!r} has no end-of-text token. Choose a causal language model, such as GPT-2."
+            )
+        return model
+
+    unrounded = _unrounded_log_probs(load) if bits == 16 and config.dtype != torch.bfloat16 else None
+    model = load()
+    probe = _probe_for(model)
     exact = _own_log_probs(model, probe)
+    if unrounded is not None and (error := float((exact.cpu() - unrounded).abs().mean())) > TOLERANCE:
+        warnings.warn(
+            f"With its weights rounded to 16 bits, the log-probabilities of {str(name)!r} are off by {error:.2f} nats "
+            "on average. Leave bits unset, if memory allows.",
+            stacklevel=2,
+        )
 
     def error_in(dtype: torch.dtype, output_dtype: torch.dtype, uses_tf32: bool = False) -> float:
         """It is left in that precision."""
@@ -151,6 +185,24 @@ def load_language_model(
     elif precision != "fp32":
         check_accuracy(error_in(DTYPES[precision], DTYPES[precision]), name, precision)
     return model
+
+
+def _probe_for(model: LanguageModel) -> Episodes:
+    try:
+        tokens = model.encode([PROBE])[0][: model.context]
+    except WorkbookError:  # its language is not English, but the walks', say
+        tokens = list(range(len(model.embeddings)))[: min(model.context, 50)]
+    n_prompt = 1 if model.is_causal else max(len(tokens) // 2, len(tokens) - FEW)
+    return build_episodes([tokens[:n_prompt]], [tokens[n_prompt:]], model.eos_id).to(model.device)
+
+
+def _unrounded_log_probs(load: Callable[..., LanguageModel]) -> Float[Tensor, "actions"]:
+    """Of the probe, with the weights as they lie in their file, which is mapped into memory and not copied."""
+    stored = load(dtype="auto")
+    log_probs = _own_log_probs(stored, _probe_for(stored))
+    del stored
+    gc.collect()  # a model's layers refer to themselves
+    return log_probs
 
 
 def _precisions_here() -> list[tuple[torch.dtype, torch.dtype, bool]]:
@@ -216,4 +268,4 @@ def _own_log_probs(model: LanguageModel, probe: Episodes) -> Float[Tensor, "acti
         logits = model.network(probe.tokens).logits[0, :-1]
     else:
         logits = model.network(probe.tokens[:, : -probe.n_actions], labels=probe.actions[None]).logits[0]
-    return logits.log_softmax(-1).gather(1, probe.actions[:, None])[:, 0]
+    return logits.float().log_softmax(-1).gather(1, probe.actions[:, None])[:, 0]

@@ -11,8 +11,9 @@ from torch.testing import assert_close
 from course_lib import WorkbookError
 from course_lib.core import pretrained
 from course_lib.core.judges import Classifier
-from course_lib.core.pretrained import load_language_model
+from course_lib.core.pretrained import load_language_model, save_language_model
 from course_lib.core.sampler import sample
+from course_lib.policies.adapters import Lora, add_adapter
 from course_lib.policies.text_policy import TextPolicy
 
 
@@ -70,3 +71,58 @@ def test_tf32_is_used_where_the_probe_allows_it_and_only_there(precision, error,
         model.log_probs(episodes)
     assert seen[-1] == model.uses_tf32 == is_used != model.is_exact
     assert switch.fp32_precision != "tf32"
+
+
+@pytest.mark.filterwarnings("ignore:With its weights rounded")
+@pytest.mark.parametrize("is_fast", ["1", "0"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
+def test_16_bits_give_the_numbers_of_rounded_weights_and_keep_no_copy(
+    tiny, tmp_path, family, is_fast, episodes, monkeypatch
+):
+    monkeypatch.setenv("WORKBOOK_FAST", is_fast)
+    monkeypatch.setattr("course_lib.core.fast.halves.WEIGHTS_AT_ONCE", 100)
+    narrow = load_language_model(tiny / family, "fp32", 16, seq2seq=True)
+    save_language_model(narrow, tmp_path)
+    wide = load_language_model(tmp_path, "fp32", seq2seq=True)
+    assert (narrow.bits, wide.bits) == (16, None)
+    assert {weight.dtype for weight in narrow.parameters() if weight.ndim > 1} == {torch.bfloat16}
+
+    ours, theirs = (add_adapter(base, Lora(rank=3)) for base in (narrow, wide))
+    adapters = [[weight for weight in model.parameters() if weight.requires_grad] for model in (ours, theirs)]
+    for one, other in zip(*adapters, strict=True):
+        other.data.copy_(one.data.normal_(std=0.05))
+    kept, shapes = [], {shape for w in narrow.parameters() if w.ndim > 1 for shape in (w.shape, w.T.shape)}
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+        log_probs = ours.log_probs(episodes[:4])
+    assert not [x for x in kept if x.shape in shapes and x.dtype == torch.float32 and not x.requires_grad][1:]
+    expected, rounding = theirs.log_probs(episodes[:4]), 0.05 if family == "t5" else 1e-3  # T5 rounds to its weights
+    assert_close(log_probs, expected, atol=rounding, rtol=0)
+    (log_probs + expected).sum().backward()
+    found, true = (torch.cat([w.grad.flatten() for w in side if w.grad is not None]) for side in adapters)
+    assert found.dtype == torch.float32
+    assert (found - true).norm() < rounding * true.norm()
+
+
+@pytest.mark.filterwarnings("ignore:With its weights rounded", "ignore:In bf16")
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(("bits", "again"), [(16, 16), (8, None), (4, 4), (4, None)])
+def test_a_model_in_fewer_bits_is_saved_and_loads_again(tiny, tmp_path, precision, bits, again, episodes):
+    model = load_language_model(tiny / "llama", precision, bits)
+    save_language_model(model, tmp_path)
+    loaded = load_language_model(tmp_path, precision, again)
+    assert model.bits == loaded.bits == bits
+    assert_close(loaded.log_probs(episodes), model.log_probs(episodes), atol=1e-5, rtol=0)
+    assert sample(loaded, [[5], [6, 7]], max_new_tokens=3).n_actions
+
+
+def test_16_bits_warn_only_where_they_cost_accuracy(recwarn):
+    load_language_model("distilbert/distilgpt2", bits=16)
+    assert not [warning for warning in recwarn if "nats" in str(warning.message)]
+    with pytest.warns(UserWarning, match="rounded to 16 bits.* off by"):
+        load_language_model("EleutherAI/pythia-70m", bits=16)
+
+
+def test_a_path_may_start_at_home(tiny, monkeypatch):
+    monkeypatch.setenv("HOME", str(tiny))
+    assert load_language_model("~/gpt2").network.name_or_path == str(tiny / "gpt2")
+    assert len(Classifier("~/classifier").log_odds(["good"])) == 1

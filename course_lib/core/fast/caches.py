@@ -96,7 +96,7 @@ class ScoredStates:
             return episodes.with_notes(log_prob=model.all_log_probs(episodes, self.size))
         dealt = ranks.deal(torch.arange(len(episodes)), self.size)
         n_states = sum(episodes[rows].n_actions for rows, _ in dealt)
-        self._states = model.embeddings.new_zeros(n_states, model.embeddings.shape[1])
+        self._states = torch.zeros(n_states, model.embeddings.shape[1], device=model.device)
         for rows, counts in dealt:
             piece = episodes[rows].to(model.device)
             places = torch.arange(done, done := done + piece.n_actions, device=model.device)

@@ -9,6 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from course_lib.core import fast
+from course_lib.core.fast.halves import widening_product
 
 ROWS_AT_ONCE = 192  # of logits, on a CPU: fewer multiply slowly, and more no longer stay in its cache
 
@@ -30,7 +31,8 @@ def frozen_log_probs(
             total = scores.exp_().sum(1)  # in place: a softmax would make two more tensors of this size
             if not states.requires_grad:
                 return taken - total.log()
-            slope = matrix[actions].float() - (scores.div_(total[:, None]).to(matrix.dtype) @ matrix).float()
+            probs = scores.div_(total[:, None]).to(model.output_dtype)
+            slope = matrix[actions].float() - widening_product(probs, matrix).float()
         return taken - total.log() + ((states - states.detach()) * slope).sum(1)
 
     columns = (column.split(rows_at_once(states)) for column in (states, previous, actions))
@@ -42,7 +44,8 @@ def losses_in_pieces(
 ) -> dict[str, Float[Tensor, "n"]]:
     """`LanguageModel.losses`, with the gradient of each few rows taken at once."""
     head, names, size = model.network.get_output_embeddings(), ["loss"], rows_at_once(states)
-    matrix = model.output_matrix().detach().to(model.output_dtype)
+    matrix = model.output_matrix().detach()
+    matrix = matrix if model.bits == 16 else matrix.to(model.output_dtype)
 
     def make(weights: Sequence[Tensor | None] | None) -> tuple[list[Tensor], list[Tensor | None]]:
         of_states, pieces = torch.zeros_like(states), []
@@ -58,7 +61,7 @@ def losses_in_pieces(
                 parts = [terms[name] * weight[rows] for name, weight in weighted if weight is not None]
                 (slope,) = torch.autograd.grad([part.sum() for part in parts or [terms["loss"]]], logits)
             pieces.append([terms[name].detach() for name in names])
-            of_states[rows] = slope.to(matrix.dtype) @ matrix
+            of_states[rows] = widening_product(slope.to(model.output_dtype), matrix)
             if of_matrix is not None:
                 of_matrix.addmm_(slope.T, states[rows])
             if of_bias is not None:

@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from course_lib.core import fast
 from course_lib.core.devices import best_device
+from course_lib.core.fast.halves import narrow_linear
 
 FEW = 16  # rows of input
 LONG = 4096  # rows of a matrix
@@ -53,6 +54,8 @@ def vocabulary_product(
     rows: Float[Tensor, "n width"], matrix: Float[Tensor, "vocab width"], bias: Float[Tensor, "vocab"] | None = None
 ) -> Float[Tensor, "n vocab"]:
     """`F.linear`, perhaps stored by column. A CPU multiplies up to three times faster with the long side first."""
+    if matrix.dtype != rows.dtype:
+        return narrow_linear(rows, matrix, bias)
     if rows.device.type != "cpu" or torch.is_autocast_enabled("cpu") or len(matrix) < LONG or not fast.is_on():
         return F.linear(rows, matrix, bias)
     return (matrix @ rows.T if bias is None else torch.addmm(bias[:, None], matrix, rows.T)).T
@@ -60,7 +63,10 @@ def vocabulary_product(
 
 def linear(layer: Any, inputs: Float[Tensor, "*n width"]) -> Float[Tensor, "*n out"]:
     """What `layer` computes. For a few rows, as in sampling, a CPU's usual product reads the weights at half speed."""
-    weight, is_by_input = rounded(layer.weight), isinstance(layer, Conv1D)
+    is_by_input = isinstance(layer, Conv1D)
+    if layer.weight.itemsize == 2:
+        return narrow_linear(inputs, layer.weight.T if is_by_input else layer.weight, layer.bias)
+    weight = rounded(layer.weight)
     is_plain_cpu = inputs.is_cpu and not torch.is_autocast_enabled("cpu") and not torch.is_grad_enabled()
     if not is_plain_cpu or inputs.shape[:-1].numel() > FEW or weight.numel() < LONG * 64 or len(weight) % 4:
         return F.linear(inputs, weight.T if is_by_input else weight, layer.bias)
@@ -100,7 +106,7 @@ def fused_lora(layer: Any, inputs: Float[Tensor, "*n width"]) -> Float[Tensor, "
         return type(layer).forward(layer, inputs)
     rows = inputs.flatten(0, -2)
     output = linear(base, rows)
-    low = layer.lora_A["default"](layer.lora_dropout["default"](rows))
+    low = layer.lora_A["default"](layer.lora_dropout["default"](rows).to(output.dtype))
     up = layer.lora_B["default"].weight.T.contiguous()  # laid out so, its gradient is several times quicker
     output.addmm_(low, up.to(output.dtype), alpha=layer.scaling["default"])
     return output.unflatten(0, inputs.shape[:-1])
@@ -112,7 +118,7 @@ def cross_attention(layer: Any, states: Float[Tensor, "batch new width"], **inpu
     q·(K m) is (Kᵀq)·m, and a mean of V m is V times the mean of m: the matrices go to the few queries instead.
     """
     is_plain = all(type(part) is nn.Linear and not part._forward_pre_hooks for part in (layer.k, layer.v))
-    if not (is_plain and states.is_cpu and states.shape[1] <= FEW):
+    if not (is_plain and layer.k.weight.itemsize == 4 and states.is_cpu and states.shape[1] <= FEW):
         return type(layer).forward(layer, states, **inputs)
     memory, mask, heads = inputs["key_value_states"][:, None], inputs["mask"], (layer.n_heads, -1)
     queries = layer.q(states).unflatten(2, heads)  # first, as in T5: ZeRO-2 needs one order of gradients everywhere
@@ -168,7 +174,7 @@ def speed_up(network: Any) -> None:
     if not fast.is_on():
         return
     for weight in network.parameters():  # as they lie in their file, at odd addresses, sampling is twice as slow
-        if weight.is_cpu and type(weight) is nn.Parameter and best_device().type == "cpu":
+        if weight.is_cpu and type(weight) is nn.Parameter and weight.itemsize == 4 and best_device().type == "cpu":
             weight.data = weight.data.clone()
     for module in network.modules():
         if type(module) in (nn.Linear, Conv1D) and network.can_generate():
@@ -181,6 +187,10 @@ def speed_up(network: Any) -> None:
 
 
 def speed_up_adapter(model: nn.Module, config: Any) -> None:
+    """Patch a model that has just been given an adapter."""
+    for name, weight in model.named_parameters():
+        if ".lora_" in name:  # peft gives it the dtype of its base, and in bf16 small updates round to nothing
+            weight.data = weight.data.float()
     for layer in model.modules():
         if fast.is_on() and hasattr(layer, "lora_B") and not layer.lora_variant and not config.lora_bias:
             layer.forward = partial(fused_lora, layer)
