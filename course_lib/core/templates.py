@@ -282,7 +282,7 @@ class Escaper:
             encoding, marked = self.twin.encode(escape(text, self.swapped)), []
             for token, turn in zip(encoding.ids, covering(actions, encoding.offsets), strict=True):
                 if token in self.forged:  # a SentencePiece model can also make one from its letters
-                    letters = map(self.twin.model.tokenize, self.twin.id_to_token(token))
+                    letters = map(self.twin.model.tokenize, self.twin.id_to_token(token) or "")
                     marked += [(part.id, turn is not None) for letter in letters for part in letter]
                 else:
                     marked.append((self.real_ids.get(token, token), turn is not None))
