@@ -29,7 +29,7 @@ _MODULES = {
     "train_dpo": "recipes.from_pairs",
     "train_grpo": "recipes.from_prompts",
     "train_ilql": "recipes.from_texts",
-    "train_lhts": "recipes.from_texts",
+    "train_lhts": "recipes.from_corpus",
     "train_ppo": "recipes.from_prompts",
     "train_reward_model": "recipes.from_pairs",
 }

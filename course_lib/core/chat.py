@@ -1,82 +1,211 @@
-"""Between texts and episodes. A conversation is a series of turns, and only the agent's tokens are actions."""
+"""The one way from a row to tokens and back, for training, rewards and `generate`. The agent's tokens are actions."""
 
 import itertools
-import json
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from course_lib.core.episodes import Episodes, build_episodes
+from course_lib.core.episodes import Episodes, Tokens, build_episodes
 from course_lib.core.errors import WorkbookError
+from course_lib.core.joining import encode_after
+from course_lib.core.messages import (
+    AGENT_CUE,
+    Row,
+    Turn,
+    read_messages,
+    read_tools,
+    through_last_reply,
+    transcript,
+    with_usual_roles,
+)
 from course_lib.core.models import LanguageModel
-
-AGENT_ROLES = ("assistant", "agent", "model", "gpt", "bot")
-AGENT_CUE = "Assistant:"
+from course_lib.core.templates import Marked, tokenizing
 
 
-class Turn(NamedTuple):
-    text: str
-    is_agent: bool
+class Prompt(list[int]):
+    """A prompt's tokens, which remember their row. So a reward gets its answer key, however they were shuffled."""
+
+    def __init__(self, tokens: Tokens, row: Row) -> None:
+        super().__init__(tokens)
+        self.row = row
 
 
-def conversation_turns(messages: Any, where: str) -> list[Turn]:
-    """`messages` is a list of {"role", "content"}, or that as JSON. Written as "User: Hello\\nAssistant: Hi"."""
+def as_read(model: LanguageModel, row: Row) -> Row:
+    """A prompt that is a string is text to go on from, or a user's turn, as the model has been set."""
+    return row.as_chat() if model.string_prompt == "user_turn" else row.as_text()
+
+
+def marked_tokens(model: LanguageModel, rows: Sequence[Row]) -> list[Marked]:
+    """Each row up to the agent's last token, which ends its turn. A row with no response gives its prompt."""
+    given, rows = rows, [as_read(model, row) for row in rows]
+    marked = {n: one for n, row in enumerate(rows) if (one := _in_template(model, row)) is not None}
+    _warn_of_spelled_tokens(model, [row for n, row in enumerate(given) if rows[n].is_chat or n not in marked])
+    for encode, is_chat in ((_in_plain_chat, True), (_as_text, False)):
+        places = [n for n, row in enumerate(rows) if n not in marked and row.is_chat == is_chat]
+        marked |= zip(places, encode(model, [rows[n] for n in places]), strict=True)
+    return [marked[n] for n in range(len(rows))]
+
+
+def prompt_tokens(model: LanguageModel, prompts: Sequence[Any]) -> list[Prompt]:
+    """Each is a string, a list of messages, a dict of `messages` and `tools`, or a `Row`."""
+    if isinstance(prompts, str | Mapping):
+        raise WorkbookError('prompts must be a list of strings, such as ["The film was"], or of conversations.')
+    if all(isinstance(prompt, Prompt) for prompt in prompts):
+        return list(prompts)
+    rows = [_prompt_row(prompt, f"Prompt {index}") for index, prompt in enumerate(prompts)]
+    marked = marked_tokens(model, rows)
+    if model.string_prompt == "unexpected" and not _are_written_out(model, rows):
+        warnings.warn(
+            "This model was trained on conversations, but a string is only text to go on from. For a reply, give "
+            'messages: [[{"role": "user", "content": "Hello"}]].',
+            stacklevel=2,
+        )
+    return [Prompt([token for token, _ in tokens], row) for tokens, row in zip(marked, rows, strict=True)]
+
+
+def _prompt_row(prompt: Any, where: str) -> Row:
+    if isinstance(prompt, Row):
+        return replace(prompt, response=[] if prompt.is_chat else "", gap="")
+    if isinstance(prompt, str):
+        return Row(prompt, where=where)
+    if isinstance(prompt, list):
+        return Row(read_messages(prompt, where), [], where=where)
+    if not (isinstance(prompt, Mapping) and "messages" in prompt):
+        raise WorkbookError('prompts must be a list of strings, such as ["The film was"], or of conversations.')
+    tools = {"tools": read_tools(prompt["tools"], where)} if prompt.get("tools") else {}
+    options = {**(prompt.get("chat_template_kwargs") or {}), **tools}
+    return Row(read_messages(prompt["messages"], where), [], options=options, where=where)
+
+
+def _are_written_out(model: LanguageModel, rows: Sequence[Row]) -> bool:
+    """Whether the user has put every string into the model's format already."""
+    texts = [row.prompt for row in rows if row.prompt and not row.is_chat]
+    return all(model.template.written_out(text) if model.template else AGENT_CUE in text for text in texts)
+
+
+def _warn_of_spelled_tokens(model: LanguageModel, rows: Sequence[Row]) -> None:
+    marks = model.tokenizer.convert_ids_to_tokens(list(model.template.control_ids)) if model.template else []
+    if row := next((row for row in rows for mark in marks if not row.is_chat and mark in row.text), None):
+        warnings.warn(
+            f"{row.where} has a chat template's special tokens in it, which are spelled out as ordinary text. Give "
+            "the messages themselves, or set as_chat=False and give just what apply_chat_template returns.",
+            stacklevel=2,
+        )
+
+
+@contextmanager
+def naming_row(row: Row) -> Iterator[None]:
     try:
-        messages = json.loads(messages) if isinstance(messages, str) else messages
-    except (ValueError, RecursionError):
-        messages = None
-    if not isinstance(messages, list) or not all(
-        isinstance(one, Mapping) and isinstance(one.get("role"), str) and isinstance(one.get("content"), str)
-        for one in messages
-    ):
-        raise WorkbookError(f'{where} is not a list of messages, such as [{{"role": "user", "content": "Hello"}}].')
-    turns: list[Turn] = []
-    for message in messages:
-        role, content = message["role"].strip().lower(), message["content"]
-        gap = "\n" * bool(turns and turns[-1].is_agent)  # its EOS is no part of the text that a reward reads
-        if role in AGENT_ROLES:
-            turns += [Turn(gap + AGENT_CUE, False), Turn(f" {content}", True)]
-        else:
-            turns.append(Turn(f"{gap}{role.capitalize()}: {content}\n", False))
-    return turns
+        yield
+    except WorkbookError as error:
+        raise WorkbookError(f"{row.where}: {error}") from error
 
 
-Marked = list[tuple[int, bool]]  # each token, and whether it is an action
+def _in_template(model: LanguageModel, row: Row) -> Marked | None:
+    """None for a row that does not go through the model's chat template."""
+    if (template := model.template) is None:
+        return None
+    with naming_row(row):
+        if row.is_chat and row.response:
+            return template.marked(with_usual_roles(through_last_reply(row.messages)), len(row.prompt), **row.options)
+        if row.is_chat:
+            return [(token, False) for token in template.prompt(with_usual_roles(row.prompt), **row.options)]
+        if (written := template.written_out(row.prompt or row.response)) is None:
+            return None
+    if not row.prompt:
+        return written if any(is_action for _, is_action in written) else None
+    prompt = [(token, False) for token, _ in written]
+    if not row.response:
+        return prompt
+    stop = template.stop_ids[0]
+    text = row.response.rstrip().removesuffix(model.tokenizer.convert_ids_to_tokens(stop))
+    return prompt + [(token, True) for token in [*encode_after(model, ["\n"], [text])[0], stop]]
 
 
-def marked_tokens(model: LanguageModel, rows: Sequence[Sequence[Turn]]) -> list[Marked]:
-    """Each of the agent's turns ends with EOS, which is how it gives the word back."""
-    if not model.is_causal and any([turn.is_agent for turn in row] != [False, True] for row in rows):
-        raise WorkbookError("An encoder-decoder needs rows of one prompt and one response. Name both columns.")
-    openings = model.encode_prompts([row[0].text for row in rows])
-    later = iter(model.encode([turn.text for row in rows for turn in row[1:]]))
+def _in_plain_chat(model: LanguageModel, rows: Sequence[Row]) -> list[Marked]:
+    """As "User: Hello\\nAssistant: Hi". Each of the agent's turns ends with EOS, which gives the word back."""
+    conversations = []
+    for row in rows:
+        if model.chat_format != "format_1":
+            check_no_tools(row)
+        turns = transcript(through_last_reply(row.messages) if row.response else row.prompt)
+        turns += [] if row.response else [Turn(AGENT_CUE, False)]
+        if not model.is_causal:  # its encoder reads all but the last turn
+            reply = [Turn(turns.pop().text[1:], True)] if row.response else []
+            turns = [Turn("".join(turn.text for turn in turns), False), *reply]
+        conversations.append(turns)
+    first = model.encode_prompts([turns[0].text for turns in conversations])
+    later = iter(model.encode([turn.text for turns in conversations for turn in turns[1:]]))
     marked = []
-    for row, opening in zip(rows, openings, strict=True):
-        turns = zip(row, [opening, *itertools.islice(later, len(row) - 1)], strict=True)
-        marked.append([(token, turn.is_agent) for turn, ids in turns for token in ids + [model.eos_id] * turn.is_agent])
+    for row, turns, opening in zip(rows, conversations, first, strict=True):
+        n_given = len(transcript(row.prompt)) if model.is_causal else 1
+        pieces = enumerate(zip(turns, [opening, *itertools.islice(later, len(turns) - 1)], strict=True))
+        marked.append(
+            [
+                (token, turn.is_agent and place >= n_given)
+                for place, (turn, tokens) in pieces
+                for token in tokens + [model.eos_id] * turn.is_agent
+            ]
+        )
     return marked
+
+
+def check_no_tools(row: Row) -> None:
+    if row.options.get("tools") or any("tool_calls" in message for message in row.messages):
+        raise WorkbookError(
+            f"{row.where} has tools, which the User: format cannot write. Choose a model whose chat template can."
+        )
+
+
+def _as_text(model: LanguageModel, rows: Sequence[Row]) -> list[Marked]:
+    if not model.is_causal and any(row.response for row in rows) and not any(row.prompt for row in rows):
+        raise WorkbookError("An encoder-decoder needs rows of one prompt and one response. Name both columns.")
+    prompts, texts = [row.prompt for row in rows], [row.gap + row.response for row in rows]
+    is_apart = model.chat_format == "format_1" or not model.is_causal or not any(texts)
+    responses = model.encode(texts) if is_apart else encode_after(model, prompts, texts)
+    return [
+        [(token, False) for token in prompt] + [(token, True) for token in response + [model.eos_id] * bool(text)]
+        for prompt, response, text in zip(model.encode_prompts(prompts), responses, texts, strict=True)
+    ]
 
 
 def turn_episodes(model: LanguageModel, rows: Sequence[Marked], max_tokens: int) -> Episodes:
     """The first token of a text with no prompt serves as its prompt, as the user's first words will in `generate`."""
     starts = [max(1, [is_action for _, is_action in row].index(True)) if len(row) > 1 else 0 for row in rows]
-    episodes = build_episodes(
-        [[token for token, _ in row[:start]] for row, start in zip(rows, starts, strict=True)],
-        [[token for token, _ in row[start:]] for row, start in zip(rows, starts, strict=True)],
-        model.eos_id,
-        min(max_tokens, model.context),
-    )
-    kept = zip(rows, starts, episodes.action_mask.sum(1).tolist(), strict=True)
-    is_action = torch.tensor([flag for row, start, count in kept for _, flag in row[start : start + count]])
+    prompts = [[token for token, _ in row[:start]] for row, start in zip(rows, starts, strict=True)]
+    responses = [row[start:] for row, start in zip(rows, starts, strict=True)]
+    return marked_episodes(model, prompts, responses, min(max_tokens, model.context))
+
+
+def marked_episodes(
+    model: LanguageModel, prompts: Sequence[Tokens], responses: Sequence[Marked], limit: int
+) -> Episodes:
+    """Like `build_episodes`, for responses that may have others' turns in them."""
+    tokens = [[token for token, _ in response] for response in responses]
+    episodes = build_episodes(prompts, tokens, model.eos_id, limit, model.stop_ids)
+    kept = zip(responses, episodes.action_mask.sum(1).tolist(), strict=True)
+    is_action = torch.tensor([flag for response, count in kept for _, flag in response[:count]])
     return replace(episodes, action_mask=episodes.at_positions(is_action))
 
 
-def conversation_prompt(model: LanguageModel, messages: Any, where: str) -> list[int]:
-    """The tokens after which the agent speaks next."""
-    (row,) = marked_tokens(model, [[*conversation_turns(messages, where), Turn(AGENT_CUE, False)]])
-    return [token for token, _ in row]
+def shown(model: LanguageModel, episodes: Episodes, count: int = 3) -> list[str]:
+    """The first few exactly as the model reads them, with each run of actions between ⟦ and ⟧."""
+    examples, some = [], episodes[:count]
+    for tokens, length, mask in zip(
+        some.tokens.tolist(), some.lengths.tolist(), some.action_mask.tolist(), strict=True
+    ):
+        example, done, before = "", 0, ""
+        for is_action, run in itertools.groupby([False, *mask][:length]):
+            done += len(list(run))
+            with tokenizing:  # from the start each time, since a tokenizer may drop the space before a piece
+                text = model.tokenizer.decode(tokens[:done], clean_up_tokenization_spaces=False).rstrip("\ufffd")
+            example, before = example + (f"⟦{text[len(before) :]}⟧" if is_action else text[len(before) :]), text
+        examples.append(example)
+    return examples
 
 
 def whole_texts(model: LanguageModel, episodes: Episodes) -> list[str]:
@@ -100,13 +229,3 @@ def openings(episodes: Episodes, count: int = 8) -> list[list[int]]:
     """The prompts of the first few episodes."""
     some = episodes[:count]
     return [row[:length].tolist() for row, length in zip(some.tokens, some.prompt_lengths, strict=True)]
-
-
-def prompt_tokens(model: LanguageModel, prompts: Sequence[Any]) -> list[list[int]]:
-    if isinstance(prompts, str) or not all(isinstance(prompt, str | list) for prompt in prompts):
-        raise WorkbookError('prompts must be a list of strings, such as ["The film was"], or of conversations.')
-    plain = iter(model.encode_prompts([prompt for prompt in prompts if isinstance(prompt, str)]))
-    return [
-        next(plain) if isinstance(prompt, str) else conversation_prompt(model, prompt, f"Prompt {index}")
-        for index, prompt in enumerate(prompts)
-    ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,9 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 from course_lib.core import ranks
 from course_lib.core.devices import autocast, has_native_bf16
 from course_lib.core.errors import WorkbookError
+from course_lib.core.messages import Row, with_usual_roles
 from course_lib.core.pretrained import DTYPES, PROBE, Precision, check_accuracy, load_pretrained
+from course_lib.core.templates import Template
 
 
 class Judge(nn.Module):
@@ -52,13 +55,26 @@ class Classifier(Judge):
 
     forward = log_odds
 
-    @torch.no_grad()
+    def score_rows(self, rows: Sequence[Row]) -> Float[Tensor, "rows"]:
+        """A reward model that has a chat template reads conversations in it."""
+        if not (self.tokenizer.chat_template and all(row.is_chat for row in rows)):
+            return self([row.text for row in rows])
+        template, size = Template(self.tokenizer), 8 if self.can_pad else 1
+        chats = [with_usual_roles(row.messages) for row in rows]
+        tokens = [template.whole(chat, **row.options)[-self.limit :] for chat, row in zip(chats, rows, strict=True)]
+        batches = ({"input_ids": tokens[first : first + size]} for first in range(0, len(rows), size))
+        return torch.cat(
+            [self._read(self.tokenizer.pad(one, padding=size > 1, return_tensors="pt")) for one in batches]
+        )
+
     def _judge(self, texts: list[str]) -> Float[Tensor, "texts"]:
         if not self.tokenizer.num_special_tokens_to_add():  # an empty text would have no token to read a score from
             texts = [text or self.tokenizer.eos_token or " " for text in texts]
-        inputs = self.tokenizer(
-            texts, padding=len(texts) > 1, truncation=True, max_length=self.limit, return_tensors="pt"
-        )
+        options = {"padding": len(texts) > 1, "truncation": True, "max_length": self.limit}
+        return self._read(self.tokenizer(texts, **options, return_tensors="pt"))
+
+    @torch.no_grad()
+    def _read(self, inputs: Any) -> Float[Tensor, "texts"]:
         with autocast(self.network.device, self.dtype):
             logits = self.network(**inputs.to(self.network.device)).logits.float().cpu()
         others = logits.index_fill(1, torch.tensor(self.positive), -torch.inf)

@@ -1,8 +1,11 @@
-"""Scoring episodes with a reward model, a classifier, or any function of text."""
+"""Scoring episodes with a reward model, a classifier, a function of text, or several of these."""
 
-import inspect
-from collections.abc import Callable, Set
-from dataclasses import replace
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -11,10 +14,12 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from course_lib.core import ranks
-from course_lib.core.chat import continuations, prompt_texts, whole_texts
+from course_lib.core.chat import as_read, continuations, openings, prompt_texts, whole_texts
 from course_lib.core.episodes import Episodes
-from course_lib.core.errors import WorkbookError, first_line
+from course_lib.core.errors import WorkbookError
+from course_lib.core.messages import Row, through_last_reply
 from course_lib.core.models import LanguageModel
+from course_lib.core.reward_calls import Scores, Written, call_in_pieces, is_by_name, takes_two
 
 
 class EpisodeReward(nn.Module):
@@ -26,20 +31,95 @@ class EpisodeReward(nn.Module):
         return ranks.shared(lambda rows: self(episodes[rows]), episodes.lengths.argsort(stable=True).cpu(), 32)
 
 
-Reward = EpisodeReward | Callable[..., Any]  # a function takes `texts`, or `prompts` and `responses`
-TEXTS_AT_ONCE = 256  # a function may run a model on all that it is given, so it must not be given too much
+@dataclass(frozen=True)
+class Rewards:
+    """Several, by name, whose weighted sum is the reward."""
+
+    parts: dict[str, Any]
+    weights: tuple[float, ...]
+
+
+Reward = EpisodeReward | Rewards | Callable[..., Any]
+
+
+def combined(reward: Any, weights: Sequence[float] | None = None) -> Reward:
+    """A list of rewards as one."""
+    if not isinstance(reward, list | tuple) and weights is None:
+        return reward
+    parts = list(reward) if isinstance(reward, list | tuple) else [reward]
+    if not parts or not all(map(callable, parts)):
+        raise WorkbookError(f"A list of rewards must hold functions or reward models, not {reward!r:.60}.")
+    try:
+        numbers = tuple(map(float, [1] * len(parts) if weights is None else weights))
+    except (TypeError, ValueError):
+        numbers = ()
+    if len(numbers) != len(parts) or not all(map(math.isfinite, numbers)):
+        raise WorkbookError(f"reward_weights must be a list of {len(parts)} finite numbers, not {weights!r:.60}.")
+    names = [getattr(getattr(part, "func", part), "__name__", type(part).__name__).strip("<>") for part in parts]
+    names = [f"{name}_{n}" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
+    return Rewards(dict(zip(names, parts, strict=True)), numbers)
+
+
+def parts_of(reward: Reward) -> dict[str, Any]:
+    """For a run's identity, in which each is watched apart."""
+    if not isinstance(reward, Rewards):
+        return {"reward": reward}
+    return {f"reward {name}": part for name, part in reward.parts.items()} | {"reward_weights": reward.weights}
+
+
+def score(reward: Reward, model: LanguageModel, episodes: Episodes, rows: Sequence[Any] = ()) -> Float[Tensor, "batch"]:
+    """`rows` holds each episode's `Row` or `Prompt`. Without them a reward gets no messages, and no other columns."""
+    return scores_apart(reward, model, episodes, rows)["reward"]
 
 
 @torch.no_grad()
-def score(reward: Reward, model: LanguageModel, episodes: Episodes) -> Float[Tensor, "batch"]:
+def scores_apart(reward: Reward, model: LanguageModel, episodes: Episodes, rows: Sequence[Any] = ()) -> Scores:
     """Only a reward model on the same base is shown tokens. Any other may have another tokenizer, so it gets text."""
-    if isinstance(reward, EpisodeReward):
-        return reward.score(episodes)
-    if not callable(reward):
+    if isinstance(reward := combined(reward), EpisodeReward):
+        return {"reward": reward.score(episodes)}
+    if not callable(reward) and not isinstance(reward, Rewards):
         raise WorkbookError(f"A reward must be a function of texts, a Classifier or a RewardModel, not {reward!r:.60}.")
-    texts = whole_texts(model, episodes)
-    arguments = (prompt_texts(model, episodes), continuations(model, episodes)) if _takes_two(reward) else (texts,)
-    return _call_in_pieces(reward, arguments, texts)
+    written = _written(model, episodes, rows)
+    if not isinstance(reward, Rewards):
+        scores = call_in_pieces(reward, written)
+    else:
+        scores = {}
+        for name, part in reward.parts.items():
+            own = {"reward": part.score(episodes)} if isinstance(part, EpisodeReward) else {}
+            scores |= own or call_in_pieces(part, written, may_pass=True)
+            scores[f"reward/{name}"] = scores.pop("reward")
+        each = torch.stack([scores[f"reward/{name}"] for name in reward.parts], dim=1)
+        scores["reward"] = (each * torch.tensor(reward.weights)).nansum(1).masked_fill(each.isnan().all(1), torch.nan)
+    return scores | {"reward": _with_gaps_filled(scores["reward"], episodes)}
+
+
+def _with_gaps_filled(scores: Float[Tensor, "batch"], episodes: Episodes) -> Float[Tensor, "batch"]:
+    """An episode that no reward applies to gets the mean of its prompt's others, or of all, and so no advantage."""
+    if not scores.isnan().any():
+        return scores
+    warnings.warn("For some responses, every reward gave None. Those count as average.", stacklevel=2)
+    prompts, scored = list(map(tuple, openings(episodes, len(episodes)))), defaultdict(list)
+    for prompt, value in zip(prompts, scores.tolist(), strict=True):
+        scored[prompt] += [] if math.isnan(value) else [value]
+    usual = float(scores.nanmean().nan_to_num())
+    return torch.where(scores.isnan(), torch.tensor([fmean(scored[prompt] or [usual]) for prompt in prompts]), scores)
+
+
+def _written(model: LanguageModel, episodes: Episodes, rows: Sequence[Any]) -> list[Written]:
+    decoded = (read(model, episodes) for read in (whole_texts, prompt_texts, continuations))
+    given, written = [getattr(row, "row", row) for row in rows] or [None] * len(episodes), []
+    for row, text, prompt, response, tokens in zip(given, *decoded, episodes.responses, strict=True):
+        row = as_read(model, row) if isinstance(row, Row) else Row(prompt)
+        if row.is_chat:  # as a transcript, whatever the model's format, and with any turns after the last action
+            reply = {"role": "assistant", "content": response if model.template else response.removeprefix(" ")}
+            row = replace(row, response=row.response or [reply])
+            if model.chat_format != "format_1":
+                text, prompt = row.text, replace(row, response=[{**reply, "content": ""}]).text[:-1]
+                response = text[len(prompt) + bool(model.template) :]
+        else:
+            row = replace(row, prompt=row.prompt or prompt, response=response, gap="")
+        written.append(Written(text, prompt, response, row, tokens))
+    return written
 
 
 def differences(
@@ -51,57 +131,25 @@ def differences(
 
 @torch.no_grad()
 def with_dense_rewards(
-    reward: Reward, model: LanguageModel, episodes: Episodes, differences: Callable[..., Tensor] = differences
+    reward: Reward,
+    model: LanguageModel,
+    episodes: Episodes,
+    differences: Callable[..., Tensor] = differences,
+    rows: Sequence[Row] = (),
 ) -> Episodes:
     """`reward` scores every beginning of every text, so it reads as many texts as there are actions."""
-    if isinstance(reward, EpisodeReward) or _takes_two(reward):
+    if isinstance(reward, EpisodeReward) or not callable(reward) or takes_two(reward) or is_by_name(reward):
         raise WorkbookError("Dense rewards need a function of one list of texts.")
     # The state before each action, and the last. What others say in between is put down to the action before it.
     needed = F.pad(episodes.action_mask, (0, 1)).scatter(1, episodes.lengths[:, None] - 1, True)
-    rows = episodes.tokens.tolist()
-    texts = model.decode([rows[row][: last + 1] for row, last in needed.nonzero().tolist()])
+    tokens = episodes.tokens.tolist()
+    texts = model.decode([tokens[row][: last + 1] for row, last in needed.nonzero().tolist()])
+    for row, end in zip(rows, needed.sum(1).cumsum(0).tolist(), strict=False):
+        if row.is_chat:  # and so is what they say after the last
+            texts[end - 1] += row.text[len(Row(through_last_reply(row.messages), []).text) :]
     distinct = sorted(dict.fromkeys(texts), key=len)
-    scored = dict(zip(distinct, _call_in_pieces(reward, (distinct,), distinct).tolist(), strict=True))
+    values = call_in_pieces(reward, [Written(text) for text in distinct])["reward"]
+    scored = dict(zip(distinct, values.tolist(), strict=True))
     next_needed = (needed.flatten().cumsum(0).view_as(needed) - needed.long()).clamp(max=len(texts) - 1)
     scores = torch.tensor([scored[text] for text in texts])[next_needed]
     return replace(episodes, rewards=differences(scores, episodes.action_mask))
-
-
-def _call_in_pieces(reward: Callable[..., Any], arguments: tuple[list[str], ...], texts: list[str]) -> Tensor:
-    def call(rows: ranks.Rows) -> Tensor:
-        some = [[column[row] for row in rows.tolist()] for column in (texts, *arguments)]
-        return _checked_call(reward, some[1:], some[0])
-
-    label = "Scoring" if len(texts) > TEXTS_AT_ONCE else None
-    return ranks.shared(call, torch.arange(len(texts)), TEXTS_AT_ONCE, label)
-
-
-def _checked_call(reward: Callable[..., Any], arguments: list[list[str]], texts: list[str]) -> Tensor:
-    try:
-        answer = reward(*arguments)
-    except Exception as error:  # a user's function may raise anything
-        raise WorkbookError(
-            f"The reward function raised {type(error).__name__}: {first_line(error)}\nIts first text was {texts[0]!r}."
-        ) from error
-    try:
-        # Going through a dict or a data frame would give its keys. A set has no order, and a string is one value.
-        if isinstance(answer, Set | str | bytes) or (hasattr(answer, "keys") and getattr(answer, "ndim", 0) != 1):
-            raise TypeError(f"a {type(answer).__name__} is no list")
-        scores = torch.tensor([float(value) for value in answer])
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise WorkbookError(
-            f"The reward function must return a list of numbers, not {answer!r:.100}. Its first text was {texts[0]!r}."
-        ) from error
-    if len(scores) != len(texts):
-        raise WorkbookError(
-            f"The reward function gave {len(scores)} values for {len(texts)} texts, such as {texts[0]!r}."
-        )
-    for text, value in zip(texts, scores, strict=True):
-        if not value.isfinite():
-            raise WorkbookError(f"The reward function gave {value.item()} for {text!r}. Rewards must be finite.")
-    return scores
-
-
-def _takes_two(function: Callable[..., Any]) -> bool:
-    parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
-    return sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters) == 2

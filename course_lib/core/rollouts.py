@@ -3,6 +3,7 @@
 A prompt with a reward function is an environment of one turn.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -14,12 +15,13 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from course_lib.core import fast, ranks
-from course_lib.core.chat import continuations, openings
+from course_lib.core.chat import continuations, openings, prompt_tokens
 from course_lib.core.episodes import Episodes, Tokens, build_episodes, per_action
 from course_lib.core.errors import WorkbookError, first_line
 from course_lib.core.heads import Critic
+from course_lib.core.messages import holds_messages
 from course_lib.core.models import LanguageModel
-from course_lib.core.rewards import Reward, score
+from course_lib.core.rewards import Reward, scores_apart
 from course_lib.core.sampler import Choices, Step, sample
 
 
@@ -47,8 +49,8 @@ def rollout(
 ) -> Episodes:
     """An episode for each of `starts`, sampled from `model` itself, with no temperature and no top-k.
 
-    `starts` are prompts, as texts or tokens, and `reward` scores their responses. Or they are dicts, each of which is
-    given to the `reset` of a new `environment()`. `max_new_tokens` limits a turn, for all episodes or for each.
+    `starts` are prompts, as texts, conversations or tokens, and `reward` scores their responses. Or they are dicts,
+    each given to the `reset` of a new `environment()`. `max_new_tokens` limits a turn, for all episodes or for each.
 
     The notes hold each action's `log_prob`; with a `reference`, its `reference_log_prob`; and with a `critic`, the
     `value` before it. With no `seed`, one is drawn from torch. Processes share the work, and each gets all episodes.
@@ -100,16 +102,23 @@ class _OneTurn:
     def __init__(self, model: LanguageModel, reward: Reward | None) -> None:
         self.model, self.reward = model, reward
 
-    def reset(self, prompts: Sequence[str | Tokens]) -> list[list[int]]:
+    def reset(self, prompts: Sequence[Any]) -> list[list[int]]:
         if any(isinstance(prompt, Mapping) for prompt in prompts):
             raise WorkbookError("Rows are for an environment. Give one, or give prompts.")
-        encoded = iter(self.model.encode_prompts([prompt for prompt in prompts if isinstance(prompt, str)]))
-        return [(next(encoded) if isinstance(one, str) else list(one)) or [self.model.eos_id] for one in prompts]
+        are_words = [isinstance(one, str) or holds_messages(one) for one in prompts]
+        encoded = iter(prompt_tokens(self.model, list(itertools.compress(prompts, are_words))))
+        self.prompts = [next(encoded) if is_words else one for one, is_words in zip(prompts, are_words, strict=True)]
+        return [list(prompt) or [self.model.eos_id] for prompt in self.prompts]
 
     def step(self, rows: list[int], written: Episodes) -> tuple[Episodes, list[Tokens | None]]:
         """The turns with their rewards, and the tokens of each reply: None where the episode is over."""
-        scored = written if self.reward is None else written.with_scores(score(self.reward, self.model, written))
-        return scored, [None] * len(rows)
+        if self.reward is not None:
+            scores = scores_apart(self.reward, self.model, written, self.prompts)
+            written = written.with_scores(scores.pop("reward"))
+            written = written.with_notes(
+                **{name: one[:, None].expand_as(written.rewards) for name, one in scores.items()}
+            )
+        return written, [None] * len(rows)
 
 
 class _ManyTurns:

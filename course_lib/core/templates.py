@@ -67,8 +67,11 @@ class Template:
 
     def prompt(self, messages: Messages, **options: Any) -> list[int]:
         """The tokens after which the assistant speaks next. `options`, such as `tools`, go to the template."""
+        return self.whole(messages, add_generation_prompt=True, **options)
+
+    def whole(self, messages: Messages, add_generation_prompt: bool = False, **options: Any) -> list[int]:
         messages, options = self._escaper.messages(messages), escape(options, self._escaper.typed)
-        text = self._render(messages, add_generation_prompt=True, **options)
+        text = self._render(messages, add_generation_prompt=add_generation_prompt, **options)
         self._check(messages, options, is_prompt=True)
         return [token for token, _ in self._escaper.encode(text, [])]
 

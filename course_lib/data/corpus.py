@@ -51,6 +51,10 @@ class Passages:
         self._series: Iterator[list[int]] | None = None
         self._position = 0
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker cannot be sent a generator, and finds its place as a resumed run does."""
+        return vars(self) | {"_series": None}
+
     def take(self, first: int, count: int) -> Episodes:
         """Passage number `first` and those after it. A resumed run finds its place by reading from the start."""
         if self._series is None or first < self._position:

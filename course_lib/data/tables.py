@@ -7,7 +7,7 @@ import re
 import uuid
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ from course_lib.data.arrays import array_pairs
 from course_lib.data.cells import (
     MAX_CELL_CHARACTERS,
     has_all,
+    is_missing,
     looks_numeric,
     matching,
     names_a_measure,
@@ -59,12 +60,36 @@ class Part:
     where: str
     row_numbers: Sequence[int]
     is_grid: bool = False
+    # Columns of lists, dicts or mixed types, as they were given. Arrow would give every dict every key, or make text.
+    originals: Mapping[str, list[Any]] = field(default_factory=dict)
+
+    @property
+    def names(self) -> list[str]:
+        return self.table.column_names
 
     def place(self, index: int) -> str:
         return f"Row {self.row_numbers[index]} of {self.where}"
 
     def cells(self, column: str) -> list[Any]:
-        return self.table.with_format("arrow")[:][matching(self.table.column_names, column, self.where)].to_pylist()
+        name = matching(self.names, column, self.where)
+        if name in self.originals:
+            return self.originals[name]
+        cells = self.table.with_format("arrow")[:][name]
+        if "Json(" in repr(self.table.features[name]):  # which only `datasets` decodes
+            return list(self.table[name])
+        return _without_nulls(cells.to_pylist()) if pa.types.is_nested(cells.type) else cells.to_pylist()
+
+    def first(self, column: str) -> Any:
+        """Its first cell that is not empty, or None."""
+        cells = self.originals.get(name := matching(self.names, column, self.where))
+        cells = cells or (cell.as_py() for cell in self.table.with_format("arrow")[:][name])
+        return next((cell for cell in cells if not is_missing(cell) and cell != []), None)
+
+    def records(self) -> list[dict[str, Any]]:
+        """Each row as a dict, with numbers as `load_table` reads them."""
+        typed = replace(self, table=_with_numbers(self, None))
+        columns = [typed.cells(name) for name in self.names]
+        return [dict(zip(self.names, cells, strict=True)) for cells in zip(*columns, strict=True)]
 
     def select(self, columns: Sequence[str] | None) -> "Part":
         if columns is None:
@@ -264,15 +289,27 @@ def _from_frame(frame: pd.DataFrame, where: str, is_grid: bool = False) -> Part:
         table = pa.Table.from_arrays([_array(column) for _, column in frame.items()], names)
     except UnicodeError as error:
         raise WorkbookError(f"There is text in {where} that is not valid Unicode: {first_line(error)}.") from error
+    originals = {}
+    for name, (_, column) in zip(names, frame.items(), strict=True):
+        kinds = set(map(type, column.dropna())) if column.dtype == object and not is_grid else set()
+        if kinds & {list, dict} or {str} < kinds <= {str, int, float, bool}:
+            originals[name] = [None if is_scalar(cell) and pd.isna(cell) else cell for cell in column]
     # The fingerprint is for a cache that is not used here; given none, `datasets` would hash the whole table.
-    return Part(datasets.Dataset(table, fingerprint=uuid.uuid4().hex), where, frame.index, is_grid)
+    return Part(datasets.Dataset(table, fingerprint=uuid.uuid4().hex), where, frame.index, is_grid, originals)
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow fills in each dict with the keys that only others in its column have."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(one) for key, one in value.items() if one is not None or key == "content"}
+    return [_without_nulls(one) for one in value] if isinstance(value, list) else value
 
 
 def _array(column: pd.Series) -> pa.Array:
     try:
         array = pa.array(column, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # mixed types, such as a text that was saved as a number
-        array = pa.array([None if value is None or value != value else str(value) for value in column])
+        array = pa.array([None if is_scalar(value) and pd.isna(value) else str(value) for value in column])
     # pandas makes the one kind of string and Python lists the other.
     return array.cast(pa.large_string()) if array.type == pa.string() else array
 

@@ -11,12 +11,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from course_lib.core.chat import continuations
+from course_lib.core.chat import continuations, openings
 from course_lib.core.episodes import Episodes, Tokens, per_action
 from course_lib.core.fast.gradients import rows_at_once
 from course_lib.core.models import LanguageModel
 from course_lib.core.rewards import Reward, score
 from course_lib.core.sampler import kl_divergence
+from course_lib.policies.steering import ILQLPolicy
 from course_lib.policies.text_policy import TextPolicy
 
 
@@ -85,6 +86,21 @@ def with_kl(episodes: Episodes, model: LanguageModel, reference: LanguageModel) 
 
     kl, log_prob = per_action(measure, episodes, 32).unbind(2)
     return episodes.with_notes(kl=kl, log_prob=log_prob)
+
+
+def beta_for_budget(policy: ILQLPolicy, episodes: Episodes, budget: float) -> float:
+    """The β at which continuations of the episodes' openings are `budget` nats a token from those at β = 0."""
+    prompts = openings(episodes[[len(episodes) * n // 64 for n in range(64)]], 64)
+    room = max(1, min(policy.sampling.max_new_tokens, policy.model.context - max(map(len, prompts))))
+    beta = 6.0
+    for _ in range(6):
+        steered = policy.continued(prompts, beta=beta, max_new_tokens=room)
+        kl = steered.note("kl")
+        spent = float(torch.where(kl.isfinite(), kl, steered.note("whole_kl")).mean())
+        if abs(spent / budget - 1) < 0.05:
+            break
+        beta *= min(max(budget / max(spent, 1e-9), 0.1), 10) ** 0.65  # the KL grows as β² at first, and then less
+    return float(f"{beta:.3g}")
 
 
 @dataclass(frozen=True)

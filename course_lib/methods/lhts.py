@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
+from course_lib.core.chat import prompt_tokens
 from course_lib.core.episodes import Episodes, returns_to_go
 from course_lib.core.errors import WorkbookError
 from course_lib.core.fast.caches import ScoredStates
@@ -126,8 +127,10 @@ class RunningMean(nn.Module):
         return (total / count.clamp(min=1)).to(values)
 
 
-def check_lhts(config: LHTSConfig, scorer: LanguageModel, prompts: Sequence[str], corpus: Corpus | None) -> None:
-    if any(max(len(prompt), 1) >= config.context for prompt in scorer.encode_prompts(prompts)):
+def check_lhts(
+    config: LHTSConfig, scorer: LanguageModel, prompts: Sequence[Any], corpus: Corpus | Episodes | None
+) -> None:
+    if any(max(len(prompt), 1) >= config.context for prompt in prompt_tokens(scorer, prompts)):
         raise WorkbookError(f"A prompt fills the whole context of {config.context} tokens. Raise context.")
     if config.context > scorer.context:
         raise WorkbookError(f"context is {config.context}, beyond the model's limit of {scorer.context}. Lower it.")
@@ -152,14 +155,15 @@ class LHTS(Learner):
         scorer: LanguageModel,
         config: Any = None,
         *,
-        prompts: Sequence[str] = ("",),
-        corpus: Corpus | None = None,
+        prompts: Sequence[Any] = ("",),
+        corpus: Corpus | Episodes | None = None,
         **options: Any,
     ) -> None:
         super().__init__(scorer, config, **options)
         check_lhts(config := self.config, scorer, prompts, corpus)
-        self.prompts = [prompt or [scorer.eos_id] for prompt in scorer.encode_prompts(prompts or [""])]
-        self.passages = None if corpus is None else Passages(corpus, scorer, config.context, self.seed)
+        self.prompts = [prompt or [scorer.eos_id] for prompt in prompt_tokens(scorer, prompts or [""])]
+        self.corpus = corpus  # documents, which are cut into passages; or episodes, which have their own prompts
+        self.passages = Passages(corpus, scorer, config.context, self.seed) if isinstance(corpus, Corpus) else None
         self.sampling = Sampling(max_new_tokens=config.context - max(map(len, self.prompts)), seed=self.seed)
         self.scorer_states = ScoredStates(scorer, config.microbatch_size)
 
@@ -185,11 +189,13 @@ class LHTS(Learner):
             "clipped_share": float(is_clipped.float().mean()),
         }
 
-    def texts(self, number: int) -> Episodes:
-        config, size = self.config, self.config.batch_size
+    def texts(self, number: int, size: int | None = None) -> Episodes:
+        config, size = self.config, size or self.config.batch_size
         n_sampled, place = divmod(number, config.sample_every) if config.source == "mix" else (0, 1)
         if self.passages is not None and place > 0:
             return self.passages.take((number - 1 - n_sampled) * size, size)
+        if isinstance(self.corpus, Episodes) and place > 0:
+            return self.corpus[shuffled_rows(len(self.corpus), size, number - n_sampled, self.seed)]
         prompts = [self.prompts[row] for row in shuffled_rows(len(self.prompts), size, number, self.seed)]
         writer, length = self.reference if config.sample_from == "scorer" else self.model, self.sampling.max_new_tokens
         at_once = 8 * (config.microbatch_size or size)  # a cache of keys and values is far smaller than activations
@@ -216,7 +222,7 @@ class LHTS(Learner):
         return sample_table(self.policy, self.prompts * N_SAMPLES)
 
     def data(self) -> tuple[Any, ...]:
-        return self.prompts, self.passages and self.passages.corpus
+        return self.prompts, self.corpus
 
 
 # Departures from the paper:

@@ -7,11 +7,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from course_lib.core.chat import continuations, prompt_texts
+from course_lib.core.chat import Prompt, continuations, prompt_texts, prompt_tokens
 from course_lib.core.episodes import Episodes
 from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
-from course_lib.core.rewards import Reward, score
+from course_lib.core.reward_calls import with_progress
+from course_lib.core.rewards import Reward, combined, parts_of, score
 from course_lib.methods import symptoms
 from course_lib.methods.learner import Learner, shuffled_rows
 from course_lib.policies.text_policy import N_SAMPLES, Sampling
@@ -40,14 +41,16 @@ class OnlineLearner(Learner):
     limit: ClassVar[str]
 
     def __init__(
-        self, base: LanguageModel, prompts: Sequence[str], reward: Reward, config: Any = None, **options: Any
+        self, base: LanguageModel, prompts: Sequence[Any], reward: Reward, config: Any = None, **options: Any
     ) -> None:
         super().__init__(base, config, **options)
         self.sampling = Sampling(int(np.max(getattr(self.config, self.limit))), seed=self.seed)
-        self.prompts, self.reward = encoded_prompts(base, prompts, self.sampling.max_new_tokens, self.limit), reward
+        self.prompts = encoded_prompts(base, prompts, self.sampling.max_new_tokens, self.limit)
+        self.reward = combined(reward)
 
-    def next_prompts(self, count: int, number: int) -> list[list[int]]:
-        return [self.prompts[row] for row in shuffled_rows(len(self.prompts), count, number, self.seed)]
+    def next_prompts(self, count: int, number: int) -> list[Prompt]:
+        prompts = [self.prompts[row] for row in shuffled_rows(len(self.prompts), count, number, self.seed)]
+        return with_progress(prompts, number - 1, self.config.steps)
 
     def minibatches(self, episodes: Episodes, number: int) -> Iterator[Episodes]:
         """One for each update of step `number`: `epochs` passes over its episodes, each in a new order."""
@@ -61,7 +64,7 @@ class OnlineLearner(Learner):
             "prompt": prompt_texts(model, episodes),
             "response": continuations(model, episodes),
         }
-        return texts | {"score": score(self.reward, model, episodes).tolist()}
+        return texts | {"score": score(self.reward, model, episodes, self.prompts[:N_SAMPLES]).tolist()}
 
     def symptoms(self, log: list[Record]) -> list[str]:
         return symptoms.of_online_training(log)
@@ -70,7 +73,7 @@ class OnlineLearner(Learner):
         return (self.prompts,)
 
     def supplied(self) -> dict[str, Any]:
-        return {"reward": self.reward}
+        return parts_of(self.reward)
 
 
 def fitting_sizes(config: TrainingConfig, given: Mapping[str, Any], least: Mapping[str, int]) -> dict[str, int]:
@@ -87,9 +90,9 @@ def fitting_sizes(config: TrainingConfig, given: Mapping[str, Any], least: Mappi
     return sizes | {"batch_size": batch}
 
 
-def encoded_prompts(model: LanguageModel, texts: Sequence[str], most: int, setting: str) -> list[list[int]]:
+def encoded_prompts(model: LanguageModel, given: Sequence[Any], most: int, setting: str) -> list[Prompt]:
     """Each must leave room for `most` new tokens, which is what `setting` allows. If not, it is better to know now."""
-    prompts = [prompt or [model.eos_id] for prompt in model.encode_prompts(texts)]
+    prompts = [prompt or Prompt([model.eos_id], prompt.row) for prompt in prompt_tokens(model, given)]
     if not prompts:
         raise WorkbookError("Training needs at least one prompt.")
     longest = max(prompts, key=len)
@@ -108,4 +111,6 @@ def describe(episodes: Episodes) -> dict[str, float]:
         "length": episodes.action_mask.sum(1).float().mean(),
         "ended_share": episodes.ended.float().mean(),
     }
-    return {name: float(value) for name, value in health.items()}
+    # Each of several rewards, where it applies.
+    health |= {name: note[:, 0].nanmean() for name, note in notes.items() if name.startswith("reward/")}
+    return {name: float(value) for name, value in health.items() if not (name.startswith("reward/") and value.isnan())}

@@ -159,7 +159,7 @@ class PPO(OnlineLearner):
     policy_loss = staticmethod(policy_loss)
     adapted_kl_coef = staticmethod(adapted_kl_coef)
 
-    def __init__(self, base: LanguageModel, prompts: Sequence[str], reward: Reward, *rest: Any, **options: Any) -> None:
+    def __init__(self, base: LanguageModel, prompts: Sequence[Any], reward: Reward, *rest: Any, **options: Any) -> None:
         super().__init__(base, prompts, reward, *rest, **options)
         # A reward model knows what a finished text is worth, which is a good start on what an unfinished one is.
         self.starts_from_reward = self.config.value == "adapter" and isinstance(reward, RewardModel)
@@ -232,9 +232,9 @@ class PPO(OnlineLearner):
     def calibrate(self) -> None:
         head, longest = self.critic.head, self.config.response_length[1]
         if not self.starts_from_reward:
-            some = sample(self.model, self.next_prompts(16, 1), max_new_tokens=longest, seed=(self.seed, 0))
+            some = sample(self.model, prompts := self.next_prompts(16, 1), max_new_tokens=longest, seed=(self.seed, 0))
             head.scale.calibrate(self.model.states(some))
-            head.bias.fill_(float(score(self.reward, self.model, some).mean()))
+            head.bias.fill_(float(score(self.reward, self.model, some, prompts).mean()))
         head.bias.sub_(self.config.reward_baseline)
 
     def learning_rates(self) -> dict[nn.Module, float]:

@@ -1,18 +1,21 @@
 """A reward model, which is an adapter and a scalar head on a frozen base; and the function of texts that it gives."""
 
 import json
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from course_lib.core.chat import as_read, check_no_tools, marked_tokens, naming_row
 from course_lib.core.episodes import Episodes, build_episodes, shorten
 from course_lib.core.errors import WorkbookError
 from course_lib.core.heads import ScalarHead
 from course_lib.core.judges import Judge
+from course_lib.core.messages import Row, read_messages, with_usual_roles
 from course_lib.core.models import LanguageModel
 from course_lib.core.pretrained import load_language_model
 from course_lib.core.rewards import EpisodeReward
@@ -52,7 +55,8 @@ class RewardModel(EpisodeReward):
                 "whole": _base_digest(self.model, True),
                 "output": _base_digest(self.model, False),
             }
-            write_record(scratch / "reward.json", {"offset": offset, "base": base})
+            reading = {"chat_format": self.model.chat_format, "string_prompt": self.model.string_prompt}
+            write_record(scratch / "reward.json", {"offset": offset, "base": base, **reading})
 
     @classmethod
     @torch.no_grad()
@@ -73,6 +77,8 @@ class RewardModel(EpisodeReward):
             )
         if weight is None or weight.shape != (1, base.embeddings.shape[1]):
             raise WorkbookError(f"The adapter in {folder} is no reward model: it has no head with one output.")
+        model.chat_format = record.get("chat_format", "format_1")
+        model.string_prompt = record.get("string_prompt", "text")
         reward = cls(model)
         reward.head.weight.copy_(weight[0])
         reward.head.bias.fill_(record.get("offset", 0.0))
@@ -86,16 +92,25 @@ def _base_digest(model: LanguageModel, whole: bool) -> str:
 
 
 class RewardFunction(Judge):
-    """From a list of whole texts, each with its prompt, to a list of numbers."""
+    """From a list of whole texts, each with its prompt, or of conversations, to a list of numbers."""
 
     def __init__(self, reward: RewardModel, max_tokens: int) -> None:
         super().__init__()
         self.reward, self.max_tokens = reward, max_tokens
 
-    def forward(self, texts: Sequence[str]) -> list[float]:
-        if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
-            raise WorkbookError('A reward function takes a list of strings, such as ["The film was good."].')
-        return self.reward.score(as_episodes(self.reward.model, texts, self.max_tokens)).tolist() if len(texts) else []
+    def forward(self, texts: Sequence[Any]) -> list[float]:
+        if isinstance(texts, str) or not all(isinstance(text, str | list) for text in texts):
+            raise WorkbookError(
+                'A reward function takes a list of strings, such as ["The film was good."], or of conversations.'
+            )
+        chats = {n: read_messages(one, f"Conversation {n}") for n, one in enumerate(texts) if isinstance(one, list)}
+        return self.score_rows([Row([], chats[n]) if n in chats else Row("", one) for n, one in enumerate(texts)])
+
+    def score_rows(self, rows: Sequence[Row]) -> list[float]:
+        model = self.reward.model
+        if model.string_prompt != "text" and not all(as_read(model, row).is_chat for row in rows):
+            warnings.warn("This reward model was trained on conversations, but is given plain text.", stacklevel=2)
+        return self.reward.score(as_episodes(model, rows, self.max_tokens)).tolist() if len(rows) else []
 
 
 def holds_reward_function(folder: Path) -> bool:
@@ -105,12 +120,27 @@ def holds_reward_function(folder: Path) -> bool:
 def load_reward_function(output_dir: str | Path) -> RewardFunction:
     folder = Path(output_dir).expanduser()
     config = read_record(folder / "run.json")["config"]
-    base = load_language_model(folder / "sft", config.get("precision", "auto"), use_safetensors=True)
+    is_halved = read_record(folder / "reward" / "reward.json")["base"]["bits"] == 16  # quantised weights say so
+    precision = config.get("precision", "auto")
+    base = load_language_model(folder / "sft", precision, 16 if is_halved else None, use_safetensors=True)
     return RewardFunction(RewardModel.load(folder / "reward", base), config.get("max_tokens", base.context))
 
 
-def as_episodes(model: LanguageModel, texts: Sequence[str], max_tokens: int) -> Episodes:
+def as_episodes(model: LanguageModel, rows: Sequence[Row | str], max_tokens: int) -> Episodes:
     """A long text loses its middle: two responses to one prompt differ at the end."""
     limit = max(min(max_tokens, model.context), 2)
-    rows = [[*shorten(tokens or [model.eos_id], limit - 1), model.eos_id] for tokens in model.encode_prompts(texts)]
-    return build_episodes([row[:1] for row in rows], [row[1:] for row in rows], model.eos_id)
+    wholes = [_whole(model, as_read(model, row) if isinstance(row, Row) else Row("", row)) for row in rows]
+    cut = [[*shorten(tokens[:-1] or [model.eos_id], limit - 1), tokens[-1]] for tokens in wholes]
+    return build_episodes([row[:1] for row in cut], [row[1:] for row in cut], model.eos_id)
+
+
+def _whole(model: LanguageModel, row: Row) -> list[int]:
+    """With any turns after the assistant's last. The score is read at the last token."""
+    if model.template and row.is_chat:
+        with naming_row(row):
+            return model.template.whole(with_usual_roles(row.messages), **row.options)
+    if model.template and model.template.written_out(row.text) is not None:
+        return [token for token, _ in marked_tokens(model, [row])[0]]
+    if row.is_chat and model.chat_format == "plain":
+        check_no_tools(row)
+    return [*model.encode_prompts([row.text])[0], model.eos_id]

@@ -1,22 +1,27 @@
 """`train_dpo` and `train_reward_model`: the calls that learn from comparisons."""
 
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from course_lib.core.episodes import Episodes, Pairs, build_episodes, shorten
+from course_lib.core.chat import marked_episodes, marked_tokens, shown, turn_episodes
+from course_lib.core.episodes import Episodes, Pairs, shorten
 from course_lib.core.errors import WorkbookError
+from course_lib.core.messages import Row
 from course_lib.core.models import LanguageModel
 from course_lib.core.pretrained import save_language_model
-from course_lib.data.cells import has_all
-from course_lib.data.tables import name_of, read_parts
-from course_lib.data.texts import Columns, prompt_and_response, read_texts, text_cells
+from course_lib.data.columns import Columns
+from course_lib.data.texts import Texts
 from course_lib.methods.dpo import DPO, DPOConfig
 from course_lib.methods.reward_model import BradleyTerry, RewardConfig
+from course_lib.policies.adapters import without_adapter
+from course_lib.policies.loading import ModelSource
 from course_lib.policies.reward_function import RewardFunction, as_episodes
 from course_lib.policies.text_policy import Sampling, TextPolicy
-from course_lib.recipes.calls import Call, finish, write_results
+from course_lib.recipes.calls import Call, write_results
+from course_lib.recipes.held_out import N_SHOWN, of_dpo, of_reward_model
 from course_lib.recipes.reports import (
     Recipe,
     TextRecipe,
@@ -25,39 +30,22 @@ from course_lib.recipes.reports import (
     check_varied,
     refuse_unused,
     split_rows,
-    spread,
     steps_for,
 )
 from course_lib.runtime.config import Count
 from course_lib.runtime.storage import atomic_folder, is_sound, saving
 
-
-class TextPair(NamedTuple):
-    prompt: str  # may be empty
-    chosen: str
-    rejected: str
+Comparisons = list[tuple[Row, Row]]  # the chosen side of each, and the rejected
 
 
-def read_comparisons(
-    source: Any, prompt: str | None, chosen: str, rejected: str, seed: int
-) -> tuple[list[TextPair], list[TextPair], dict[str, Any]]:
-    """Those to train on, those held out, and what became of every row."""
-    rows = []
-    dropped: dict[str, list[str]] = {"no text": [], "two equal texts": []}
-    for part in read_parts(source, [chosen, rejected]):
-        has_prompts = prompt or has_all(part.table.column_names, ["prompt"])
-        prompts = text_cells(part, prompt or "prompt") if has_prompts else [""] * len(part.table)
-        cells = zip(prompts, text_cells(part, chosen), text_cells(part, rejected), strict=True)
-        for index, (opening, *pair) in enumerate(cells):
-            if not all(pair) or pair[0] == pair[1]:
-                dropped["two equal texts" if all(pair) else "no text"].append(part.place(index))
-            else:
-                rows.append(TextPair(opening, *(prompt_and_response(opening, text)[1].text for text in pair)))
-    if not rows:
-        raise WorkbookError(f"There is nothing to compare in {name_of(source)}: no row has two different texts.")
-    sides = split_rows([row.prompt or row.chosen for row in rows], 0.1, 256, seed)
-    training, held_out = ([rows[row] for row in side] for side in sides)
-    return training, held_out, account(len(rows), dropped)
+def split_pairs(texts: Texts, seed: int) -> tuple[Comparisons, Comparisons]:
+    """Those to train on, and a tenth to watch."""
+    training, watched = split_rows([row.key for row in texts.rows], 0.1, 256, seed)
+    return _comparisons(texts[training]), _comparisons(texts[watched])
+
+
+def _comparisons(texts: Texts) -> Comparisons:
+    return list(zip(texts.rows, texts.rejected or [], strict=True))
 
 
 @dataclass(frozen=True)
@@ -71,11 +59,12 @@ class DPORecipe(Recipe):
 
 
 def train_dpo(
-    model: str | Path,
+    model: ModelSource,
     data: Any,
     *,
     output_dir: str | Path | None = None,
-    prompt: str | None = None,
+    eval_data: Any = None,
+    prompt: str | Sequence[str] | None = None,
     chosen: str = "chosen",
     rejected: str = "rejected",
     encoding: str | None = None,
@@ -85,47 +74,58 @@ def train_dpo(
 ) -> TextPolicy:
     """`model` with a LoRA adapter that prefers the chosen responses. A tenth of the data is held out, for its accuracy.
 
-    `data` has the columns `chosen` and `rejected`, and perhaps a prompt. `settings` change any field of `DPORecipe`.
+    `data` has the columns `chosen` and `rejected`, as texts or messages, and perhaps a prompt. `settings` change any
+    field of `DPORecipe`.
     """
-    call = Call("train_dpo", DPORecipe(), settings, model, data, encoding, output_dir, num_processes, resume)
-    training, held_out, report = read_comparisons(call.data, prompt, chosen, rejected, call.recipe.seed)
+    tables = (data, eval_data)
+    call = Call("train_dpo", DPORecipe(), settings, model, tables, encoding, output_dir, num_processes, resume)
+    texts = call.read(Columns(prompt=prompt, pair=(chosen, rejected)), wanted="pairs")
 
-    with call.opened(len(training)) as run:
+    with call.opened(len(split_pairs(texts, call.recipe.seed)[0])) as run:
         recipe, base = call.recipe, call.load_model()
-        limit = max(2, min(recipe.max_tokens, base.context))
+        limit, (training, watched) = max(2, min(recipe.max_tokens, base.context)), split_pairs(call.texts, recipe.seed)
         pairs, n_cut = pairs_of(base, training, limit)
-        report |= {
+        report = account(base, call.texts) | {
             "pairs to train on": len(pairs),
-            "pairs held out": len(held_out),
+            "pairs held out": len(watched),
             f"pairs cut at {limit} tokens": n_cut,
             "pairs of equal tokens, which teach nothing": len(pairs) - len(pairs.distinct() or ()),
+            "examples": _examples(base, call.texts, limit),
         }
+        held_out, unseen = (
+            pairs_of(base, one, limit)[0] if one else None for one in (watched, _comparisons(call.eval_texts))
+        )
         announce(report)
-        watched = pairs_of(base, held_out, limit)[0] if held_out else None
-        policy = DPO(base, pairs, recipe.dpo, seed=recipe.seed, sampling=recipe.sampling, held_out=watched).fit(run)
-        return finish(run, policy, "dpo", report)
+        policy = DPO(base, pairs, recipe.dpo, seed=recipe.seed, sampling=recipe.sampling, held_out=held_out).fit(run)
+        asked = call.eval_texts.rows[:N_SHOWN]
+        return call.finish(
+            policy, "dpo", report, lambda: of_dpo(base, policy, unseen or pairs, _episodes(base, asked, limit))
+        )
 
 
-def pairs_of(model: LanguageModel, rows: list[TextPair], limit: int) -> tuple[Pairs, int]:
+def _episodes(model: LanguageModel, rows: list[Row], limit: int) -> Episodes:
+    return turn_episodes(model, marked_tokens(model, rows), limit)
+
+
+def _examples(model: LanguageModel, texts: Texts, limit: int) -> list[str]:
+    return shown(model, _episodes(model, texts.rows[:3], limit))
+
+
+def pairs_of(model: LanguageModel, rows: Comparisons, limit: int) -> tuple[Pairs, int]:
     """And how many were cut. What two responses begin with alike cancels in the loss, so it is made part of the prompt.
 
     Both keep the very same prompt, even when it has to be shortened.
     """
-    texts = [model.encode_prompts([row.prompt for row in rows])]
-    texts += [model.encode([getattr(row, side) for row in rows]) for side in ("chosen", "rejected")]
     prompts, responses, n_cut = [], [], 0
-    for prompt, *pair in zip(*texts, strict=True):
-        better, worse = ([*tokens, model.eos_id] for tokens in pair)
-        alike = next((at for at, (a, b) in enumerate(zip(better, worse, strict=False)) if a != b), 0)
-        prompt, longer = [*prompt, *better[:alike]], max(len(better), len(worse)) - alike
-        n_cut += len(prompt) + longer > limit
-        prompts.append(shorten(prompt, max(limit - longer, limit // 2)))
+    for better, worse in zip(*(marked_tokens(model, side) for side in zip(*rows, strict=True)), strict=True):
+        first_action = [is_action for _, is_action in better].index(True)
+        alike = next((at for at, (a, b) in enumerate(zip(better, worse, strict=False)) if a != b), first_action)
+        longer = max(len(better), len(worse)) - alike
+        n_cut += alike + longer > limit
+        prompts.append(shorten([token for token, _ in better[:alike]], max(limit - longer, limit // 2)))
         responses.append((better[alike:], worse[alike:]))
-
-    def side(which: int) -> Episodes:
-        return build_episodes(prompts, [pair[which] for pair in responses], model.eos_id, limit)
-
-    return Pairs(side(0), side(1)), n_cut
+    chosen, rejected = (marked_episodes(model, prompts, side, limit) for side in zip(*responses, strict=True))
+    return Pairs(chosen, rejected), n_cut
 
 
 @dataclass(frozen=True)
@@ -138,13 +138,14 @@ class RewardRecipe(TextRecipe):
 
 
 def train_reward_model(
-    model: str | Path,
+    model: ModelSource,
     data: Any,
     reward: str | None = None,
     *,
     output_dir: str | Path | None = None,
+    eval_data: Any = None,
     text: str | None = None,
-    prompt: str | None = None,
+    prompt: str | Sequence[str] | None = None,
     response: str | None = None,
     messages: str | None = None,
     chosen: str = "chosen",
@@ -154,74 +155,74 @@ def train_reward_model(
     resume: bool = True,
     **settings: Any,
 ) -> RewardFunction:
-    """A function from a list of texts to a list of numbers. A tenth of the data is held out, for its accuracy.
+    """A function from a list of texts, or of conversations, to a list of numbers. A tenth of the data is held out.
 
     `data` has the columns `chosen` and `rejected`, and perhaps a prompt. Or `reward` names a column of ratings, and
     texts are compared by those. `settings` change any field of `RewardRecipe`.
     """
-    call = Call(
-        "train_reward_model", RewardRecipe(), settings, model, data, encoding, output_dir, num_processes, resume
-    )
+    name, tables = "train_reward_model", (data, eval_data)
+    call = Call(name, RewardRecipe(), settings, model, tables, encoding, output_dir, num_processes, resume)
     if reward is None:
         reason = "with no column of ratings as reward, it reads chosen and rejected"
         refuse_unused(reason, text=text, response=response, messages=messages)
-        training, held_out, report = read_comparisons(call.data, prompt, chosen, rejected, call.recipe.seed)
-    else:
+        texts, split = call.read(Columns(prompt=prompt, pair=(chosen, rejected)), wanted="pairs"), split_pairs
+    elif isinstance(reward, str):
         refuse_unused("it compares by ratings", chosen=chosen != "chosen", rejected=rejected != "rejected")
-        columns = Columns(text, prompt, response, messages)
-        training, held_out, report = _compare_ratings(call.data, columns, reward, call.recipe)
-
-    with call.opened(len(training)) as run:
-        recipe, base = call.recipe, call.load_model()
-        limit = min(recipe.max_tokens, base.context)
-        n_cut = sum(
-            len(tokens) >= limit
-            for tokens in base.encode_prompts([row.prompt + text for row in training for text in row[1:]])
-        )
-
-        def as_pairs(rows: list[TextPair]) -> Pairs:
-            return Pairs(*(as_episodes(base, [row.prompt + row[side] for row in rows], limit) for side in (1, 2)))
-
-        pairs, watched = as_pairs(training), as_pairs(held_out) if held_out else None
-        n_pairs, n_watched = (len((one and one.distinct()) or ()) for one in (pairs, watched))
-        if n_pairs == 0:
-            raise WorkbookError(f"In every pair, both texts are the same when cut to {limit} tokens. Raise max_tokens.")
-        report |= {
-            "pairs to train on": n_pairs,
-            "pairs held out": n_watched,
-            f"texts cut at {limit} tokens": n_cut,
-            "pairs dropped for being equal once cut": len(training) + len(held_out) - n_pairs - n_watched,
-        }
-        announce(report)
-
-        trained = BradleyTerry(base, pairs, recipe.reward, seed=recipe.seed, held_out=watched).fit(run)
-        parts = ("sft/*.json", "sft/*.safetensors", "reward/reward.json", "reward/*.safetensors")
-        if not (run.is_finished and all(is_sound(run.directory, part) for part in parts)):
-            with saving(own := run.directory.resolve() / "sft"), atomic_folder(own) as folder:
-                save_language_model(base, folder)  # so that the run needs no other file
-            trained.save(run.directory / "reward", str(own))
-            write_results(run, "reward", report)
-        return RewardFunction(trained, limit)
-
-
-def _compare_ratings(
-    source: Any, columns: Columns, rating: str, recipe: RewardRecipe
-) -> tuple[list[TextPair], list[TextPair], dict[str, Any]]:
-    """Each text meets others from its own side of the split, at random. Ties teach nothing, and are passed over."""
-    if not isinstance(rating, str):
+        texts = call.read(Columns(text, prompt, response, messages), reward, call.recipe.drop_unrated)
+        split = _split_ratings
+    else:
         raise WorkbookError(
             "reward must be the name of a column of ratings. A function needs no model to stand for it."
         )
-    texts = read_texts(source, columns, rating, recipe.drop_unrated)
-    whole, ratings, generator = texts.whole, texts.ratings or [], random.Random(recipe.seed)
-    check_varied(ratings)
 
-    def compared(rows: list[int]) -> list[TextPair]:
-        meetings = [(row, generator.choice(rows)) for row in rows * max(2, 64 // max(len(rows), 1))]
-        ranked = [sorted(pair, key=ratings.__getitem__) for pair in meetings if ratings[pair[0]] != ratings[pair[1]]]
-        return [TextPair("", whole[better], whole[worse]) for worse, better in ranked]
+    with call.opened(len(split(texts, call.recipe.seed)[0])) as run:
+        recipe, base = call.recipe, call.load_model()
+        limit, (training, watched) = min(recipe.max_tokens, base.context), split(call.texts, recipe.seed)
+        others = _by_rating(call.eval_texts, random.Random(0), 1) if reward else _comparisons(call.eval_texts)
+        if call.eval_texts and not others:
+            raise WorkbookError(
+                "The ratings in eval_data are all equal, so none can be compared. Give some that differ."
+            )
 
-    training, held_out = map(compared, split_rows(whole, 0.1, 256, recipe.seed))
+        def as_pairs(rows: Comparisons) -> Pairs:
+            return Pairs(*(as_episodes(base, side, limit) for side in zip(*rows, strict=True)))
+
+        pairs, held_out, unseen = as_pairs(training), *(as_pairs(rows) if rows else None for rows in (watched, others))
+        n_pairs, n_watched = (len((one and one.distinct()) or ()) for one in (pairs, held_out))
+        if n_pairs == 0:
+            raise WorkbookError(f"In every pair, both texts are the same when cut to {limit} tokens. Raise max_tokens.")
+        report = account(base, call.texts) | {
+            "pairs to train on": n_pairs,
+            "pairs held out": n_watched,
+            f"texts that reach {limit} tokens": sum(int((one.lengths >= limit).sum()) for one in vars(pairs).values()),
+            "pairs dropped for being equal once cut": len(training) + len(watched) - n_pairs - n_watched,
+            "examples": _examples(base, call.texts, limit),
+        }
+        announce(report)
+
+        trained = BradleyTerry(base, pairs, recipe.reward, seed=recipe.seed, held_out=held_out).fit(run)
+        parts = ("sft/*.json", "sft/*.safetensors", "reward/reward.json", "reward/*.safetensors")
+        if is_new := not (run.is_finished and all(is_sound(run.directory, part) for part in parts)):
+            with saving(own := run.directory.resolve() / "sft"), atomic_folder(own) as folder:
+                save_language_model(without_adapter(base), folder)  # so that the run needs no other file
+            trained.save(run.directory / "reward", str(own))
+        if (measured := call.measured(lambda: of_reward_model(trained, unseen or pairs, others), is_new)) or is_new:
+            write_results(run, "reward", report, measured)
+        return RewardFunction(trained, limit)
+
+
+def _split_ratings(texts: Texts, seed: int) -> tuple[Comparisons, Comparisons]:
+    check_varied(texts.ratings or [])
+    generator = random.Random(seed)
+    training, watched = (_by_rating(texts[rows], generator) for rows in split_rows(texts.whole, 0.1, 256, seed))
     if not training:
-        raise WorkbookError(f"Nearly all the ratings in {name_of(source)} are equal. Give more that differ.")
-    return training, held_out, account(len(texts), texts.dropped) | {"rewards": spread(ratings)}
+        raise WorkbookError("Nearly all the ratings are equal. Give more that differ.")
+    return training, watched
+
+
+def _by_rating(texts: Texts, generator: random.Random, rounds: int | None = None) -> Comparisons:
+    """In each round, each text meets another at random. Ties teach nothing, and are passed over."""
+    rows, ratings = list(range(len(texts))), texts.ratings or []
+    meetings = [(row, generator.choice(rows)) for row in rows * (rounds or max(2, 64 // max(len(rows), 1)))]
+    ranked = [sorted(pair, key=ratings.__getitem__) for pair in meetings if ratings[pair[0]] != ratings[pair[1]]]
+    return [(texts.rows[better], texts.rows[worse]) for worse, better in ranked]

@@ -1,32 +1,40 @@
 """`train_ppo` and `train_grpo`: tune a model on its own continuations of prompts, against a reward."""
 
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from course_lib.core.chat import Prompt, prompt_tokens, shown
 from course_lib.core.episodes import build_episodes
 from course_lib.core.errors import WorkbookError
 from course_lib.core.judges import Classifier
-from course_lib.core.rewards import Reward, score
+from course_lib.core.models import LanguageModel
+from course_lib.core.pretrained import Precision
+from course_lib.core.rewards import Reward, parts_of, scores_apart
 from course_lib.core.seeding import seeded
-from course_lib.data.cells import first_of
-from course_lib.data.tables import name_of, read_parts
-from course_lib.data.texts import text_cells
+from course_lib.data.columns import Columns
+from course_lib.data.texts import Texts
 from course_lib.methods.grpo import GRPO, GRPOConfig
 from course_lib.methods.online import OnlineLearner
 from course_lib.methods.ppo import PPO, PPOConfig
+from course_lib.policies.loading import ModelSource
 from course_lib.policies.reward_function import holds_reward_function, load_reward_function
 from course_lib.policies.text_policy import TextPolicy
-from course_lib.recipes.calls import Call, finish
-from course_lib.recipes.reports import Recipe, account, announce, spread
+from course_lib.recipes.calls import Call
+from course_lib.recipes.held_out import of_reward
+from course_lib.recipes.reports import Recipe, account, announce, checked_reward, spreads
 from course_lib.runtime.digests import digest
 from course_lib.runtime.identity import Identity, computed
 from course_lib.runtime.run import Run
 from course_lib.runtime.survey import Survey
+
+GivenReward = Callable[..., Any] | str | Path
 
 
 @dataclass(frozen=True)
@@ -42,12 +50,14 @@ class GRPORecipe(Recipe):
 
 
 def train_ppo(
-    model: str | Path,
+    model: ModelSource,
     data: Any,
-    reward: Callable[..., Any] | str | Path,
+    reward: GivenReward | Sequence[GivenReward],
     *,
+    reward_weights: Sequence[float] | None = None,
     output_dir: str | Path | None = None,
-    prompt: str | None = None,
+    eval_data: Any = None,
+    prompt: str | Sequence[str] | None = None,
     encoding: str | None = None,
     num_processes: int = 1,
     resume: bool = True,
@@ -55,21 +65,26 @@ def train_ppo(
 ) -> TextPolicy:
     """`model` with a LoRA adapter that earns more reward on the prompts in `data`.
 
-    `reward` is a function of `texts`, or of `prompts` and `responses`, that returns a number for each; or the folder
-    of a `train_reward_model` run; or a classifier's name, for its log-odds. `settings` change any field of
-    `PPORecipe`. The default `kl_coef` suits rewards that differ by about 1.
+    `reward` is a function that returns a number for each response. It takes `texts`; or `prompts` and `responses`; or,
+    as in TRL, `completions` and any of the table's columns by name. It may also be the folder of a `train_reward_model`
+    run, a classifier's name, or a list of any of these. `settings` change any field of `PPORecipe`. The default
+    `kl_coef` suits rewards that differ by about 1.
     """
-    call = Call("train_ppo", PPORecipe(), settings, model, data, encoding, output_dir, num_processes, resume)
-    return _train_online(PPO, call, prompt, reward)
+    call = Call(
+        "train_ppo", PPORecipe(), settings, model, (data, eval_data), encoding, output_dir, num_processes, resume
+    )
+    return _train_online(PPO, call, prompt, reward, reward_weights)
 
 
 def train_grpo(
-    model: str | Path,
+    model: ModelSource,
     data: Any,
-    reward: Callable[..., Any] | str | Path,
+    reward: GivenReward | Sequence[GivenReward],
     *,
+    reward_weights: Sequence[float] | None = None,
     output_dir: str | Path | None = None,
-    prompt: str | None = None,
+    eval_data: Any = None,
+    prompt: str | Sequence[str] | None = None,
     encoding: str | None = None,
     num_processes: int = 1,
     resume: bool = True,
@@ -79,34 +94,66 @@ def train_grpo(
 
     `settings` change any field of `GRPORecipe`. Advantages are standardised, so the reward's units do not matter.
     """
-    call = Call("train_grpo", GRPORecipe(), settings, model, data, encoding, output_dir, num_processes, resume)
-    return _train_online(GRPO, call, prompt, reward)
+    call = Call(
+        "train_grpo", GRPORecipe(), settings, model, (data, eval_data), encoding, output_dir, num_processes, resume
+    )
+    return _train_online(GRPO, call, prompt, reward, reward_weights)
 
 
-def _train_online(method: type[OnlineLearner], call: Call, column: str | None, reward: Any) -> TextPolicy:
-    prompts, report = read_prompts(call.data, column, reward)
+def _train_online(method: type[OnlineLearner], call: Call, column: Any, reward: Any, weights: Any) -> TextPolicy:
+    for one in reward if isinstance(reward, list | tuple) else [reward]:
+        if isinstance(one, str) and "/" not in one and not Path(one).exists():
+            raise WorkbookError(
+                f"New texts must be scored, so reward cannot be a column, {one!r}. For ratings, use train_ilql."
+            )
+    call.read(Columns(prompt=column), wanted="prompts", for_reward=True)
     with call.opened() as run:
         recipe, base = call.recipe, call.load_model()
-        if isinstance(reward, str | PathLike):
-            is_ours = holds_reward_function(Path(reward).expanduser())
-            reward = load_reward_function(Path(reward)) if is_ours else Classifier(str(reward), recipe.precision)
-        learner = method(base, prompts, reward, getattr(recipe, method.name), seed=recipe.seed)
-        _try_reward(reward, TextPolicy(base, learner.sampling), prompts, run, report)
-        return finish(run, learner.fit(run), method.name, report)
+        reward, config = (
+            checked_reward(_loaded(reward, recipe.precision), weights, call.texts),
+            getattr(recipe, method.name),
+        )
+        room = base.context - int(np.max(getattr(config, method.limit)))
+        (prompts, texts), (unseen, _) = (_fitting(base, one, room) for one in (call.texts, call.eval_texts))
+        learner = method(base, prompts, reward, config, seed=recipe.seed)
+        report = account(base, texts)
+        _try_reward(reward, TextPolicy(base, learner.sampling), learner.prompts, run, report)
+        policy = learner.fit(run)
+        return call.finish(policy, method.name, report, partial(of_reward, base, policy, unseen, reward))
 
 
-def _try_reward(reward: Reward, untrained: TextPolicy, prompts: list[str], run: Run, report: dict[str, Any]) -> None:
+def _loaded(reward: Any, precision: Precision) -> Any:
+    if isinstance(reward, list | tuple):
+        return [_loaded(one, precision) for one in reward]
+    if not isinstance(reward, str | PathLike):
+        return reward
+    is_ours = holds_reward_function(Path(reward).expanduser())
+    return load_reward_function(Path(reward)) if is_ours else Classifier(str(reward), precision)
+
+
+def _fitting(model: LanguageModel, texts: Texts, room: int) -> tuple[list[Prompt], Texts]:
+    """Without the prompts that leave the response no room. If that is all of them, the learner will say so."""
+    prompts = prompt_tokens(model, texts.rows)
+    kept = [index for index, prompt in enumerate(prompts) if len(prompt) <= room]
+    if len(kept) in (0, len(prompts)):
+        return prompts, texts
+    long = [prompt.row.where for prompt in prompts if len(prompt) > room]
+    warnings.warn(f"Prompts dropped for having over {room} tokens: {len(long)} (first: {long[0]}).", stacklevel=5)
+    return [prompts[index] for index in kept], replace(texts[kept], dropped=texts.dropped | {"a long prompt": long})
+
+
+def _try_reward(reward: Reward, untrained: TextPolicy, prompts: list[Prompt], run: Run, report: dict[str, Any]) -> None:
     """On a few samples, so that a broken one shows before any training does."""
-    base, asked, stored = (
-        untrained.model,
-        [prompts[len(prompts) * n // 32] for n in range(32)],
-        run.identity_of("trial"),
-    )
+    base, stored = untrained.model, run.identity_of("trial")
+    places = [len(prompts) * n // 32 for n in range(32)]
+    asked = [prompts[place] for place in places]
     # A run keeps its trial's texts, since another processor or release would sample others.
-    responses = stored.get("responses") or untrained.sample(asked).responses
-    with seeded(untrained.sampling.seed), run.watching(survey := partial(Survey, {"reward": reward})):
-        scores = score(reward, base, build_episodes(base.encode_prompts(asked), responses, base.eos_id)).tolist()
-    report["rewards before training"] = spread(scores)
+    responses = stored.get("responses") or untrained.continued(asked).responses
+    episodes = build_episodes(asked, responses, base.eos_id)
+    with seeded(untrained.sampling.seed), run.watching(survey := partial(Survey, parts_of(reward))):
+        apart = scores_apart(reward, base, episodes, asked)
+    scores, distinct = apart["reward"].tolist(), [places.index(place) for place in dict.fromkeys(places)]
+    report |= spreads(apart, "rewards before training") | {"examples": shown(base, episodes[distinct])}
     announce(report)
     # A function's digest cannot see into every library or file that it uses, but its scores show an edit there.
     rounded = digest([f"{value:.3g}" for value in scores])
@@ -121,19 +168,3 @@ def _try_reward(reward: Reward, untrained: TextPolicy, prompts: list[str], run: 
             "nothing to learn from. Check the function, or give part of the reward for coming close.",
             stacklevel=4,
         )
-
-
-def read_prompts(source: Any, column: str | None, reward: Any) -> tuple[list[str], dict[str, Any]]:
-    if isinstance(reward, str) and "/" not in reward and not Path(reward).exists():
-        raise WorkbookError(
-            f"New texts must be scored, so reward cannot be a column, {reward!r}. For ratings, use train_ilql."
-        )
-    prompts: list[str] = []
-    empty: list[str] = []
-    for part in read_parts(source, [column] if column else []):
-        cells = text_cells(part, column or first_of(part.table.column_names, ("prompt", "input", "text")))
-        prompts += filter(None, cells)
-        empty += [part.place(index) for index, cell in enumerate(cells) if not cell]
-    if not prompts:
-        raise WorkbookError(f"There are no prompts in {name_of(source)}: every row is empty.")
-    return prompts, account(len(prompts), {"no text": empty})

@@ -1,42 +1,48 @@
-"""`train_bc`, `train_ilql` and `train_lhts`: the calls that learn from a table of texts."""
+"""`train_bc` and `train_ilql`: the calls that learn from a table of texts."""
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from course_lib.core.chat import marked_tokens
 from course_lib.core.episodes import Episodes
 from course_lib.core.errors import WorkbookError, unknown
 from course_lib.core.fast.caches import check_room
+from course_lib.core.messages import Row, through_last_reply
 from course_lib.core.models import LanguageModel
-from course_lib.core.rewards import score, with_dense_rewards
+from course_lib.core.rewards import scores_apart, with_dense_rewards
+from course_lib.core.templates import Marked
 from course_lib.data.arrays import array_pairs
-from course_lib.data.corpus import Corpus
-from course_lib.data.texts import Columns, Texts, read_texts
+from course_lib.data.columns import Columns
+from course_lib.data.texts import Texts
 from course_lib.methods.cloning import CloningConfig, fit_cloning
-from course_lib.methods.evaluation import held_out_loss
+from course_lib.methods.evaluation import beta_for_budget, held_out_loss
 from course_lib.methods.ilql import ILQL, ILQLConfig
-from course_lib.methods.lhts import LHTS, LHTSConfig
 from course_lib.policies.agent import Agent
+from course_lib.policies.loading import ModelSource
 from course_lib.policies.steering import ILQLPolicy, Steering
 from course_lib.policies.text_policy import Sampling, TextPolicy
-from course_lib.recipes.calls import Call, finish
+from course_lib.recipes.calls import Call
+from course_lib.recipes.held_out import HeldOut, of_cloning, of_ratings, of_reward, opening_prompts
 from course_lib.recipes.reports import (
-    Recipe,
     TextRecipe,
     announce,
     check_varied,
+    checked_reward,
     episodes_and_report,
     refuse_unused,
     split_rows,
     spread,
+    spreads,
     steps_for,
 )
-from course_lib.runtime.config import Count
+from course_lib.runtime.config import Count, Positive
 from course_lib.runtime.run import Run
-from course_lib.runtime.storage import cache_folder
+from course_lib.runtime.storage import cache_folder, read_record
 
 
 @dataclass(frozen=True)
@@ -46,19 +52,21 @@ class CloningRecipe(TextRecipe):
     sampling: Sampling = Sampling(max_new_tokens=48)
 
     def sized_for(self, n_rows: int) -> dict[str, Any]:
-        return super().sized_for(n_rows) | {"steps": steps_for(n_rows, self.cloning.batch_size, 2, 30, 5000)}
+        steps = {"steps": steps_for(n_rows, self.cloning.batch_size, 2, 30, 5000)}
+        return super().sized_for(n_rows) | steps | ({"tuning": "lora"} if self.frozen_weights else {})
 
     def idle(self) -> dict[str, str]:
         return super().idle() | {"drop_unrated": "cloning reads no ratings"}
 
 
 def train_bc(
-    model: str | Path,
+    model: ModelSource,
     data: Any,
     *,
     output_dir: str | Path | None = None,
+    eval_data: Any = None,
     text: str | None = None,
-    prompt: str | None = None,
+    prompt: str | Sequence[str] | None = None,
     response: str | None = None,
     messages: str | None = None,
     actions: Sequence[str] | None = None,
@@ -72,37 +80,57 @@ def train_bc(
     `data` and its columns are as for `train_ilql`, or `.npy` pairs. With `actions`, the list of possible responses,
     the result is an agent that also has `action_probabilities`. `settings` change any field of `CloningRecipe`.
     """
-    call = Call("train_bc", CloningRecipe(), settings, model, data, encoding, output_dir, num_processes, resume)
+    tables = (data, eval_data)
+    call = Call("train_bc", CloningRecipe(), settings, model, tables, encoding, output_dir, num_processes, resume)
     if array_pairs(data):
         refuse_unused("arrays have no columns", text=text, prompt=prompt, response=response, messages=messages)
-    texts = read_texts(call.data, Columns(text, prompt, response, messages))
+    call.read(Columns(text, prompt, response, messages))
     if actions is not None:
         if isinstance(actions, str) or not all(isinstance(action, str) and action.strip() for action in actions):
             raise WorkbookError('actions must be a list of texts, such as ["yes", "no"].')
         actions = list(actions)
-        for row in texts.rows:
-            if row[-1].text.strip() not in actions:
-                raise unknown("action", row[-1].text.strip()[:60], actions, f" after {row[0].text[-60:]!r}")
-            row[-1] = row[-1]._replace(text=row[-1].text.strip())  # as the agent will score it
+        for row in [*call.texts.rows, *call.eval_texts.rows]:
+            if _action(row) not in actions:
+                raise unknown("action", _action(row)[:60], actions, f" after {row.key[-60:]!r}")
 
-    with call.opened(len(texts)) as run:
+    with call.opened(len(call.texts)) as run:
         recipe, base = call.recipe, call.load_model(seq2seq=True)
         if base.is_causal and (recipe.cloning.frozen_encoder_share or recipe.cloning.encoder_lr):
             warnings.warn("frozen_encoder_share and encoder_lr have no effect on a causal model.", stacklevel=2)
-        episodes, report = episodes_and_report(base, texts, recipe.max_tokens)
-        keys = ["".join(turn.text for turn in row[:-1] or row) for row in texts.rows]  # equal prompts stay together
+
+        def encoded(texts: Texts) -> tuple[Episodes, dict[str, Any]]:
+            return episodes_and_report(base, texts, recipe.max_tokens, actions and _as_choices(base, texts.rows))  # type: ignore[arg-type]
+
+        episodes, report = encoded(call.texts)
+        unseen = encoded(call.eval_texts)[0] if call.eval_texts else episodes
+        by_prompt = call.is_format_1 and len(call.texts.columns) == 2  # which kept all rows with no prompt together
+        keys = [row.prompt if by_prompt else row.key for row in call.texts.rows]
         training, held_out = split_rows(keys, 0.05, 256, recipe.seed)
         announce(report := report | {"rows held out": len(held_out)})
         evaluate = partial(held_out_loss, episodes=episodes[held_out]) if held_out else None
         tuned = fit_cloning(base, episodes[training], recipe.cloning, run, seed=recipe.seed, evaluate=evaluate)
         policy = TextPolicy(tuned, recipe.sampling) if actions is None else Agent(tuned, actions, recipe.sampling)
-        return finish(run, policy, "cloning", report)
+        return call.finish(policy, "cloning", report, partial(of_cloning, base, policy, unseen))
+
+
+def _action(row: Row) -> str:
+    return (through_last_reply(row.response)[-1]["content"] if row.is_chat else row.response).strip()
+
+
+def _as_choices(model: LanguageModel, rows: Sequence[Row]) -> list[Marked]:
+    """With each last turn just as the agent will score it: the action's own tokens, and no space before them."""
+    marked = marked_tokens(model, rows)
+    for row, action in zip(marked, model.encode([_action(row) for row in rows]), strict=True):
+        start = max((place for place, (_, is_action) in enumerate(row, 1) if not is_action), default=0)
+        row[start:-1] = [(token, True) for token in action]
+    return marked
 
 
 @dataclass(frozen=True)
 class ILQLRecipe(TextRecipe):
     dense: bool = False  # reward each token with the change that it made in the function's score
     clone_first: bool = True  # values learned on the data are of little use to a model that does not write like it
+    kl_budget: Positive = 0.5  # nats a token that steering may spend. It decides β, unless `beta` is given
     ilql: ILQLConfig = ILQLConfig(
         tau=0.65,
         lr=7e-4,
@@ -127,13 +155,15 @@ class ILQLRecipe(TextRecipe):
 
 
 def train_ilql(
-    model: str | Path,
+    model: ModelSource,
     data: Any,
-    reward: str | Callable[..., Any] = "reward",
+    reward: str | Callable[..., Any] | Sequence[Callable[..., Any]] = "reward",
     *,
+    reward_weights: Sequence[float] | None = None,
     output_dir: str | Path | None = None,
+    eval_data: Any = None,
     text: str | None = None,
-    prompt: str | None = None,
+    prompt: str | Sequence[str] | None = None,
     response: str | None = None,
     messages: str | None = None,
     encoding: str | None = None,
@@ -144,41 +174,75 @@ def train_ilql(
     """A policy that steers `model` toward high reward; its `generate` takes the strength as `beta`.
 
     `data` is whatever `load_table` takes, and `text`, `prompt`, `response` and `messages` name its columns. `reward`
-    is a column too, or a function from a list of texts to a list of numbers. `settings` change any field of
-    `ILQLRecipe`, such as `steps=500`.
+    is a column too, or a function as for `train_ppo`, or a list of functions. Unless `beta` is given, it is chosen to
+    spend `kl_budget`. `settings` change any field of `ILQLRecipe`, such as `steps=500`.
     """
-    call = Call("train_ilql", ILQLRecipe(), settings, model, data, encoding, output_dir, num_processes, resume)
-    recipe = call.recipe
-    if not isinstance(reward, str) and not callable(reward):
+    tables = (data, eval_data)
+    call = Call("train_ilql", ILQLRecipe(), settings, model, tables, encoding, output_dir, num_processes, resume)
+    rating = reward if isinstance(reward, str) else None
+    if not rating and not all(map(callable, reward if isinstance(reward, list | tuple) else [reward])):
         raise WorkbookError(f"reward must be a column's name or a function of texts, not {reward!r:.60}.")
-    if recipe.dense and isinstance(reward, str):
+    if rating:
+        refuse_unused("reward is a column", reward_weights=reward_weights)
+    if call.recipe.dense and rating:
         raise WorkbookError("Dense rewards need a function, to score each beginning of a text. A column cannot.")
-    columns = Columns(text, prompt, response, messages)
-    texts = read_texts(call.data, columns, reward if isinstance(reward, str) else None, recipe.drop_unrated)
+    texts = call.read(
+        Columns(text, prompt, response, messages), rating, call.recipe.drop_unrated, for_reward=not rating
+    )
     if texts.ratings is not None:
         check_varied(texts.ratings)
+    judge: Any = rating or checked_reward(reward, reward_weights, texts)
 
     with call.opened(len(texts)) as run:
         recipe, base = call.recipe, call.load_model()
+        unseen = episodes_and_report(base, call.eval_texts, recipe.max_tokens)[0] if call.eval_texts else None
         will_cache = recipe.ilql.n_layers_unfrozen == 0 and not run.is_finished
-        episodes, report = rewarded_episodes(base, texts, reward, recipe, will_cache * run.num_processes)
+        episodes, report = rewarded_episodes(base, call.texts, judge, recipe, will_cache * run.num_processes)
         announce(report)
-        return finish(run, steer(base, episodes, recipe, run), "ilql", report)
+        policy = steer(base, episodes, recipe, run)
+        report |= _choose_beta(policy, episodes, call)
+
+        def held_out() -> HeldOut:
+            assert unseen is not None
+            if rating:
+                return of_ratings(base, policy, unseen.with_scores(call.eval_texts.ratings or []), texts.ratings or [])
+            return of_reward(base, policy, opening_prompts(unseen, call.eval_texts.rows), judge)
+
+        return call.finish(policy, "ilql", report, held_out)
+
+
+def _choose_beta(policy: ILQLPolicy, episodes: Episodes, call: Call[ILQLRecipe]) -> dict[str, Any]:
+    """What β buys depends on how much one token can change the reward, so no one value suits every reward."""
+    stored, budget = call.stored["config"] if call.stored and call.resume else None, call.recipe.kl_budget
+    if "steering.beta" in call.named:
+        if "kl_budget" in call.given and budget != call.defaults.kl_budget:
+            warnings.warn("kl_budget has no effect, since beta is given.", stacklevel=3)
+        return {}
+    if stored and "kl_budget" not in call.named and "steering.beta" in stored and call.is_format_1:
+        return {}  # it keeps the β that it was stored with
+    beta = None
+    if stored and stored.get("kl_budget") == budget and call.run.is_finished:
+        with suppress(WorkbookError):  # another machine would sample otherwise, and choose another
+            beta = read_record(call.run.directory / "policy" / "policy.json")["sampling"]["beta"]
+    beta = beta or beta_for_budget(policy, episodes, budget)
+    policy.sampling = policy.sampling.updated({"beta": beta})
+    print(f"beta: {beta:g}, chosen to spend up to {budget:g} nats a token. generate(beta=...) takes another.")
+    return {"beta": beta}
 
 
 def rewarded_episodes(
-    model: LanguageModel, texts: Texts, reward: str | Callable[..., Any], recipe: ILQLRecipe, n_caches: int = 0
+    model: LanguageModel, texts: Texts, reward: Any, recipe: ILQLRecipe, n_caches: int = 0
 ) -> tuple[Episodes, dict[str, Any]]:
-    """A function scores each episode as it is after any cut. The disk must have room for `n_caches` of states."""
+    """A function scores a text as it is after any cut. The disk must have room for `n_caches` of states."""
     episodes, report = episodes_and_report(model, texts, recipe.max_tokens)
     check_room(model, episodes, n_caches, cache_folder())
     if isinstance(reward, str):
         return episodes.with_scores(texts.ratings or []), report
     if recipe.dense:
-        episodes = with_dense_rewards(reward, model, episodes)
-    else:
-        episodes = episodes.with_scores(score(reward, model, episodes))
-    return episodes, report | {"rewards": spread(episodes.returns.tolist())}
+        episodes = with_dense_rewards(reward, model, episodes, rows=texts.rows)
+        return episodes, report | {"rewards": spread(episodes.returns.tolist())}
+    scores = scores_apart(reward, model, episodes, texts.rows)
+    return episodes.with_scores(scores["reward"]), report | spreads(scores, "rewards")
 
 
 def standardised(episodes: Episodes) -> Episodes:
@@ -197,40 +261,3 @@ def steer(
         unrewarded = replace(episodes, rewards=0 * episodes.rewards.abs())  # so that another reward reuses this stage
         model = fit_cloning(model, unrewarded, recipe.cloning, run, stage=f"{stage}-cloning", seed=recipe.seed)
     return ILQL(model, episodes, recipe.ilql, seed=recipe.seed, steering=recipe.steering).fit(run, stage)
-
-
-@dataclass(frozen=True)
-class LHTSRecipe(Recipe):
-    lhts: LHTSConfig = LHTSConfig(steps=60, lr=1e-3)
-
-
-def train_lhts(
-    model: str | Path,
-    data: Any = None,
-    *,
-    output_dir: str | Path | None = None,
-    text: str = "text",
-    prompts: Sequence[str] = ("",),
-    encoding: str | None = None,
-    num_processes: int = 1,
-    resume: bool = True,
-    **settings: Any,
-) -> TextPolicy:
-    """`model` with a LoRA adapter for the long-horizon `temperature`, by default 0.9.
-
-    It learns from the corpus `data`, or with none from its own continuations of `prompts`. `settings` change any
-    field of `LHTSRecipe`.
-    """
-    call = Call("train_lhts", LHTSRecipe(), settings, model, data, encoding, output_dir, num_processes, resume)
-    if isinstance(prompts, str) or not all(isinstance(prompt, str) for prompt in prompts):
-        raise WorkbookError('prompts must be a list of strings, such as ["The film was"].')
-    if data is None:
-        refuse_unused("there is no data", text=text != "text")
-    corpus = None if data is None else Corpus(call.data, text)
-    with call.opened() as run:
-        recipe, base = call.recipe, call.load_model()
-        if corpus and recipe.lhts.source != "mix" and list(prompts) != [""]:
-            warnings.warn("prompts are not trained on, since nothing is sampled. Set source='mix'.", stacklevel=2)
-        announce(report := {"text": corpus.report if corpus else "the model's own samples"})
-        policy = LHTS(base, recipe.lhts, prompts=list(prompts), corpus=corpus, seed=recipe.seed).fit(run)
-        return finish(run, policy, "lhts", report)

@@ -1,25 +1,35 @@
 """What the recipes share: their common settings, and an account of their data."""
 
 import random
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 
-from course_lib.core.chat import marked_tokens, turn_episodes
+from course_lib.core.chat import as_read, marked_tokens, shown, turn_episodes
 from course_lib.core.episodes import Episodes
 from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
 from course_lib.core.pretrained import Precision
+from course_lib.core.reward_calls import Scores, check_arguments
+from course_lib.core.rewards import Reward, combined, parts_of
+from course_lib.core.templates import Marked
+from course_lib.data.cells import has_all
 from course_lib.data.texts import Texts
 from course_lib.runtime.config import Config, Range, Whole
+
+BITS = {None: None, "bf16": 16, "8bit": 8, "4bit": 4}
 
 
 @dataclass(frozen=True)
 class Recipe(Config):
     seed: Whole = 0
     precision: Precision = "auto"
+    frozen_weights: Literal["bf16", "8bit", "4bit"] | None = None  # None is fp32, or as a starting policy has them
+    chat_format: Literal["template", "plain"] | None = None  # None is the model's own template, if it has one
+    as_chat: bool | None = None  # whether a prompt that is a string is a user's turn; None decides by the columns
 
     def sized_for(self, n_rows: int) -> dict[str, Any]:
         """The defaults that follow the size of the data, or another setting."""
@@ -36,20 +46,62 @@ def steps_for(n_rows: int, batch_size: int, epochs: float, fewest: int, most: in
     return min(max(round(epochs * n_rows / batch_size), fewest), most)
 
 
-def episodes_and_report(model: LanguageModel, texts: Texts, max_tokens: int) -> tuple[Episodes, dict[str, Any]]:
-    marked = marked_tokens(model, texts.rows)
+def set_format(model: LanguageModel, texts: Texts, recipe: Recipe) -> None:
+    """How `model` is to read these rows, and afterwards its prompts. Unless told, it keeps a starting policy's way."""
+    if recipe.chat_format == "template" and not (model.is_causal and model.tokenizer.chat_template):
+        raise WorkbookError("chat_format is 'template', but the model has no chat template. Leave it out.")
+    model.chat_format = recipe.chat_format or model.chat_format
+    strings = [row for row in texts.rows if row.prompt and not row.is_chat]
+    is_written_out = bool(strings and model.template and model.template.written_out(strings[0].prompt))
+    # Alpaca's instructions are requests. Any other string is text to go on from, as in TRL and transformers.
+    are_turns = any(row.lead or row.options for row in strings) or (
+        model.template and has_all(texts.columns, ["instruction"])
+    )
+    if recipe.as_chat or (recipe.as_chat is None and not is_written_out and strings and are_turns):
+        model.string_prompt = "user_turn"
+    elif recipe.as_chat is False or is_written_out:
+        model.string_prompt = "text"
+    elif strings and model.string_prompt != "user_turn":
+        if model.template or model.string_prompt == "unexpected":
+            warnings.warn(
+                "This is a chat model, but the prompts are strings, which it will only go on from. as_chat=True makes "
+                "each a user's turn, in the model's format. as_chat=False says that plain text is meant.",
+                stacklevel=4,
+            )
+        model.string_prompt = "text"
+    elif model.string_prompt == "text" and texts and all(row.is_chat for row in texts.rows):
+        model.string_prompt = "unexpected"
+
+
+def episodes_and_report(
+    model: LanguageModel, texts: Texts, max_tokens: int, marked: list[Marked] | None = None
+) -> tuple[Episodes, dict[str, Any]]:
+    marked = marked or marked_tokens(model, texts.rows)
     episodes, lengths = turn_episodes(model, marked, max_tokens), torch.tensor([len(row) for row in marked])
-    report = account(len(texts), texts.dropped) | {
-        "text taken from": ", ".join(texts.columns) or "the arrays",
+    report = account(model, texts) | {
         "tokens a row": spread(lengths.tolist()),
         f"rows cut at {min(max_tokens, model.context)} tokens": int((lengths > episodes.lengths).sum()),
     }
-    return episodes, report | ({} if texts.ratings is None else {"rewards": spread(texts.ratings)})
+    return episodes, report | {"examples": shown(model, episodes)}
 
 
-def account(n_kept: int, dropped: Mapping[str, Sequence[str]]) -> dict[str, Any]:
-    reasons = {f"rows dropped for {why}": f"{len(rows)} (first: {rows[0]})" for why, rows in dropped.items() if rows}
-    return {"rows read": n_kept + sum(map(len, dropped.values())), "rows kept": n_kept, **reasons}
+def account(model: LanguageModel, texts: Texts) -> dict[str, Any]:
+    """What became of every row."""
+    dropped, first = {why: rows for why, rows in texts.dropped.items() if rows}, as_read(model, texts.rows[0])
+    in_template = model.template and (first.is_chat or model.template.written_out(first.prompt or first.response))
+    return {
+        "rows read": len(texts) + sum(map(len, dropped.values())),
+        "rows kept": len(texts),
+        **{f"rows dropped for {why}": f"{len(rows)} (first: {rows[0]})" for why, rows in dropped.items()},
+        "text taken from": ", ".join(texts.columns) or "the arrays",
+        "format": "the model's chat template"
+        if in_template
+        else "User: and Assistant:"
+        if first.is_chat
+        else "plain text",
+        **texts.remarks,
+        **({} if texts.ratings is None else {"rewards": spread(texts.ratings)}),
+    }
 
 
 def spread(values: Sequence[float]) -> str:
@@ -60,13 +112,27 @@ def spread(values: Sequence[float]) -> str:
     )
 
 
+def spreads(scores: Scores, name: str) -> dict[str, str]:
+    """Of the reward, under `name`, and of each of its parts."""
+    known = {key: values[~values.isnan()].tolist() for key, values in scores.items()}
+    return {name if key == "reward" else key: spread(known[key]) if known[key] else "None" for key in sorted(known)}
+
+
+def checked_reward(reward: Any, weights: Sequence[float] | None, texts: Texts) -> Reward:
+    for function in filter(callable, parts_of(whole := combined(reward, weights)).values()):
+        check_arguments(function, list(texts.rows[0].columns))
+    return whole
+
+
 def refuse_unused(reason: str, **arguments: Any) -> None:
     if given := [name for name, value in arguments.items() if value]:
         raise WorkbookError(f"{given[0]}= would have no effect, since {reason}.")
 
 
 def announce(report: Mapping[str, Any]) -> None:
-    print("\n".join(f"{name}: {value}" for name, value in report.items()))
+    print("\n".join(f"{name}: {value}" for name, value in report.items() if name != "examples"))
+    if report.get("examples"):
+        print(f"What the model reads, with its actions between ⟦ and ⟧:\n{report['examples'][0]}\n")
 
 
 def check_varied(rewards: Sequence[float]) -> None:

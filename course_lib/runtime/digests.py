@@ -18,7 +18,10 @@ import torch
 from torch import Tensor, nn
 
 # Settings that count only when they are set, so that a run which was stored without them is still found.
-OPTIONAL = ("keep_every", "sharding", "deepspeed_config", "gradient_checkpointing", "encoding")
+OPTIONAL = (
+    *("keep_every", "sharding", "deepspeed_config", "gradient_checkpointing", "encoding"),
+    *("chat_format", "as_chat", "frozen_weights"),
+)
 
 
 def digest(*values: Any) -> str:

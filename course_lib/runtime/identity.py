@@ -17,10 +17,8 @@ from course_lib.runtime.survey import USES, Survey
 Settings = Mapping[str, Any]
 Changes = dict[str, tuple[Any, Any]]  # each name's stored value, and its new one
 
-INCIDENTAL = (
-    "tracker",
-    "encoding",
-)  # these make no run another: what an encoding changes, the data shows
+# These make no run another. What an encoding changes, the data shows; and ILQL's budget is spent after training.
+INCIDENTAL = ("tracker", "encoding", "kl_budget")
 N_SAMPLED = 64
 # How far another machine's rounding may move these, as a share of their deviation. A reward may be a model in bf16.
 ROUNDING = {"model": 1e-5, "rewards": 0.1}

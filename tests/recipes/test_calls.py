@@ -271,7 +271,7 @@ def test_a_nested_setting_takes_effect():
 @pytest.mark.parametrize(("method", "setting"), [("ppo", "response_length"), ("grpo", "max_new_tokens")])
 def test_a_long_prompt_is_named_with_the_methods_own_setting(method, setting):
     with pytest.raises(WorkbookError, match=f"begins 'long.*lower {setting},"):
-        getattr(course_lib, f"train_{method}")("models/base", ["a", "long" * 30], lengths)
+        getattr(course_lib, f"train_{method}")("models/base", ["long" * 30], lengths)
 
 
 def test_what_would_have_no_effect_is_named():

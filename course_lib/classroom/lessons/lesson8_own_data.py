@@ -130,7 +130,7 @@ def data_report(episodes: Episodes, report: Mapping[str, Any]) -> tuple[Html, Fi
     right.hist(episodes.returns, bins=28)
     right.set(xlabel="reward", ylabel="rows")
     right.locator_params(axis="x", nbins=5)
-    return table(["The data", ""], report.items()), figure
+    return table(["The data", ""], [item for item in report.items() if item[0] != "examples"]), figure
 
 
 def plot_ranking(predicted: Float[Tensor, "n"], ratings: Float[Tensor, "n"], correlation: float) -> Figure:

@@ -1,0 +1,187 @@
+"""Before and after: what training changed on rows that it never saw, in a small table and a few samples."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from course_lib.core.chat import Prompt, continuations, openings, prompt_texts
+from course_lib.core.episodes import Episodes, Pairs
+from course_lib.core.messages import Row
+from course_lib.core.models import LanguageModel
+from course_lib.core.rewards import Reward, scores_apart
+from course_lib.core.seeding import seeded
+from course_lib.methods.evaluation import repetition, standard_error, with_kl
+from course_lib.methods.reward_model import accuracy, bradley_terry_loss
+from course_lib.policies.reward_function import RewardModel
+from course_lib.policies.steering import ILQLPolicy
+from course_lib.policies.text_policy import Sampling, TextPolicy
+
+N_SHOWN = 3
+
+
+class Measure(NamedTuple):
+    before: Float[Tensor, "rows"]
+    after: Float[Tensor, "rows"]
+    better: int = 0  # +1 if it should rise, −1 if it should fall, and 0 if it is only watched
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    measures: dict[str, Measure]
+    samples: list[dict[str, str]] = field(default_factory=list)
+
+    def record(self) -> dict[str, Any]:
+        """For results.json. Both sides are measured on the same rows, so the change has a smaller error of its own."""
+        figures = {}
+        for name, (before, after, _) in self.measures.items():
+            applies = ~(before.isnan() | after.isnan())
+            sides = {"before": before[applies], "after": after[applies], "change": (after - before)[applies]}
+            figures[name] = {side: [float(one.mean()), standard_error(one)] for side, one in sides.items()}
+        changes = [(measure.better, *figures[name]["change"]) for name, measure in self.measures.items()]
+        return {
+            "rows": len(next(iter(self.measures.values())).after),
+            "figures": figures,
+            "has_improved": any(better * change > 2 * error for better, change, error in changes),
+            "samples": self.samples,
+        }
+
+
+def metrics_of(record: dict[str, Any]) -> dict[str, float]:
+    suffixes = {"before": "_before", "after": "", "change": "_change"}
+    return {
+        f"eval_{name}{suffixes[side]}{kind}": value
+        for name, figure in record["figures"].items()
+        for side, values in figure.items()
+        for kind, value in zip(("", "_stderr"), values, strict=True)
+    }
+
+
+def announce_held_out(record: dict[str, Any]) -> None:
+    def cell(mean: float | None, error: float | None, side: str) -> str:
+        mean, error = (math.nan if value is None else value for value in (mean, error))  # JSON has no NaN
+        return f"{mean:{'+' * (side == 'change')}.3f} ± {error:.3f}"
+
+    table = {name: {side: cell(*one, side) for side, one in sides.items()} for name, sides in record["figures"].items()}  # type: ignore[call-arg]
+    print(f"\nOn {record['rows']} held-out rows, with standard errors:")
+    print(pd.DataFrame(table).T.to_string(col_space=17))
+    for sample in record["samples"]:
+        print("".join(f"\n{name:>8}: {text!r}" for name, text in sample.items()))
+    if not record["has_improved"]:
+        warnings.warn(
+            "Nothing improved on the held-out rows by more than two standard errors. Read the samples and "
+            "metrics.jsonl. More steps, another lr, or more held-out rows may help.",
+            stacklevel=4,
+        )
+
+
+def of_cloning(base: LanguageModel, policy: TextPolicy, episodes: Episodes) -> HeldOut:
+    """Nats a token."""
+    counts = episodes.action_mask.sum(1)
+    losses = [_per_token(-model.all_log_probs(episodes, 16).sum(1), counts) for model in (base, policy.model)]
+    return HeldOut({"loss": Measure(*losses, -1)}, _side_by_side(base, policy, episodes))  # type: ignore[call-arg]
+
+
+def of_dpo(base: LanguageModel, policy: TextPolicy, pairs: Pairs, shown: Episodes) -> HeldOut:
+    """The margin is log p(chosen) − log p(rejected). A pair is ranked rightly if it has grown: at first all tie."""
+    before, after = (
+        model.all_log_probs(pairs.chosen, 16).sum(1) - model.all_log_probs(pairs.rejected, 16).sum(1)
+        for model in (base, policy.model)
+    )
+    ranked = Measure(accuracy(before, before), accuracy(after, before), +1)
+    return HeldOut({"accuracy": ranked, "margin": Measure(before, after, +1)}, _side_by_side(base, policy, shown))
+
+
+def of_reward_model(reward: RewardModel, pairs: Pairs, rows: Sequence[Sequence[Row]]) -> HeldOut:
+    """Its head starts at zero, so at first every pair ties."""
+    scores, tie = (reward.score(pairs.chosen), reward.score(pairs.rejected)), torch.zeros(len(pairs))
+    measures = {
+        "accuracy": Measure(accuracy(tie, tie), accuracy(*scores), +1),
+        "loss": Measure(bradley_terry_loss(tie, tie), bradley_terry_loss(*scores), -1),
+    }
+    samples = [
+        {
+            name: f"({side[n]:+.2f}) {_end(row.text)}"
+            for name, side, row in zip(("chosen", "rejected"), scores, pair, strict=True)
+        }
+        for n, pair in enumerate(rows[:N_SHOWN])
+    ]
+    return HeldOut(measures, samples)
+
+
+def of_ratings(base: LanguageModel, policy: ILQLPolicy, episodes: Episodes, trained_on: Sequence[float]) -> HeldOut:
+    """A column cannot rate new texts. This is the squared error of the predicted rating, against that of the mean."""
+    known = torch.tensor(trained_on, dtype=torch.float64)
+    ratings = ((episodes.returns - known.mean()) / known.std()).float()  # in the units of training
+    errors = Measure(ratings**2, (policy.predicted_scores(episodes) - ratings) ** 2, -1)
+    return HeldOut({"rating_error": errors}, _side_by_side(base, policy, episodes))
+
+
+def of_reward(base: LanguageModel, policy: TextPolicy, prompts: Sequence[Prompt], reward: Reward) -> HeldOut:
+    """One response to each prompt."""
+    both = _both_sampled(base, policy, prompts)
+    with seeded(policy.sampling.seed):
+        before, after = (scores_apart(reward, base, episodes, prompts) for episodes in both)
+    names = sorted(before.keys() & after.keys())
+    measures = {name: Measure(before[name], after[name], int(name == "reward")) for name in names}
+    if isinstance(policy, ILQLPolicy):  # from its language model alone
+        kl = both[1].notes["kl"].sum(1)
+    else:
+        kl = with_kl(both[1], policy.model, base).notes["kl"].sum(1)
+    return HeldOut(measures | {"kl": Measure(torch.zeros_like(kl), kl)} | _health(both), _samples(base, both))
+
+
+def of_temperature(base: LanguageModel, policy: TextPolicy, prompts: Sequence[Any], temperature: float) -> HeldOut:
+    """The log-likelihood a token, under the starting model, of one response to each prompt."""
+    both = _both_sampled(base, policy, prompts)
+    before, after = (base.all_log_probs(one).sum(1) / one.action_mask.sum(1) for one in both)
+    return HeldOut(
+        {"loglik": Measure(before, after, 1 if temperature <= 1 else -1)} | _health(both), _samples(base, both)
+    )
+
+
+def opening_prompts(episodes: Episodes, rows: Sequence[Row]) -> list[Prompt]:
+    """What comes before each episode's first action. Of a text with no prompt, that is its first token."""
+    pairs = zip(openings(episodes, len(episodes)), rows, strict=True)
+    return [Prompt(tokens, replace(row, response=[] if row.is_chat else "")) for tokens, row in pairs]
+
+
+def _per_token(totals: Float[Tensor, "rows"], counts: Tensor) -> Float[Tensor, "rows"]:
+    """A value for each row, whose mean is Σ totals / Σ counts, and whose standard error is that ratio's."""
+    ratio = totals.sum() / counts.sum()
+    return ratio + (totals - ratio * counts) / counts.float().mean()
+
+
+def _both_sampled(base: LanguageModel, policy: TextPolicy, prompts: Sequence[Any]) -> list[Episodes]:
+    """With the same settings and the same random numbers."""
+    room = base.context - base.is_causal * max(map(len, prompts))
+    settings = {name: getattr(policy.sampling, name) for name in Sampling().flat()}
+    settings["max_new_tokens"] = max(1, min(policy.sampling.max_new_tokens, room))
+    return [one.continued(prompts, label="Sampling", **settings) for one in (TextPolicy(base), policy)]
+
+
+def _health(both: list[Episodes]) -> dict[str, Measure]:
+    """A reward that was gamed often shows in these first."""
+    lengths = [episodes.action_mask.sum(1).float() for episodes in both]
+    repeated = [torch.tensor(list(map(repetition, episodes.responses))) for episodes in both]
+    return {"length": Measure(lengths[0], lengths[1]), "repetition": Measure(repeated[0], repeated[1])}
+
+
+def _side_by_side(base: LanguageModel, policy: TextPolicy, episodes: Episodes) -> list[dict[str, str]]:
+    return _samples(base, _both_sampled(base, policy, openings(episodes, N_SHOWN)))
+
+
+def _samples(model: LanguageModel, both: list[Episodes]) -> list[dict[str, str]]:
+    before, after = (episodes[:N_SHOWN] for episodes in both)
+    columns = zip(prompt_texts(model, before), continuations(model, before), continuations(model, after), strict=True)
+    return [{"prompt": _end(prompt), "before": old, "after": new} for prompt, old, new in columns]
+
+
+def _end(text: str, limit: int = 120) -> str:
+    return text if len(text) <= limit else f"…{text[-limit:]}"
