@@ -3,7 +3,6 @@
 The heads, and sampling with them, are in `policies/steering.py`.
 """
 
-import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -19,6 +18,7 @@ from course_lib.core.models import LanguageModel
 from course_lib.methods import symptoms
 from course_lib.methods.cloning import cloning_loss
 from course_lib.methods.learner import Learner, shuffled_rows
+from course_lib.policies.adapters import full_copy
 from course_lib.policies.steering import ILQLPolicy, Steering, ValueHeads
 from course_lib.policies.text_policy import sample_table
 from course_lib.runtime.config import Count, NonNegative, OpenShare, Positive, Range, Share, TrainingConfig, Whole
@@ -86,7 +86,7 @@ class ILQL(Learner):
     def build(self, base: LanguageModel) -> None:
         config, (vocab, width) = self.config, base.embeddings.shape
         self.is_frozen = config.n_layers_unfrozen == 0
-        self.model = base if self.is_frozen else copy.deepcopy(base)
+        self.model = base if self.is_frozen else full_copy(base, "Set n_layers_unfrozen to 0")
         self.model.unfreeze(config.n_layers_unfrozen)
         self.heads = ValueHeads(vocab, width, config.heads, config.n_q_heads, config.rank)
         for head in self.heads.q_heads:

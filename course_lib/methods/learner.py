@@ -14,7 +14,7 @@ from course_lib.core.episodes import Episodes, Pairs
 from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
 from course_lib.core.seeding import seeded
-from course_lib.policies.adapters import Lora, Tuning, trainable_copy
+from course_lib.policies.adapters import Lora, Tuning, trainable_copy, with_one_adapter
 from course_lib.policies.text_policy import Sampling, TextPolicy, tuned_policy
 from course_lib.runtime.config import Count, TrainingConfig, Whole, parse
 from course_lib.runtime.run import Run
@@ -80,6 +80,7 @@ class Learner(Trainee):
     def fit(self, run: Run | None = None, stage: str | None = None, at_step: int | None = None) -> Any:
         """Train as a stage of `run`; with none, nothing is kept. `at_step` gives the result of that checkpoint."""
         train_stage(self, run, stage or self.name, at_step)
+        self.model.network = with_one_adapter(self.model).network  # so that it computes just as it will once saved
         return self.requires_grad_(False).result()
 
     def next_batch(self, data: B, number: int, rows: Int[Tensor, "rows"] | None = None) -> B:

@@ -13,15 +13,22 @@ from course_lib.core.chat import continuations, prompt_texts, prompt_tokens
 from course_lib.core.episodes import Episodes, Tokens
 from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
-from course_lib.core.pretrained import load_language_model, precision_record, restore_precision, save_language_model
+from course_lib.core.pretrained import (
+    Precision,
+    load_language_model,
+    precision_record,
+    restore_precision,
+    save_language_model,
+)
 from course_lib.core.sampler import sample
-from course_lib.policies.adapters import Tuning, load_adapter, save_adapter
+from course_lib.policies.adapters import Tuning, has_adapter, load_adapter, save_adapter, without_adapter
 from course_lib.runtime.config import Config, Count, NonNegative, Whole
 from course_lib.runtime.digests import digest
 from course_lib.runtime.identity import changes
 from course_lib.runtime.storage import atomic_folder, is_sound, read_record, saving, write_record
 
 MODEL_PARTS = ("model/config.json", "model/tokenizer_config.json", "model/*.safetensors")
+ADAPTER_PARTS = ("adapter/adapter_config.json", "adapter/adapter_model.safetensors")
 N_SAMPLES = 8  # in a tracker's table
 DEFAULT: Any = ...  # "as the policy was saved"; None cannot say that, since top_k=None means every token
 
@@ -38,11 +45,11 @@ class TextPolicy:
     """A language model, and the sampling settings that it uses unless told otherwise."""
 
     kind: ClassVar[str] = "text"
-    parts: ClassVar[tuple[str, ...]] = ()  # its files beside model/
+    parts: ClassVar[tuple[str, ...]] = ()  # its files beside model/ and adapter/
 
     def __init__(self, model: LanguageModel, sampling: Sampling | None = None) -> None:
         self.model, self.sampling = model, sampling or Sampling()
-        self.base = model  # what is stored as model/
+        self.base = model  # what is stored as model/, less any adapter
 
     def generate(
         self,
@@ -70,18 +77,22 @@ class TextPolicy:
         if path.exists() and not (path / "policy.json").exists() and (path.is_file() or any(path.iterdir())):
             raise WorkbookError(f"{path} exists and is not a policy. Nothing was overwritten. Choose another folder.")
         with saving(path), atomic_folder(path) as folder:
-            save_language_model(self.base, folder / "model")
+            save_language_model(without_adapter(self.base), folder / "model")
+            if has_adapter(self.model):
+                save_adapter(self.model, folder / "adapter", base_name=str(path.resolve() / "model"))
             self._save_more(folder, path)
             allowed = None if self.model.allowed is None else self.model.allowed.nonzero().tolist()
             more = {**precision_record(self.model), "weights": self._digest(), "allowed_pairs": allowed}
             more |= {"chat_format": self.model.chat_format, "string_prompt": self.model.string_prompt}
+            more |= {"bits": self.model.bits}
             write_record(folder / "policy.json", self._record() | more)
 
     def is_saved_in(self, folder: Path, by_weights: bool = True) -> bool:
         """Whether `folder` holds this policy, whole. Only `by_weights` tells it from another of the same kind."""
         with suppress(WorkbookError):
             wanted = self._record() | ({"weights": self._digest()} if by_weights else {})
-            is_whole = all(is_sound(folder, name) for name in (*MODEL_PARTS, *self.parts))
+            parts = (*MODEL_PARTS, *ADAPTER_PARTS * has_adapter(self.model), *self.parts)
+            is_whole = all(is_sound(folder, name) for name in parts)
             return is_whole and not changes(wanted, read_record(folder / "policy.json"))
         return False
 
@@ -91,10 +102,14 @@ class TextPolicy:
 
     def _record(self) -> dict[str, Any]:
         """What `load` needs to know. A subclass adds to it."""
-        return {"kind": self.kind, "sampling": asdict(self.sampling)}
+        # An earlier release would overlook these two. It refuses a kind that it does not know, such as "ilql+adapter".
+        extras = {"adapter": has_adapter(self.model), "template": self.model.chat_format == "template"}
+        kind = "+".join([self.kind, *(name for name, has_it in extras.items() if has_it and name != self.kind)])
+        return {"kind": kind, "sampling": asdict(self.sampling)}
 
     def _digest(self) -> str:
-        return digest([part for part in vars(self).values() if isinstance(part, nn.Module)])
+        parts = vars(self) | {"base": without_adapter(self.base)}
+        return digest([part for part in parts.values() if isinstance(part, nn.Module)])
 
     def _save_more(self, folder: Path, final: Path) -> None:
         """A subclass writes its own `parts` in `folder`, which is soon to be `final`."""
@@ -117,24 +132,26 @@ def sample_table(policy: TextPolicy, prompts: Sequence[Tokens]) -> dict[str, lis
     return {"prompt": prompt_texts(model, episodes), "response": continuations(model, episodes)}
 
 
-def load_saved_model(folder: Path, record: dict[str, Any]) -> LanguageModel:
+def load_saved_model(folder: Path, record: dict[str, Any], bits: int | None = None) -> LanguageModel:
+    """With its adapter, if it has one. It is in the bits that it was saved in, unless others are given."""
     if not (folder / "model").is_dir():
         raise WorkbookError(f"{folder} has lost its model/ folder. Copy the policy again, whole.")
     is_probed = record["precision"] == "auto" and "computes_in" not in record
-    model = load_language_model(folder / "model", "auto" if is_probed else "fp32", seq2seq=True, use_safetensors=True)
+    precision: Precision = "auto" if is_probed else "fp32"
+    bits = bits or (16 if record.get("bits") == 16 else None)  # quantised weights say so themselves
+    model = load_language_model(folder / "model", precision, bits, seq2seq=True, use_safetensors=True)
     restore_precision(model, record)
     model.chat_format, model.string_prompt = record.get("chat_format", "format_1"), record.get("string_prompt", "text")
     if record["allowed_pairs"] is not None:
         model.allowed = torch.zeros(len(model.embeddings), len(model.embeddings), dtype=torch.bool, device=model.device)
         model.allowed[tuple(torch.tensor(record["allowed_pairs"]).T)] = True
-    return model
+    return load_adapter(model, folder / "adapter")[0] if "adapter" in record["kind"].split("+") else model
 
 
 class AdapterPolicy(TextPolicy):
     """Saved as `model/`, the base, and `adapter/`, which plain `peft` loads onto it."""
 
     kind = "adapter"
-    parts = ("adapter/adapter_config.json", "adapter/adapter_model.safetensors")
 
     def __init__(self, model: LanguageModel, base: LanguageModel, sampling: Sampling | None = None) -> None:
         super().__init__(model, sampling)
@@ -142,11 +159,8 @@ class AdapterPolicy(TextPolicy):
 
     @classmethod
     def load(cls, folder: Path, record: dict[str, Any]) -> Self:
-        base = load_saved_model(folder, record)
-        return cls(load_adapter(base, folder / "adapter")[0], base, Sampling(**record["sampling"]))
-
-    def _save_more(self, folder: Path, final: Path) -> None:
-        save_adapter(self.model, folder / "adapter", base_name=str(final.resolve() / "model"))
+        model = load_saved_model(folder, record)
+        return cls(model, without_adapter(model), Sampling(**record["sampling"]))
 
 
 def tuned_policy(model: LanguageModel, base: LanguageModel, tuning: Tuning, sampling: Sampling | None) -> TextPolicy:
