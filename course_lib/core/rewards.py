@@ -98,7 +98,7 @@ def _with_gaps_filled(scores: Float[Tensor, "batch"], episodes: Episodes) -> Flo
     if not scores.isnan().any():
         return scores
     warnings.warn("For some responses, every reward gave None. Those count as average.", stacklevel=2)
-    prompts, scored = list(map(tuple, openings(episodes, len(episodes)))), defaultdict(list)
+    prompts, scored = list(map(tuple, openings(episodes, len(episodes)))), defaultdict[Any, list[float]](list)
     for prompt, value in zip(prompts, scores.tolist(), strict=True):
         scored[prompt] += [] if math.isnan(value) else [value]
     usual = float(scores.nanmean().nan_to_num())

@@ -88,7 +88,8 @@ class Sources:
 
 def sources_of(part: Part, columns: Columns, wanted: Wanted) -> Sources:
     prompt, responses = _prompt_and_responses(part, columns, wanted)
-    found = Sources(*(tuple(matching(part.names, name, part.where) for name in one) for one in (prompt, responses)))
+    prompt, responses = (tuple(matching(part.names, name, part.where) for name in one) for one in (prompt, responses))
+    found = Sources(prompt, responses)
     if not prompt and not any(holds_messages(part.first(name)) for name in found.responses):
         return found  # a bare text has no turns
     beside = {role: name for role, names in BESIDE.items() for name in _having(part, names) if name not in found.names}

@@ -81,8 +81,8 @@ class Part:
 
     def first(self, column: str) -> Any:
         """Its first cell that is not empty, or None."""
-        cells = self.originals.get(name := matching(self.names, column, self.where))
-        cells = cells or (cell.as_py() for cell in self.table.with_format("arrow")[:][name])
+        name = matching(self.names, column, self.where)
+        cells = self.originals.get(name) or (cell.as_py() for cell in self.table.with_format("arrow")[:][name])
         return next((cell for cell in cells if not is_missing(cell) and cell != []), None)
 
     def records(self) -> list[dict[str, Any]]:

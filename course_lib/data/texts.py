@@ -38,8 +38,10 @@ class Texts:
         return len(self.rows)
 
     def __getitem__(self, rows: Sequence[int]) -> "Texts":
-        lists: dict[str, Any] = {"rows": self.rows, "ratings": self.ratings, "rejected": self.rejected}
-        return replace(self, **{name: one and [one[row] for row in rows] for name, one in lists.items()})
+        def some(values: Any) -> Any:
+            return values and [values[row] for row in rows]
+
+        return replace(self, rows=some(self.rows), ratings=some(self.ratings), rejected=some(self.rejected))
 
     @property
     def whole(self) -> list[str]:
@@ -72,7 +74,7 @@ def read_texts(
     if array_pairs(source) and rating is None and wanted == "texts":
         pairs = read_examples(source)
         return Texts([Row(one.input, one.output, _gap(one.input, one.output, is_format_1)) for one in pairs])
-    kept, ratings, dropped, used, remarks = [], [], defaultdict(list), [], {}
+    kept, ratings, dropped, used, remarks = [], [], defaultdict(list), [], dict[str, str]()
     for part in read_parts(source, [*columns.named, *([rating] if rating else [])]):
         sources = (as_format_1 if is_format_1 else sources_of)(part, columns, wanted)
         rows = list(_rows(part, sources, columns, wanted, is_format_1))

@@ -80,9 +80,9 @@ class Call(Generic[R]):
         is_old = self.stored is not None and self.stored.get("reading", 1) == 1
         return is_old and self.resume and self.recipe.chat_format != "template" and not self.recipe.as_chat
 
-    def read(self, columns: Columns, *arguments: Any, **options: Any) -> Texts:
+    def read(self, columns: Columns, rating: str | None = None, **options: Any) -> Texts:
         """Both tables, as `read_texts` does. So a fault in either shows before any work."""
-        self._read = lambda source, **more: read_texts(source, columns, *arguments, **options, **more)
+        self._read = partial(read_texts, columns=columns, rating=rating, **options)
         self.texts = self._read(self.data, is_format_1=self.is_format_1)
         for name, remark in self.texts.remarks.items():
             warnings.warn(f"{name.capitalize()}: {remark}", stacklevel=3)

@@ -4,10 +4,11 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from course_lib.core.chat import marked_tokens, openings, shown, turn_episodes
+from course_lib.core.chat import shown
 from course_lib.core.episodes import Episodes
 from course_lib.core.errors import WorkbookError
 from course_lib.data.columns import Columns
@@ -18,7 +19,7 @@ from course_lib.methods.lhts import LHTS, LHTSConfig
 from course_lib.policies.loading import ModelSource
 from course_lib.policies.text_policy import Sampling, TextPolicy
 from course_lib.recipes.calls import Call
-from course_lib.recipes.held_out import HeldOut, of_temperature
+from course_lib.recipes.held_out import of_temperature, opening_prompts
 from course_lib.recipes.reports import Recipe, announce, episodes_and_report, refuse_unused
 
 ROW_CONTEXT = 256  # the default for rows that have a prompt. A passage of a corpus needs far fewer tokens
@@ -81,13 +82,9 @@ def train_lhts(
         else:
             report["examples"] = shown(base, learner.texts(1, 3))
         announce(report)
-        asked = turn_episodes(base, marked_tokens(base, call.eval_texts.rows), ROW_CONTEXT) if call.eval_texts else None
+        asked = opening_prompts(base, call.eval_texts.rows) if call.eval_texts else []
         policy = learner.fit(run)
-
-        def held_out() -> HeldOut:
-            return of_temperature(base, policy, openings(asked, len(asked)) if asked else [], config.temperature)
-
-        return call.finish(policy, "lhts", report, held_out)
+        return call.finish(policy, "lhts", report, partial(of_temperature, base, policy, asked, config.temperature))
 
 
 def _corpus(call: Call, columns: Columns) -> Corpus | None:

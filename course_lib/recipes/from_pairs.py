@@ -3,11 +3,12 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from course_lib.core.chat import marked_episodes, marked_tokens, shown, turn_episodes
-from course_lib.core.episodes import Episodes, Pairs, shorten
+from course_lib.core.episodes import Pairs, shorten
 from course_lib.core.errors import WorkbookError
 from course_lib.core.messages import Row
 from course_lib.core.models import LanguageModel
@@ -21,7 +22,7 @@ from course_lib.policies.loading import ModelSource
 from course_lib.policies.reward_function import RewardFunction, as_episodes
 from course_lib.policies.text_policy import Sampling, TextPolicy
 from course_lib.recipes.calls import Call, write_results
-from course_lib.recipes.held_out import N_SHOWN, of_dpo, of_reward_model
+from course_lib.recipes.held_out import of_dpo, of_reward_model
 from course_lib.recipes.reports import (
     Recipe,
     TextRecipe,
@@ -97,18 +98,11 @@ def train_dpo(
         )
         announce(report)
         policy = DPO(base, pairs, recipe.dpo, seed=recipe.seed, sampling=recipe.sampling, held_out=held_out).fit(run)
-        asked = call.eval_texts.rows[:N_SHOWN]
-        return call.finish(
-            policy, "dpo", report, lambda: of_dpo(base, policy, unseen or pairs, _episodes(base, asked, limit))
-        )
-
-
-def _episodes(model: LanguageModel, rows: list[Row], limit: int) -> Episodes:
-    return turn_episodes(model, marked_tokens(model, rows), limit)
+        return call.finish(policy, "dpo", report, partial(of_dpo, base, policy, unseen or pairs, call.eval_texts.rows))
 
 
 def _examples(model: LanguageModel, texts: Texts, limit: int) -> list[str]:
-    return shown(model, _episodes(model, texts.rows[:3], limit))
+    return shown(model, turn_episodes(model, marked_tokens(model, texts.rows[:3]), limit))
 
 
 def pairs_of(model: LanguageModel, rows: Comparisons, limit: int) -> tuple[Pairs, int]:
@@ -168,7 +162,7 @@ def train_reward_model(
         texts, split = call.read(Columns(prompt=prompt, pair=(chosen, rejected)), wanted="pairs"), split_pairs
     elif isinstance(reward, str):
         refuse_unused("it compares by ratings", chosen=chosen != "chosen", rejected=rejected != "rejected")
-        texts = call.read(Columns(text, prompt, response, messages), reward, call.recipe.drop_unrated)
+        texts = call.read(Columns(text, prompt, response, messages), reward, drop_unrated=call.recipe.drop_unrated)
         split = _split_ratings
     else:
         raise WorkbookError(

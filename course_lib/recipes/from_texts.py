@@ -110,7 +110,7 @@ def train_bc(
         evaluate = partial(held_out_loss, episodes=episodes[held_out]) if held_out else None
         tuned = fit_cloning(base, episodes[training], recipe.cloning, run, seed=recipe.seed, evaluate=evaluate)
         policy = TextPolicy(tuned, recipe.sampling) if actions is None else Agent(tuned, actions, recipe.sampling)
-        return call.finish(policy, "cloning", report, partial(of_cloning, base, policy, unseen))
+        return call.finish(policy, "cloning", report, partial(of_cloning, base, policy, unseen, call.eval_texts.rows))
 
 
 def _action(row: Row) -> str:
@@ -186,9 +186,8 @@ def train_ilql(
         refuse_unused("reward is a column", reward_weights=reward_weights)
     if call.recipe.dense and rating:
         raise WorkbookError("Dense rewards need a function, to score each beginning of a text. A column cannot.")
-    texts = call.read(
-        Columns(text, prompt, response, messages), rating, call.recipe.drop_unrated, for_reward=not rating
-    )
+    columns = Columns(text, prompt, response, messages)
+    texts = call.read(columns, rating, drop_unrated=call.recipe.drop_unrated, for_reward=not rating)
     if texts.ratings is not None:
         check_varied(texts.ratings)
     judge: Any = rating or checked_reward(reward, reward_weights, texts)
@@ -205,8 +204,14 @@ def train_ilql(
         def held_out() -> HeldOut:
             assert unseen is not None
             if rating:
-                return of_ratings(base, policy, unseen.with_scores(call.eval_texts.ratings or []), texts.ratings or [])
-            return of_reward(base, policy, opening_prompts(unseen, call.eval_texts.rows), judge)
+                return of_ratings(
+                    base,
+                    policy,
+                    unseen.with_scores(call.eval_texts.ratings or []),
+                    call.eval_texts.rows,
+                    texts.ratings or [],
+                )
+            return of_reward(base, policy, opening_prompts(base, call.eval_texts.rows), judge)
 
         return call.finish(policy, "ilql", report, held_out)
 

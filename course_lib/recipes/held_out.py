@@ -11,11 +11,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from course_lib.core.chat import Prompt, continuations, openings, prompt_texts
+from course_lib.core.chat import Prompt, continuations, marked_tokens, prompt_texts, turn_episodes
 from course_lib.core.episodes import Episodes, Pairs
 from course_lib.core.messages import Row
 from course_lib.core.models import LanguageModel
-from course_lib.core.rewards import Reward, scores_apart
+from course_lib.core.rewards import Reward, score, scores_apart
 from course_lib.core.seeding import seeded
 from course_lib.methods.evaluation import repetition, standard_error, with_kl
 from course_lib.methods.reward_model import accuracy, bradley_terry_loss
@@ -24,6 +24,7 @@ from course_lib.policies.steering import ILQLPolicy
 from course_lib.policies.text_policy import Sampling, TextPolicy
 
 N_SHOWN = 3
+OPENING = 4  # tokens. Fewer would not tell a model what kind of text this is
 
 
 class Measure(NamedTuple):
@@ -64,11 +65,11 @@ def metrics_of(record: dict[str, Any]) -> dict[str, float]:
 
 
 def announce_held_out(record: dict[str, Any]) -> None:
-    def cell(mean: float | None, error: float | None, side: str) -> str:
-        mean, error = (math.nan if value is None else value for value in (mean, error))  # JSON has no NaN
+    def cell(values: list[float | None], side: str) -> str:
+        mean, error = (math.nan if value is None else value for value in values)  # JSON has no NaN
         return f"{mean:{'+' * (side == 'change')}.3f} ± {error:.3f}"
 
-    table = {name: {side: cell(*one, side) for side, one in sides.items()} for name, sides in record["figures"].items()}  # type: ignore[call-arg]
+    table = {name: {side: cell(one, side) for side, one in sides.items()} for name, sides in record["figures"].items()}
     print(f"\nOn {record['rows']} held-out rows, with standard errors:")
     print(pd.DataFrame(table).T.to_string(col_space=17))
     for sample in record["samples"]:
@@ -81,21 +82,21 @@ def announce_held_out(record: dict[str, Any]) -> None:
         )
 
 
-def of_cloning(base: LanguageModel, policy: TextPolicy, episodes: Episodes) -> HeldOut:
+def of_cloning(base: LanguageModel, policy: TextPolicy, episodes: Episodes, rows: Sequence[Row]) -> HeldOut:
     """Nats a token."""
     counts = episodes.action_mask.sum(1)
-    losses = [_per_token(-model.all_log_probs(episodes, 16).sum(1), counts) for model in (base, policy.model)]
-    return HeldOut({"loss": Measure(*losses, -1)}, _side_by_side(base, policy, episodes))  # type: ignore[call-arg]
+    before, after = (_per_token(-model.all_log_probs(episodes, 16).sum(1), counts) for model in (base, policy.model))
+    return HeldOut({"loss": Measure(before, after, -1)}, _side_by_side(base, policy, rows))
 
 
-def of_dpo(base: LanguageModel, policy: TextPolicy, pairs: Pairs, shown: Episodes) -> HeldOut:
+def of_dpo(base: LanguageModel, policy: TextPolicy, pairs: Pairs, rows: Sequence[Row]) -> HeldOut:
     """The margin is log p(chosen) − log p(rejected). A pair is ranked rightly if it has grown: at first all tie."""
     before, after = (
         model.all_log_probs(pairs.chosen, 16).sum(1) - model.all_log_probs(pairs.rejected, 16).sum(1)
         for model in (base, policy.model)
     )
     ranked = Measure(accuracy(before, before), accuracy(after, before), +1)
-    return HeldOut({"accuracy": ranked, "margin": Measure(before, after, +1)}, _side_by_side(base, policy, shown))
+    return HeldOut({"accuracy": ranked, "margin": Measure(before, after, +1)}, _side_by_side(base, policy, rows))
 
 
 def of_reward_model(reward: RewardModel, pairs: Pairs, rows: Sequence[Sequence[Row]]) -> HeldOut:
@@ -115,12 +116,14 @@ def of_reward_model(reward: RewardModel, pairs: Pairs, rows: Sequence[Sequence[R
     return HeldOut(measures, samples)
 
 
-def of_ratings(base: LanguageModel, policy: ILQLPolicy, episodes: Episodes, trained_on: Sequence[float]) -> HeldOut:
+def of_ratings(
+    base: LanguageModel, policy: ILQLPolicy, episodes: Episodes, rows: Sequence[Row], trained_on: Sequence[float]
+) -> HeldOut:
     """A column cannot rate new texts. This is the squared error of the predicted rating, against that of the mean."""
     known = torch.tensor(trained_on, dtype=torch.float64)
     ratings = ((episodes.returns - known.mean()) / known.std()).float()  # in the units of training
     errors = Measure(ratings**2, (policy.predicted_scores(episodes) - ratings) ** 2, -1)
-    return HeldOut({"rating_error": errors}, _side_by_side(base, policy, episodes))
+    return HeldOut({"rating_error": errors}, _side_by_side(base, policy, rows))
 
 
 def of_reward(base: LanguageModel, policy: TextPolicy, prompts: Sequence[Prompt], reward: Reward) -> HeldOut:
@@ -130,8 +133,11 @@ def of_reward(base: LanguageModel, policy: TextPolicy, prompts: Sequence[Prompt]
         before, after = (scores_apart(reward, base, episodes, prompts) for episodes in both)
     names = sorted(before.keys() & after.keys())
     measures = {name: Measure(before[name], after[name], int(name == "reward")) for name in names}
-    if isinstance(policy, ILQLPolicy):  # from its language model alone
-        kl = both[1].notes["kl"].sum(1)
+    if isinstance(policy, ILQLPolicy):  # some of its gain or loss comes from cloning the data, and not from steering
+        kl, limit = both[1].notes["kl"].sum(1), _room(base, policy, prompts)
+        with seeded(policy.sampling.seed):
+            unsteered = score(reward, base, policy.continued(prompts, beta=0, max_new_tokens=limit), prompts)
+        measures["reward_from_beta_0"] = Measure(unsteered, after["reward"], +1)
     else:
         kl = with_kl(both[1], policy.model, base).notes["kl"].sum(1)
     return HeldOut(measures | {"kl": Measure(torch.zeros_like(kl), kl)} | _health(both), _samples(base, both))
@@ -146,10 +152,14 @@ def of_temperature(base: LanguageModel, policy: TextPolicy, prompts: Sequence[An
     )
 
 
-def opening_prompts(episodes: Episodes, rows: Sequence[Row]) -> list[Prompt]:
-    """What comes before each episode's first action. Of a text with no prompt, that is its first token."""
-    pairs = zip(openings(episodes, len(episodes)), rows, strict=True)
-    return [Prompt(tokens, replace(row, response=[] if row.is_chat else "")) for tokens, row in pairs]
+def opening_prompts(model: LanguageModel, rows: Sequence[Row]) -> list[Prompt]:
+    """What comes before each row's first action. A text with no prompt gives its first few tokens."""
+    episodes = turn_episodes(model, marked_tokens(model, rows), model.context)
+    prompts, ends = [], episodes.prompt_lengths.tolist()
+    for tokens, length, end, row in zip(episodes.tokens.tolist(), episodes.lengths.tolist(), ends, rows, strict=True):
+        end = end if row.is_chat or row.prompt else max(end, min(OPENING, length - 2))
+        prompts.append(Prompt(tokens[:end], replace(row, response=[] if row.is_chat else "")))
+    return prompts
 
 
 def _per_token(totals: Float[Tensor, "rows"], counts: Tensor) -> Float[Tensor, "rows"]:
@@ -160,10 +170,13 @@ def _per_token(totals: Float[Tensor, "rows"], counts: Tensor) -> Float[Tensor, "
 
 def _both_sampled(base: LanguageModel, policy: TextPolicy, prompts: Sequence[Any]) -> list[Episodes]:
     """With the same settings and the same random numbers."""
-    room = base.context - base.is_causal * max(map(len, prompts))
     settings = {name: getattr(policy.sampling, name) for name in Sampling().flat()}
-    settings["max_new_tokens"] = max(1, min(policy.sampling.max_new_tokens, room))
+    settings["max_new_tokens"] = _room(base, policy, prompts)
     return [one.continued(prompts, label="Sampling", **settings) for one in (TextPolicy(base), policy)]
+
+
+def _room(base: LanguageModel, policy: TextPolicy, prompts: Sequence[Any]) -> int:
+    return max(1, min(policy.sampling.max_new_tokens, base.context - base.is_causal * max(map(len, prompts))))
 
 
 def _health(both: list[Episodes]) -> dict[str, Measure]:
@@ -173,8 +186,8 @@ def _health(both: list[Episodes]) -> dict[str, Measure]:
     return {"length": Measure(lengths[0], lengths[1]), "repetition": Measure(repeated[0], repeated[1])}
 
 
-def _side_by_side(base: LanguageModel, policy: TextPolicy, episodes: Episodes) -> list[dict[str, str]]:
-    return _samples(base, _both_sampled(base, policy, openings(episodes, N_SHOWN)))
+def _side_by_side(base: LanguageModel, policy: TextPolicy, rows: Sequence[Row]) -> list[dict[str, str]]:
+    return _samples(base, _both_sampled(base, policy, opening_prompts(base, rows[:N_SHOWN])))
 
 
 def _samples(model: LanguageModel, both: list[Episodes]) -> list[dict[str, str]]:
