@@ -4,6 +4,7 @@ Keeping them apart lets a method pay for the vocabulary-wide product only where 
 """
 
 import copy
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ClassVar, Literal, Self
@@ -12,15 +13,17 @@ import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from course_lib.core import fast
 from course_lib.core.devices import autocast, tf32_products
 from course_lib.core.episodes import Episodes, Tokens, per_action
 from course_lib.core.errors import WorkbookError, first_line
-from course_lib.core.fast.gradients import frozen_log_probs, losses_in_pieces
-from course_lib.core.fast.halves import holds_matrices
+from course_lib.core.fast.gradients import frozen_log_probs, losses_in_pieces, recomputed_log_probs
+from course_lib.core.fast.halves import matrix_layers
 from course_lib.core.fast.layers import blocks_of, computing_only, rounding_once, vocabulary_product
-from course_lib.core.readers import CausalReader, Reader
+from course_lib.core.fast.outputs import has_linear_output, own_logits
+from course_lib.core.readers import CausalReader, Reader, Rereader
 from course_lib.core.templates import Template, tokenizing
 
 # How a conversation is written: in the tokenizer's own template, or as "User: Hi\nAssistant:". "format_1" is the
@@ -52,6 +55,9 @@ class LanguageModel(nn.Module):
         self._template = Template(tokenizer)
         self._centred: tuple[tuple[Any, ...], Tensor] | None = None
         self.eval()
+        self.uses_cache = True  # loading turns it off for a model that it would lead astray
+        self._trunk_name, self._stack_name = _find_trunk_and_stack(network)
+        self.has_linear_output = not self.is_causal or has_linear_output(network, self._trunk_name)
 
     @property
     def device(self) -> torch.device:
@@ -66,7 +72,7 @@ class LanguageModel(nn.Module):
     def eos_id(self) -> int:
         """The token that is put at the end of a text."""
         named = self.tokenizer.eos_token_id
-        own = self.network.config.eos_token_id if named is None else named
+        own = self.network.config.get_text_config().eos_token_id if named is None else named
         return own[0] if isinstance(own, list | tuple) and own else own
 
     @property
@@ -94,7 +100,9 @@ class LanguageModel(nn.Module):
     @property
     def context(self) -> int:
         """The most tokens that it can read at once."""
-        return getattr(self.network.config, "max_position_embeddings", None) or 2**31
+        config = self.network.config.get_text_config()
+        limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+        return limit if limit and limit > 0 else 2**31
 
     @property
     def is_exact(self) -> bool:
@@ -104,7 +112,18 @@ class LanguageModel(nn.Module):
     @property
     def stacks(self) -> list[nn.Module]:
         """Each holds embeddings, a list of blocks, and a final norm."""
-        return [self.network.base_model]
+        return [self.network.get_submodule(self._stack_name)]
+
+    def adaptable_layers(self) -> dict[str, nn.Module]:
+        """The linear layers that LoRA can adapt, by their names in the network: those of the blocks that read text."""
+        inside = {layer for stack in self.stacks for layer in blocks_of(stack).modules()}
+        # peft cannot wrap the first two, and the rest choose experts or keys: a small change there makes a jump.
+        unfit = r"(mixer|mamba)\.out_proj$|o_a_proj$|router|\.gate$|indexer"
+        return {
+            name: layer
+            for name, layer in matrix_layers(self.network).items()
+            if layer in inside and isinstance(layer, nn.Linear | Conv1D) and not re.search(unfit, name)
+        }
 
     def check_length(self, n_prompt: int, n_response: int, what: str, fix: str = "Shorten it") -> None:
         if (n_prompt + n_response if self.is_causal else max(n_prompt, n_response)) > self.context:
@@ -152,7 +171,7 @@ class LanguageModel(nn.Module):
         return rounding_once() if fast.is_on() and not self.is_sharded else nullcontext()
 
     def read(self, prompts: Sequence[Tokens]) -> Reader:
-        return CausalReader(self, prompts)
+        return CausalReader(self, prompts) if self.uses_cache else Rereader(self, prompts)
 
     def hidden(
         self, tokens: Int[Tensor, "batch new"], attention_mask: Bool[Tensor, "batch time"] | None, cache: Any = None
@@ -166,7 +185,8 @@ class LanguageModel(nn.Module):
             positions = (attention_mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
             padding = {"attention_mask": attention_mask.long(), "position_ids": positions}
         with self.computing_in(self.dtype):
-            output = self.network.base_model(input_ids=tokens, cache=cache, use_cache=cache is not None, **padding)
+            trunk = self.network.get_submodule(self._trunk_name)
+            output = trunk(input_ids=tokens, cache=cache, use_cache=cache is not None, **padding)
         return output.last_hidden_state.float()
 
     def states(self, episodes: Episodes) -> Float[Tensor, "actions width"]:
@@ -178,6 +198,9 @@ class LanguageModel(nn.Module):
 
     def logits(self, hidden: Float[Tensor, "n width"], previous: Int[Tensor, "n"]) -> Float[Tensor, "n vocab"]:
         """Next-token scores for states whose latest token is `previous`."""
+        if not self.has_linear_output:
+            with self.computing_in(self.output_dtype):
+                return self.mask_illegal(own_logits(self.network, self._trunk_name, hidden), previous)
         return self.mask_illegal(self.raw_logits(hidden, self.output_matrix()).contiguous(), previous)
 
     def raw_logits(self, hidden: Float[Tensor, "n width"], matrix: Tensor) -> Float[Tensor, "n vocab"]:
@@ -195,6 +218,8 @@ class LanguageModel(nn.Module):
         """log π(action | state), for each action. Give the `states` if you have them already."""
         episodes = episodes.to(self.device)
         states = self.states(episodes) if states is None else states
+        if fast.is_on() and not self.has_linear_output:
+            return recomputed_log_probs(self, states, episodes.previous, episodes.actions)
         if fast.is_on() and not (self.embeddings.requires_grad and torch.is_grad_enabled()):
             return frozen_log_probs(self, states, episodes.previous, episodes.actions)
         return -F.cross_entropy(self.logits(states, episodes.previous), episodes.actions, reduction="none")
@@ -214,13 +239,13 @@ class LanguageModel(nn.Module):
 
         It is quickest if only the "loss" term is trained on and, where the output matrix learns, every action alike.
         """
-        if fast.is_on():
+        if fast.is_on() and self.has_linear_output:
             return losses_in_pieces(self, states, previous, terms_of)
         return terms_of(self.logits(states, previous), slice(None))
 
     def sharing_weights(self) -> Self:
         """Another model made of the same layers, any of which can be wrapped or replaced without touching this one."""
-        layers = [layer for layer in self.modules() if holds_matrices(layer) or not list(layer.children())]
+        layers = [layer for layer in self.modules() if not list(layer.children())] + [*matrix_layers(self).values()]
         return copy.deepcopy(
             self, {id(part): part for part in (*layers, self.tokenizer, self._template, self._centred)}
         )
@@ -234,8 +259,9 @@ class LanguageModel(nn.Module):
             parts, blocks = list(stack.children()), blocks_of(stack)
             if n_layers > len(blocks):
                 raise WorkbookError(f"n_layers_unfrozen is {n_layers}, but the model has {len(blocks)} layers.")
-            for part in [*blocks[-n_layers:], *parts[parts.index(blocks) + 1 :]]:
-                part.requires_grad_(True)
+            later = [part for part in parts[parts.index(blocks) + 1 :] if not isinstance(part, nn.Embedding)]
+            later += [getattr(stack, name, None) for name in ("final_layer_norm", "project_out")]  # OPT has them first
+            nn.ModuleList([*blocks[-n_layers:], *later]).requires_grad_(True)
 
     def output_matrix(self) -> Float[Tensor, "vocab width"]:
         """In 16 bits, less its mean row: that leaves the softmax as it is, and spends no digits on a shared offset."""
@@ -249,3 +275,12 @@ class LanguageModel(nn.Module):
         if self._centred is None or self._centred[0] != key:
             self._centred = key, (weight - weight.mean(0)).to(self.output_dtype)
         return self._centred[1]
+
+
+def _find_trunk_and_stack(network: Any) -> tuple[str, str]:
+    """The names of the part that gives hidden states, and of the part of it that holds the blocks which read text."""
+    embeddings = network.get_input_embeddings()
+    path = next(name for name, part in network.named_modules() if part is embeddings).split(".")
+    around = [".".join(path[:depth]) for depth in range(len(path) - 1, 0, -1)]  # the innermost first
+    inside = [name for name, _ in network.get_submodule(path[0]).named_modules(prefix=path[0])]
+    return path[0], next((name for name in around + inside if blocks_of(network.get_submodule(name))), path[0])

@@ -22,8 +22,9 @@ from course_lib.core.devices import best_device, has_native_bf16, has_tf32
 from course_lib.core.episodes import Episodes, build_episodes
 from course_lib.core.errors import WorkbookError, first_line, unknown
 from course_lib.core.fast.halves import keep_matrices_narrow
-from course_lib.core.fast.layers import FEW, speed_up
+from course_lib.core.fast.layers import FEED_FORWARD, FEW, speed_up
 from course_lib.core.models import LanguageModel
+from course_lib.core.readers import reads_rightly
 from course_lib.core.seq2seq import Seq2SeqModel
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
@@ -175,11 +176,13 @@ def load_language_model(
         with torch.no_grad():
             return float((model.log_probs(probe) - exact).abs().mean())
 
-    if error_in(torch.float32, torch.float32) > TOLERANCE:
+    is_known = has_encoder or config.model_type in FEED_FORWARD  # these neither look ahead nor misread their cache
+    if error_in(torch.float32, torch.float32) > TOLERANCE or not (is_known or _is_causal(model, probe, exact)):
         raise WorkbookError(
-            f"{str(name)!r} alters its logits after the output matrix, which is not supported. "
-            "Choose a model of the GPT-2, GPT-NeoX, Llama or T5 family."
+            f"The logits of {str(name)!r} do not follow from its last hidden states, or it looks ahead in the text. "
+            "Choose a causal language model, or a T5."
         )
+    model.uses_cache = is_known or reads_rightly(model, probe.tokens[0].tolist())
     if precision == "auto":
         next(choice for choice in _precisions_here() if error_in(*choice) <= TOLERANCE)
     elif precision != "fp32":
@@ -203,6 +206,14 @@ def _unrounded_log_probs(load: Callable[..., LanguageModel]) -> Float[Tensor, "a
     del stored
     gc.collect()  # a model's layers refer to themselves
     return log_probs
+
+
+@torch.no_grad()
+def _is_causal(model: LanguageModel, probe: Episodes, exact: Float[Tensor, "actions"]) -> bool:
+    """Whether the probe's first tokens are as likely without the rest. If not, padding would change them too."""
+    first, *others = probe.tokens[0, :4].tolist()
+    alone = model.log_probs(build_episodes([[first]], [others], model.eos_id))
+    return model.bits == 8 or float((alone - exact[:3]).abs().mean()) <= TOLERANCE  # 8 bits round a text together
 
 
 def _precisions_here() -> list[tuple[torch.dtype, torch.dtype, bool]]:
@@ -265,7 +276,7 @@ def save_language_model(model: LanguageModel, folder: Path) -> None:
 @torch.no_grad()
 def _own_log_probs(model: LanguageModel, probe: Episodes) -> Float[Tensor, "actions"]:
     if model.is_causal:
-        logits = model.network(probe.tokens).logits[0, :-1]
+        logits = model.network(probe.tokens, use_cache=False).logits[0, :-1]
     else:
         logits = model.network(probe.tokens[:, : -probe.n_actions], labels=probe.actions[None]).logits[0]
     return logits.float().log_softmax(-1).gather(1, probe.actions[:, None])[:, 0]

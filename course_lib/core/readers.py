@@ -28,6 +28,7 @@ class CausalReader:
     def __init__(self, model: Any, prompts: Sequence[Tokens]) -> None:
         distinct, rows = _distinct(prompts, "left", model.device)
         self.model, self.mask, self.cache = model, distinct >= 0, key_value_cache(model.network.config)
+        self.attends = not all(self.cache.is_linear)
         last = torch.arange(1, len(distinct) + 1, device=model.device) * distinct.shape[1] - 1
         with computing_only(model, self.mask.flatten().nonzero()[:, 0], last, distinct.numel()):
             self.hidden = model.hidden(distinct.clamp(min=0), self.mask, self.cache)[:, -1]
@@ -35,11 +36,31 @@ class CausalReader:
 
     def advance(self, tokens: Int[Tensor, "rows"]) -> None:
         self.mask = torch.cat([self.mask, self.mask.new_ones(len(tokens), 1)], dim=1)
-        self.hidden = self.model.hidden(tokens[:, None], self.mask, self.cache)[:, 0]
+        mask = self.mask if self.attends else None  # a recurrent state has left the padding behind
+        self.hidden = self.model.hidden(tokens[:, None], mask, self.cache)[:, 0]
 
     def keep(self, rows: Int[Tensor, "kept"]) -> None:
         self.hidden, self.mask = self.hidden[rows], self.mask[rows]
-        self.cache.batch_select_indices(rows)
+        self.cache.reorder_cache(rows)
+
+
+class Rereader:
+    """Slow, and right for any causal model: with no cache and no padding before a text, it reads it all every time."""
+
+    def __init__(self, model: Any, prompts: Sequence[Tokens]) -> None:
+        self.model, self.texts = model, [list(prompt) for prompt in prompts]
+        self.hidden = self._read()
+
+    def advance(self, tokens: Int[Tensor, "rows"]) -> None:
+        self.texts = [[*text, token] for text, token in zip(self.texts, tokens.tolist(), strict=True)]
+        self.hidden = self._read()
+
+    def keep(self, rows: Int[Tensor, "kept"]) -> None:
+        self.hidden, self.texts = self.hidden[rows], [self.texts[row] for row in rows.tolist()]
+
+    def _read(self) -> Float[Tensor, "rows width"]:
+        distinct, rows = _distinct(self.texts, "right", self.model.device)
+        return self.model.hidden(distinct.clamp(min=0), None)[rows, (distinct >= 0).sum(1)[rows] - 1]
 
 
 class Seq2SeqReader:
@@ -56,6 +77,26 @@ class Seq2SeqReader:
     def keep(self, rows: Int[Tensor, "kept"]) -> None:
         self.hidden, self.mask, self.memory = self.hidden[rows], self.mask[rows], self.memory[rows]
         self.cache.batch_select_indices(rows)
+
+
+@torch.no_grad()
+def reads_rightly(model: Any, text: Tokens) -> bool:
+    """Whether a `CausalReader` gives this model's true states, with padding, and as rows are dropped and repeated."""
+
+    def last_states(reader: Reader) -> Float[Tensor, "rows width"]:
+        for rows in torch.tensor([[1, 0, 1], [2, 1, 0]], device=model.device):
+            reader.keep(rows)
+            reader.advance(rows.new_tensor(text[-3:]))
+        return reader.hidden
+
+    prompts = [text[:9], text[1:3]]
+    true = last_states(Rereader(model, prompts))
+    try:
+        found = last_states(CausalReader(model, prompts))
+    except Exception:  # a model with a cache of its own design may fail in any way
+        return False
+    rounding = 0.1 if model.bits == 8 else 1e-3  # in 8 bits, a batch is rounded together
+    return bool(((found - true).norm(dim=1) <= rounding * true.norm(dim=1)).all())
 
 
 def _distinct(

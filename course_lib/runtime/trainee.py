@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from course_lib.core.episodes import Episodes, Pairs
 from course_lib.core.errors import WorkbookError
+from course_lib.core.fast.halves import matrix_layers
 from course_lib.core.fast.layers import blocks_of
 from course_lib.core.judges import Judge
 from course_lib.core.models import LanguageModel
@@ -127,8 +127,8 @@ def sharded_units(trainee: Trainee) -> list[nn.Module]:
     uses: Counter[Any] = Counter(weight for block in blocks for weight in block.parameters())
     units: list[nn.Module] = []
     for block in blocks:
-        shared = [layer for layer in block.modules() if uses[getattr(layer, "weight", None)] > 1]
-        units += [layer for layer in shared if type(layer) in (nn.Linear, Conv1D)] if shared else [block]
+        shared = [layer for layer in block.modules() if any(uses[w] > 1 for w in layer.parameters(recurse=False))]
+        units += [layer for layer in matrix_layers(block).values() if layer in shared] if shared else [block]
     heads = [head for part in trainee.modules() for head in getattr(part, "large_heads", ())]
     return list(dict.fromkeys([*units, *heads]))
 

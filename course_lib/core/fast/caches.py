@@ -46,9 +46,9 @@ class RoomyLayer(DynamicLayer):
         self.keys, self.values = (room[:, :, :length] for room in self._room)
         return self.keys, self.values
 
-    def batch_select_indices(self, rows: Tensor) -> None:
+    def reorder_cache(self, rows: Tensor) -> None:
         if not self._room:
-            super().batch_select_indices(rows)
+            super().reorder_cache(rows)
             return
         length, self._room = self.get_seq_length(), [room.index_select(0, rows) for room in self._room]
         self.keys, self.values = (room[:, :, :length] for room in self._room)

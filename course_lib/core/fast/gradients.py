@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from course_lib.core import fast
 from course_lib.core.fast.halves import widening_product
@@ -37,6 +38,18 @@ def frozen_log_probs(
 
     columns = (column.split(rows_at_once(states)) for column in (states, previous, actions))
     return torch.cat([of_some(*rows) for rows in zip(*columns, strict=True)])
+
+
+def recomputed_log_probs(
+    model: Any, states: Float[Tensor, "n width"], previous: Int[Tensor, "n"], actions: Int[Tensor, "n"]
+) -> Float[Tensor, "n"]:
+    """For logits that are more than a product. Those of a few rows are made at a time, and again for the gradient."""
+
+    def of_some(states: Tensor, previous: Tensor, actions: Tensor) -> Tensor:
+        return -F.cross_entropy(model.logits(states, previous), actions, reduction="none")
+
+    columns = (column.split(rows_at_once(states)) for column in (states, previous, actions))
+    return torch.cat([checkpoint(of_some, *rows, use_reentrant=False) for rows in zip(*columns, strict=True)])
 
 
 def losses_in_pieces(

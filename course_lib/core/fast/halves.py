@@ -20,9 +20,7 @@ WEIGHTS_AT_ONCE = 2**20  # so many stay in a CPU's cache once they are widened
 def keep_matrices_narrow(network: nn.Module) -> None:
     """Of a network that was loaded in 16 bits. Its few other weights, and the states between layers, become fp32."""
     matrices = set()
-    for name, layer in network.named_modules():
-        if not holds_matrices(layer) or name.endswith("dt_proj"):  # Mamba reads that weight without calling its layer
-            continue
+    for layer in matrix_layers(network).values():
         matrices |= {weight for weight in layer.parameters() if weight.ndim > 1}
         if isinstance(layer, nn.Embedding):
             layer.register_forward_hook(_in_fp32)
@@ -33,10 +31,14 @@ def keep_matrices_narrow(network: nn.Module) -> None:
             tensor.data = tensor.data.float()
 
 
-def holds_matrices(layer: nn.Module) -> bool:
-    """Whether it is a linear layer, a table of embeddings, or the stacked matrices of a mixture of experts."""
-    is_experts = "Experts" in type(layer).__name__ and any(w.ndim == 3 for w in layer.parameters(recurse=False))
-    return is_experts or isinstance(layer, nn.Linear | Conv1D | nn.Embedding)
+def matrix_layers(module: nn.Module) -> dict[str, nn.Module]:
+    """Its linear layers, tables of embeddings and stacks of experts, but for one that Mamba reads and never calls."""
+    found = {}
+    for name, layer in module.named_modules():
+        is_experts = "Experts" in type(layer).__name__ and any(w.ndim == 3 for w in layer.parameters(recurse=False))
+        if is_experts or (isinstance(layer, nn.Linear | Conv1D | nn.Embedding) and not name.endswith("dt_proj")):
+            found[name] = layer
+    return found
 
 
 def narrow_linear(
