@@ -49,10 +49,10 @@ def add_adapter(base: LanguageModel, lora: Lora) -> LanguageModel:
     from peft import LoraConfig  # takes seconds, which lessons without adapters need not pay
 
     bare = without_adapter(base)
-    layers = {
-        name: layer for name, layer in bare.network.base_model.named_modules() if isinstance(layer, nn.Linear | Conv1D)
-    }
+    layers = _linear_layers(bare.network)
     chosen = [name for name in layers if lora.layers == "all" or re.search("attn|attention", name.lower())]
+    if not chosen:
+        raise WorkbookError("This model has no attention layers to adapt. Set lora.layers to 'all'.")
     names = {re.sub(r".*\.\d+\.", "", name) for name in chosen}
     config = LoraConfig(
         r=lora.rank,
@@ -67,6 +67,15 @@ def add_adapter(base: LanguageModel, lora: Lora) -> LanguageModel:
         old.lora_dropout["default"], model.network.has_stacked_adapters = nn.Identity(), True
         model.network.set_submodule(f"{name}.base_layer" if name in new else name, old)
     return model.eval()
+
+
+def _linear_layers(network: Any) -> dict[str, nn.Module]:
+    """Those that can take an adapter. A router does more than a product, and Mamba reads some weights directly."""
+    is_mamba = re.search("mamba|falcon_h1|nemotron_h", network.config.model_type)
+    unfit = ("router", "dt_proj", *(["out_proj"] if is_mamba else []))
+    unfit += () if network.config.is_encoder_decoder else ("lm_head",)  # T5's stored checkpoints hold an idle one
+    layers = network.base_model.named_modules()
+    return {name: one for name, one in layers if isinstance(one, nn.Linear | Conv1D) and not name.endswith(unfit)}
 
 
 def copy_adapter(base: LanguageModel, source: LanguageModel) -> LanguageModel:

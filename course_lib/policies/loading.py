@@ -22,7 +22,7 @@ from course_lib.policies.adapters import has_adapter, load_adapter, merged
 from course_lib.policies.agent import Agent
 from course_lib.policies.reward_function import RewardFunction, RewardModel, holds_reward_function, load_reward_function
 from course_lib.policies.steering import ILQLPolicy
-from course_lib.policies.text_policy import AdapterPolicy, TextPolicy, load_saved_model
+from course_lib.policies.text_policy import AdapterPolicy, TextPolicy, load_saved_model, savable
 from course_lib.runtime.digests import digest
 from course_lib.runtime.storage import is_sound, read_record
 
@@ -36,7 +36,7 @@ PLAIN_LORA = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
     *("megatron_core", "qalora_group_size", "runtime_config", "eva_config"),
 }
-PLAIN_VALUES = {"bias": ["none"], "revision": ["main"], "init_lora_weights": [True, "gaussian", "eva", "orthogonal"]}
+PLAIN_VALUES = {"bias": ("none",), "revision": ("main",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
 
 
 def load_policy(path: str | Path) -> Any:
@@ -96,7 +96,7 @@ def starting_model(
         raise WorkbookError("That policy is an encoder-decoder, which only cloning trains. Choose a causal model.")
     model = merged(model) if has_adapter(model) else model
     model.chat_format = "plain" if model.chat_format == "format_1" else model.chat_format
-    return model.requires_grad_(False)
+    return savable(model).requires_grad_(False)
 
 
 def _model_of(source: object) -> LanguageModel:
@@ -223,7 +223,7 @@ def _checked_base(folder: Path) -> str:
     if config.get("task_type") == "SEQ_CLS":
         raise _reward_refusal(str(folder))
     for key, value in config.items():
-        if value and key not in PLAIN_LORA and value not in PLAIN_VALUES.get(key, []):
+        if value and key not in PLAIN_LORA and value not in PLAIN_VALUES.get(key, ()):
             raise _adapter_refusal(folder, f"has {key}={value!r}")
     if not is_sound(folder, "adapter_model.safetensors"):
         raise WorkbookError(

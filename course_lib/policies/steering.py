@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from course_lib.core import ranks
 from course_lib.core.devices import autocast
 from course_lib.core.episodes import Episodes, Tokens, build_episodes
+from course_lib.core.errors import WorkbookError
 from course_lib.core.fast.gradients import taken_and_total
 from course_lib.core.fast.layers import vocabulary_product
 from course_lib.core.heads import Standardise
@@ -253,6 +254,12 @@ class ILQLPolicy(TextPolicy):
             }
 
         return sample(self.model, prompts, **settings, reshape=reshape, observe=observe, label=label)
+
+    def export(self, folder: str | Path) -> None:
+        raise WorkbookError(
+            "An ILQL policy cannot be merged into a plain model: value heads steer each token, and transformers has no "
+            "place for them. Keep it with save(), or clone its samples with train_bc and export that."
+        )
 
     @classmethod
     def load(cls, folder: Path, record: dict[str, Any]) -> Self:

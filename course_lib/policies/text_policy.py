@@ -21,6 +21,7 @@ from course_lib.core.pretrained import (
     save_language_model,
 )
 from course_lib.core.sampler import sample
+from course_lib.policies import exporting
 from course_lib.policies.adapters import Tuning, has_adapter, load_adapter, save_adapter, without_adapter
 from course_lib.runtime.config import Config, Count, NonNegative, Whole
 from course_lib.runtime.digests import digest
@@ -77,7 +78,7 @@ class TextPolicy:
         if path.exists() and not (path / "policy.json").exists() and (path.is_file() or any(path.iterdir())):
             raise WorkbookError(f"{path} exists and is not a policy. Nothing was overwritten. Choose another folder.")
         with saving(path), atomic_folder(path) as folder:
-            save_language_model(without_adapter(self.base), folder / "model")
+            save_language_model(savable(without_adapter(self.base)), folder / "model")
             if has_adapter(self.model):
                 save_adapter(self.model, folder / "adapter", base_name=str(path.resolve() / "model"))
             self._save_more(folder, path)
@@ -86,6 +87,11 @@ class TextPolicy:
             more |= {"chat_format": self.model.chat_format, "string_prompt": self.model.string_prompt}
             more |= {"bits": self.model.bits}
             write_record(folder / "policy.json", self._record() | more)
+
+    def export(self, folder: str | Path) -> None:
+        """Write a folder for plain `transformers`: merged fp32 weights, tokenizer, chat template and stop tokens."""
+        own = self.sampling
+        exporting.export(self.model, Path(folder).expanduser(), own.max_new_tokens, own.temperature, own.top_k)
 
     def is_saved_in(self, folder: Path, by_weights: bool = True) -> bool:
         """Whether `folder` holds this policy, whole. Only `by_weights` tells it from another of the same kind."""
@@ -120,7 +126,7 @@ class TextPolicy:
         changes = {name: value for name, value in settings.items() if value is not DEFAULT}
         return continuations(self.model, self.sample(prompts, **changes))
 
-    def _encode(self, prompts: Sequence[str]) -> list[list[int]]:
+    def _encode(self, prompts: Sequence[str]) -> Sequence[Tokens]:
         return prompt_tokens(self.model, prompts)
 
 
@@ -130,6 +136,13 @@ def sample_table(policy: TextPolicy, prompts: Sequence[Tokens]) -> dict[str, lis
     room = max(1, min(policy.sampling.max_new_tokens, model.context - model.is_causal * max(map(len, prompts))))
     episodes = policy.continued(prompts, max_new_tokens=room)
     return {"prompt": prompt_texts(model, episodes), "response": continuations(model, episodes)}
+
+
+def savable(model: LanguageModel) -> LanguageModel:
+    """To save, `transformers` undoes each step of loading, and fails at the reading of stored quantised weights."""
+    if steps := getattr(model.network, "_weight_conversions", None):
+        model.network._weight_conversions = [one for one in steps if "Bnb" not in repr(getattr(one, "operations", ""))]
+    return model
 
 
 def load_saved_model(folder: Path, record: dict[str, Any], bits: int | None = None) -> LanguageModel:

@@ -11,15 +11,21 @@ import transformers
 from torch.testing import assert_close
 
 from course_lib import WorkbookError, load_policy
+from course_lib.core.chat import prompt_tokens
 from course_lib.core.pretrained import load_language_model
+from course_lib.methods.cloning import Cloning
 from course_lib.methods.ilql import ILQL
-from course_lib.policies.adapters import Lora, add_adapter
+from course_lib.policies.adapters import Lora, adapter_weights, add_adapter, merged
+from course_lib.policies.agent import Agent
 from course_lib.policies.loading import name_of_model, starting_model
-from course_lib.policies.text_policy import AdapterPolicy, TextPolicy
+from course_lib.policies.text_policy import AdapterPolicy, Sampling, TextPolicy
 from course_lib.runtime.digests import digest
 
 TOKENS = torch.tensor([[5, 6, 7, 8]])
 FORMAT_1 = Path(__file__).parents[1] / "format_1"
+PROMPTS = ["The film", "é"]
+CHAT = [{"role": role, "content": "Hi"} for role in ("system", "user", "assistant", "user")]
+GREEDY = Sampling(max_new_tokens=8, temperature=0)
 
 
 def trained(model, std=0.1):
@@ -31,7 +37,7 @@ def trained(model, std=0.1):
 
 
 def lora_policy(base, **settings):
-    return AdapterPolicy(trained(add_adapter(base, Lora(**settings))), base)
+    return AdapterPolicy(trained(add_adapter(base, Lora(**settings))), base, GREEDY)
 
 
 def logits(model):
@@ -130,3 +136,136 @@ def test_what_is_no_start_says_why(tiny, model, episodes, tmp_path):
             starting_model(source)
     with pytest.warns(UserWarning, match="without the ILQL heads"):
         starting_model(FORMAT_1 / "ilql" / "policy" / "model")
+
+
+@pytest.mark.filterwarnings("ignore:With its weights rounded")
+def test_a_stacked_adapter_trains_as_one_on_merged_weights_does(tiny, episodes):
+    narrow = load_language_model(tiny / "llama", "fp32", 16)
+    wide = load_language_model(tiny / "llama", "fp32")
+    wide.load_state_dict(narrow.state_dict())
+    carried, plain = (starting_model(lora_policy(base, rank=3, dropout=0.5)) for base in (narrow, wide))
+    carried.load_state_dict(lora_policy(wide, rank=3).model.state_dict())
+    settings = {"steps": 3, "lr": 0.003, "tuning": "lora", "lora": Lora(rank=2, layers="attention")}
+    before, learner = digest(carried), Cloning(carried, episodes, **settings)
+    assert torch.equal(logits(learner.model), logits(carried))
+    assert {min(weight.shape) for weight in learner.parameters() if weight.requires_grad} == {2}
+
+    ours, truth = learner.fit().model, Cloning(plain, episodes, **settings).fit().model
+    assert (ours.bits, digest(carried)) == (16, before)
+    assert (logits(ours) - logits(truth)).abs().max() < 0.02 * (logits(plain) - logits(truth)).abs().max()
+
+
+@pytest.mark.filterwarnings("ignore:With its weights rounded")
+@pytest.mark.parametrize(("family", "bits"), [("llama", 16), ("gpt2", 4)])
+def test_every_policy_on_a_base_with_an_adapter_is_saved_whole(tiny, episodes, tmp_path, family, bits):
+    if bits < 16:
+        pytest.importorskip("bitsandbytes")
+    first = lora_policy(load_language_model(tiny / family, "fp32", bits), layers="attention")
+    first.save(tmp_path / "first")
+    start = starting_model(tmp_path / "first")
+    policies = {
+        "adapter": lora_policy(start, rank=2),
+        "agent+adapter": Agent(start, ["yes", "no"], GREEDY),
+        "ilql+adapter": ILQL(start, episodes, n_layers_unfrozen=0, heads="factored").policy,
+    }
+    for kind, policy in policies.items():
+        policy.save(tmp_path / kind)
+        loaded = load_policy(tmp_path / kind)
+        assert json.loads((tmp_path / kind / "policy.json").read_text())["kind"] == kind
+        assert (type(loaded), loaded.model.bits) == (type(policy), bits) and policy.is_saved_in(tmp_path / kind)
+        assert loaded.generate(PROMPTS) == policy.generate(PROMPTS)
+    assert digest(starting_model(tmp_path / "adapter")) == digest(starting_model(policies["adapter"]))
+    for learner, fix in ((Cloning, "tuning to 'lora'"), (ILQL, "n_layers_unfrozen to 0")):
+        with pytest.raises(WorkbookError, match=f"{bits} bits cannot be trained.*{fix}"):
+            learner(start, episodes)
+
+    policies["adapter"].export(tmp_path / "export")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export")
+    assert_close(their_logits(theirs), logits(policies["adapter"].model), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:With its weights rounded")
+def test_asking_for_fewer_bits_does_not_round_the_adapter(model, tmp_path):
+    policy = lora_policy(model)
+    policy.save(tmp_path / "policy")
+    one, other = (starting_model(source, bits=16) for source in (policy, tmp_path))
+    assert (one.bits, policy.model.bits, digest(one)) == (16, None, digest(other))
+    assert_close(adapter_weights(one), adapter_weights(policy.model), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "is_merged", "chat_format"),
+    [("gpt2", False, "plain"), ("neox", True, "format_1"), ("llama", False, "template")],
+)
+def test_a_pipeline_writes_from_an_export_what_the_policy_does(tiny, tmp_path, family, is_merged, chat_format):
+    base = load_language_model(tiny / family, "fp32")
+    template = "{% for one in messages %}{{ one.role + '|' + one.content + eos_token }}{% endfor %}"
+    base.tokenizer.chat_template = template + "{% if add_generation_prompt %}assistant|{% endif %}"
+    base.chat_format = chat_format
+    base.network.generation_config.update(repetition_penalty=9.0, min_length=99, suppress_tokens=list(range(99)))
+    base.network.config.task_specific_params = {"text-generation": {"repetition_penalty": 9.0}}
+    policy = lora_policy(base)
+    policy = TextPolicy(merged(policy.model), GREEDY) if is_merged else policy
+    policy.model.network.generation_config.eos_token_id = [0, policy.sample(PROMPTS).responses[0][3]]
+    before = digest(policy.model), base.tokenizer.chat_template
+    policy.export(tmp_path / "export")
+    assert (digest(policy.model), base.tokenizer.chat_template) == before
+
+    pipeline = transformers.pipeline("text-generation", tmp_path / "export")
+    is_tied = pipeline.model.get_input_embeddings().weight is pipeline.model.get_output_embeddings().weight
+    assert is_tied == (family == "gpt2")
+    for prompt in [*PROMPTS, CHAT[1:2], CHAT]:
+        ours = policy.sample([prompt]).tokens[0].tolist()
+        assert pipeline(prompt, return_tensors=True)[0]["generated_token_ids"] == ours
+
+
+def test_the_exported_template_has_the_start_token_and_warns_of_other_tokens(model, tmp_path):
+    model.tokenizer.bos_token, model.tokenizer.add_bos_token = "<eos>", True
+    TextPolicy(model, Sampling(5, temperature=1.0)).export(tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    text = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, tokenize=False)
+    assert text == "<eos>System: Hi\nUser: Hi\nAssistant: Hi<eos>\nUser: Hi\nAssistant:"
+    settings = transformers.GenerationConfig.from_pretrained(tmp_path)
+    assert (settings.do_sample, settings.temperature, settings.top_k, settings.max_new_tokens) == (True, 1, 0, 5)
+
+    model.tokenizer.backend_tokenizer.pre_tokenizer.add_prefix_space = True
+    with pytest.warns(UserWarning, match="other tokens"):
+        TextPolicy(model).export(tmp_path)
+
+
+def test_an_encoder_decoder_agent_exports(tiny, tmp_path):
+    base = load_language_model(tiny / "t5", "fp32", seq2seq=True)
+    agent = Agent(lora_policy(base, layers="attention").model, ["yes", "no"], GREEDY)
+    agent.export(tmp_path)
+    theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    inputs = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_tensors="pt")
+    assert inputs.input_ids.tolist() == prompt_tokens(agent.model, [CHAT])
+    assert theirs.generate(**inputs)[0, 1:].tolist() == list(agent.sample([CHAT]).responses[0])
+    labels = torch.tensor(agent.model.encode(["no"]))
+    assert_close(theirs(**inputs, labels=labels).loss, agent.model.network(**inputs, labels=labels).loss)
+
+
+@pytest.mark.parametrize("family", ["mamba", "phimoe"])
+def test_layers_that_cannot_take_an_adapter_get_none(tiny, tmp_path, family):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.AutoConfig.for_model(family, vocab_size=257, num_hidden_layers=1, **sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "base")
+    transformers.AutoTokenizer.from_pretrained(tiny / "gpt2").save_pretrained(tmp_path / "base")
+    policy = lora_policy(load_language_model(tmp_path / "base", "fp32"))
+    policy.export(tmp_path / "export")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export")
+    assert_close(their_logits(theirs), logits(policy.model), atol=1e-4, rtol=1e-4)
+
+
+def test_what_cannot_be_exported_says_why_and_nothing_is_overwritten(model, episodes, tmp_path):
+    (tmp_path / "config.json").write_text("mine")
+    causes = {
+        "ILQL policy cannot be merged": ILQL(model, episodes).policy,
+        "mask of the tokens": load_policy(FORMAT_1 / "adapter"),
+        "Nothing was overwritten": TextPolicy(model),
+    }
+    for cause, policy in causes.items():
+        with pytest.raises(WorkbookError, match=cause):
+            policy.export(tmp_path)
+    assert [path.read_text() for path in tmp_path.glob("*.*")] == ["mine"]
