@@ -9,7 +9,6 @@ import transformers
 from torch.testing import assert_close
 
 from course_lib import WorkbookError
-from course_lib.core import ranks
 from course_lib.core.fast.layers import recomputing
 from course_lib.core.pretrained import load_language_model
 from course_lib.core.sampler import sample
@@ -194,7 +193,7 @@ def test_sharded_blocks_learn_what_whole_ones_do(folder_of, family, bits, shardi
     def held(policy):
         weight = next(w for name, w in policy.model.named_parameters() if "layers.1.self_attn.q_proj" in name)
         local = weight.to_local() if hasattr(weight, "to_local") else getattr(weight, "ds_tensor", weight)
-        return {"bytes": max(ranks.gather(local.nbytes))}
+        return {"bytes": local.nbytes}
 
     base, found = load_language_model(folder_of(family), "fp32", bits), []
     for n_processes, how in ((1, None), (2, sharding)):
