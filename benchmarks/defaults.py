@@ -73,9 +73,9 @@ def main():
         if not name.startswith(tuple(arguments.only)):
             continue
         with tempfile.TemporaryDirectory() as scratch:
-            folder, began = Path(arguments.keep or scratch, name), time.perf_counter()
+            folder, began = Path(arguments.keep or scratch, name), time.process_time()
             train(output_dir=folder, seed=arguments.seed, **settings)
-            minutes = (time.perf_counter() - began) / 60
+            minutes = (time.process_time() - began) / 60
             figures = json.loads((folder / "results.json").read_text())["held_out"]["figures"]
         (before, _), (after, _), (change, error) = figures[headline].values()
         kl, repeated = (figures.get(key, {}).get("after", [None])[0] for key in ("kl", "repetition"))
@@ -85,7 +85,7 @@ def main():
             f"{abs(change) / error:.0f} | {others} | {minutes:.1f} |"
         )
         print(lines[-1], flush=True)
-    print("\n| Call | Figure | Before | After | Change | In errors | KL | Repetition | Minutes |", *lines, sep="\n")
+    print("\n| Call | Figure | Before | After | Change | In errors | KL | Repetition | CPU minutes |", *lines, sep="\n")
 
 
 if __name__ == "__main__":

@@ -103,7 +103,7 @@ def _home_for(network: Any, name: str | Path, times: float) -> torch.device:
         return device
     warnings.warn(
         f"{str(name)!r} takes {size / 2**30:.0f} GB, which is much for this GPU, so outside training it runs on the "
-        "CPU. If training runs out of memory, set bits, or use several GPUs and set sharding.",
+        "CPU. If training runs out of memory, set frozen_weights, or use several GPUs and set sharding.",
         stacklevel=2,
     )
     return torch.device("cpu")
@@ -166,7 +166,7 @@ def load_language_model(
     if unrounded is not None and (error := float((exact.cpu() - unrounded).abs().mean())) > TOLERANCE:
         warnings.warn(
             f"With its weights rounded to 16 bits, the log-probabilities of {str(name)!r} are off by {error:.2f} nats "
-            "on average. Leave bits unset, if memory allows.",
+            "on average. Keep them in fp32, if memory allows.",
             stacklevel=2,
         )
 
@@ -269,6 +269,9 @@ def load_model(name: str | Path, precision: Precision = "auto") -> LanguageModel
 def save_language_model(model: LanguageModel, folder: Path) -> None:
     """As a folder that `load_language_model`, or plain `transformers`, opens."""
     quieten_transformers()
+    # To save, transformers undoes each step of loading, and fails at the reading of stored quantised weights.
+    if steps := getattr(model.network, "_weight_conversions", None):
+        model.network._weight_conversions = [one for one in steps if "Bnb" not in repr(getattr(one, "operations", ""))]
     model.network.save_pretrained(folder)
     model.tokenizer.save_pretrained(folder)
 

@@ -32,6 +32,10 @@ class Seq2SeqModel(LanguageModel):
     def stacks(self) -> list[nn.Module]:
         return [self.network.get_encoder(), self.network.get_decoder()]
 
+    def adaptable_layers(self) -> dict[str, nn.Module]:
+        """The output matrix's adapter is idle, but stored checkpoints hold it."""
+        return {name: layer for name, layer in self.network.named_modules() if isinstance(layer, nn.Linear)}
+
     def encode_prompts(self, texts: Sequence[str]) -> list[list[int]]:
         return [[*tokens, self.eos_id] for tokens in self.encode(texts)]
 

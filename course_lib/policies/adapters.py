@@ -49,11 +49,13 @@ def add_adapter(base: LanguageModel, lora: Lora) -> LanguageModel:
     from peft import LoraConfig  # takes seconds, which lessons without adapters need not pay
 
     bare = without_adapter(base)
-    layers = _linear_layers(bare.network)
+    layers = bare.adaptable_layers()
     chosen = [name for name in layers if lora.layers == "all" or re.search("attn|attention", name.lower())]
     if not chosen:
         raise WorkbookError("This model has no attention layers to adapt. Set lora.layers to 'all'.")
     names = {re.sub(r".*\.\d+\.", "", name) for name in chosen}
+    alike = [name for name, _ in bare.network.named_modules() if f".{name}".endswith(tuple(f".{n}" for n in names))]
+    names = names if alike == chosen else set(chosen)  # a short name may also be that of a layer which reads images
     config = LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,
@@ -67,15 +69,6 @@ def add_adapter(base: LanguageModel, lora: Lora) -> LanguageModel:
         old.lora_dropout["default"], model.network.has_stacked_adapters = nn.Identity(), True
         model.network.set_submodule(f"{name}.base_layer" if name in new else name, old)
     return model.eval()
-
-
-def _linear_layers(network: Any) -> dict[str, nn.Module]:
-    """Those that can take an adapter. A router does more than a product, and Mamba reads some weights directly."""
-    is_mamba = re.search("mamba|falcon_h1|nemotron_h", network.config.model_type)
-    unfit = ("router", "dt_proj", *(["out_proj"] if is_mamba else []))
-    unfit += () if network.config.is_encoder_decoder else ("lm_head",)  # T5's stored checkpoints hold an idle one
-    layers = network.base_model.named_modules()
-    return {name: one for name, one in layers if isinstance(one, nn.Linear | Conv1D) and not name.endswith(unfit)}
 
 
 def copy_adapter(base: LanguageModel, source: LanguageModel) -> LanguageModel:
@@ -110,7 +103,9 @@ def trainable_copy(base: LanguageModel, tuning: Tuning, lora: Lora, n_layers: in
 def full_copy(base: LanguageModel, fix: str) -> LanguageModel:
     """With weights of its own, which can be unfrozen."""
     if base.bits:
-        raise WorkbookError(f"Weights in {base.bits} bits cannot be trained. {fix}, or load the model without bits.")
+        raise WorkbookError(
+            f"Weights in {base.bits} bits cannot be trained. {fix}, or keep the frozen weights in fp32."
+        )
     return within_memory(merged, base)
 
 

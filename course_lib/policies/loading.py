@@ -22,7 +22,7 @@ from course_lib.policies.adapters import has_adapter, load_adapter, merged
 from course_lib.policies.agent import Agent
 from course_lib.policies.reward_function import RewardFunction, RewardModel, holds_reward_function, load_reward_function
 from course_lib.policies.steering import ILQLPolicy
-from course_lib.policies.text_policy import AdapterPolicy, TextPolicy, load_saved_model, savable
+from course_lib.policies.text_policy import AdapterPolicy, TextPolicy, load_saved_model
 from course_lib.runtime.digests import digest
 from course_lib.runtime.storage import is_sound, read_record
 
@@ -96,7 +96,7 @@ def starting_model(
         raise WorkbookError("That policy is an encoder-decoder, which only cloning trains. Choose a causal model.")
     model = merged(model) if has_adapter(model) else model
     model.chat_format = "plain" if model.chat_format == "format_1" else model.chat_format
-    return savable(model).requires_grad_(False)
+    return model.requires_grad_(False)
 
 
 def _model_of(source: object) -> LanguageModel:
@@ -175,8 +175,8 @@ def _from_policy(folder: Path, precision: Precision, bits: int | None) -> Langua
         is_quantised = record.get("bits") in (4, 8)
         if is_quantised and bits not in (None, record["bits"]):
             raise WorkbookError(
-                f"The policy's weights are in {record['bits']} bits, and cannot be read in {bits}. Leave bits out, or "
-                "start from its export()."
+                f"The policy's weights are in {record['bits']} bits, and cannot be read in {bits}. Leave "
+                "frozen_weights out, or start from its export()."
             )
         return _computing_in(load_saved_model(folder, record, None if is_quantised else bits), precision)
 

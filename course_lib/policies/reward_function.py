@@ -88,7 +88,8 @@ class RewardModel(EpisodeReward):
 def _base_digest(model: LanguageModel, whole: bool) -> str:
     """Of all the base's weights, or only of its output matrix, which quantising leaves alone."""
     weights = [weight for name, weight in model.network.named_parameters() if ".lora_" not in name]
-    return digest([weight.flatten()[::997] for weight in (weights if whole else [model.embeddings])])
+    some = [weight.flatten()[::997] for weight in (weights if whole else [model.embeddings])]
+    return digest([one.float() if one.dtype == torch.bfloat16 else one for one in some])
 
 
 class RewardFunction(Judge):

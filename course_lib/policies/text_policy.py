@@ -78,7 +78,7 @@ class TextPolicy:
         if path.exists() and not (path / "policy.json").exists() and (path.is_file() or any(path.iterdir())):
             raise WorkbookError(f"{path} exists and is not a policy. Nothing was overwritten. Choose another folder.")
         with saving(path), atomic_folder(path) as folder:
-            save_language_model(savable(without_adapter(self.base)), folder / "model")
+            save_language_model(without_adapter(self.base), folder / "model")
             if has_adapter(self.model):
                 save_adapter(self.model, folder / "adapter", base_name=str(path.resolve() / "model"))
             self._save_more(folder, path)
@@ -136,13 +136,6 @@ def sample_table(policy: TextPolicy, prompts: Sequence[Tokens]) -> dict[str, lis
     room = max(1, min(policy.sampling.max_new_tokens, model.context - model.is_causal * max(map(len, prompts))))
     episodes = policy.continued(prompts, max_new_tokens=room)
     return {"prompt": prompt_texts(model, episodes), "response": continuations(model, episodes)}
-
-
-def savable(model: LanguageModel) -> LanguageModel:
-    """To save, `transformers` undoes each step of loading, and fails at the reading of stored quantised weights."""
-    if steps := getattr(model.network, "_weight_conversions", None):
-        model.network._weight_conversions = [one for one in steps if "Bnb" not in repr(getattr(one, "operations", ""))]
-    return model
 
 
 def load_saved_model(folder: Path, record: dict[str, Any], bits: int | None = None) -> LanguageModel:

@@ -46,7 +46,7 @@ class PPORecipe(Recipe):
 
 @dataclass(frozen=True)
 class GRPORecipe(Recipe):
-    grpo: GRPOConfig = GRPOConfig(steps=30, minibatch_size=32, lr=1e-3, schedule="linear")
+    grpo: GRPOConfig = GRPOConfig(steps=24, minibatch_size=32, schedule="linear")
 
 
 def train_ppo(

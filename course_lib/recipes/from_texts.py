@@ -130,7 +130,7 @@ def _as_choices(model: LanguageModel, rows: Sequence[Row]) -> list[Marked]:
 class ILQLRecipe(TextRecipe):
     dense: bool = False  # reward each token with the change that it made in the function's score
     clone_first: bool = True  # values learned on the data are of little use to a model that does not write like it
-    kl_budget: Positive = 0.5  # nats a token that steering may spend. It decides β, unless `beta` is given
+    kl_budget: Positive = 0.4  # nats a token that steering may spend. It decides β, unless `beta` is given
     ilql: ILQLConfig = ILQLConfig(
         tau=0.65,
         lr=7e-4,

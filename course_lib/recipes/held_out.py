@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from course_lib.core.chat import Prompt, continuations, marked_tokens, prompt_texts, turn_episodes
+from course_lib.core.chat import Prompt, continuations, marked_tokens, turn_episodes
 from course_lib.core.episodes import Episodes, Pairs
 from course_lib.core.messages import Row
 from course_lib.core.models import LanguageModel
@@ -140,15 +140,15 @@ def of_reward(base: LanguageModel, policy: TextPolicy, prompts: Sequence[Prompt]
         measures["reward_from_beta_0"] = Measure(unsteered, after["reward"], +1)
     else:
         kl = with_kl(both[1], policy.model, base).notes["kl"].sum(1)
-    return HeldOut(measures | {"kl": Measure(torch.zeros_like(kl), kl)} | _health(both), _samples(base, both))
+    return HeldOut(measures | {"kl": Measure(torch.zeros_like(kl), kl)} | _health(both), _samples(base, prompts, both))
 
 
-def of_temperature(base: LanguageModel, policy: TextPolicy, prompts: Sequence[Any], temperature: float) -> HeldOut:
+def of_temperature(base: LanguageModel, policy: TextPolicy, prompts: Sequence[Prompt], temperature: float) -> HeldOut:
     """The log-likelihood a token, under the starting model, of one response to each prompt."""
     both = _both_sampled(base, policy, prompts)
     before, after = (base.all_log_probs(one).sum(1) / one.action_mask.sum(1) for one in both)
     return HeldOut(
-        {"loglik": Measure(before, after, 1 if temperature <= 1 else -1)} | _health(both), _samples(base, both)
+        {"loglik": Measure(before, after, 1 if temperature <= 1 else -1)} | _health(both), _samples(base, prompts, both)
     )
 
 
@@ -168,14 +168,14 @@ def _per_token(totals: Float[Tensor, "rows"], counts: Tensor) -> Float[Tensor, "
     return ratio + (totals - ratio * counts) / counts.float().mean()
 
 
-def _both_sampled(base: LanguageModel, policy: TextPolicy, prompts: Sequence[Any]) -> list[Episodes]:
+def _both_sampled(base: LanguageModel, policy: TextPolicy, prompts: Sequence[Prompt]) -> list[Episodes]:
     """With the same settings and the same random numbers."""
     settings = {name: getattr(policy.sampling, name) for name in Sampling().flat()}
     settings["max_new_tokens"] = _room(base, policy, prompts)
     return [one.continued(prompts, label="Sampling", **settings) for one in (TextPolicy(base), policy)]
 
 
-def _room(base: LanguageModel, policy: TextPolicy, prompts: Sequence[Any]) -> int:
+def _room(base: LanguageModel, policy: TextPolicy, prompts: Sequence[Prompt]) -> int:
     return max(1, min(policy.sampling.max_new_tokens, base.context - base.is_causal * max(map(len, prompts))))
 
 
@@ -187,12 +187,13 @@ def _health(both: list[Episodes]) -> dict[str, Measure]:
 
 
 def _side_by_side(base: LanguageModel, policy: TextPolicy, rows: Sequence[Row]) -> list[dict[str, str]]:
-    return _samples(base, _both_sampled(base, policy, opening_prompts(base, rows[:N_SHOWN])))
+    prompts = opening_prompts(base, rows[:N_SHOWN])
+    return _samples(base, prompts, _both_sampled(base, policy, prompts))
 
 
-def _samples(model: LanguageModel, both: list[Episodes]) -> list[dict[str, str]]:
-    before, after = (episodes[:N_SHOWN] for episodes in both)
-    columns = zip(prompt_texts(model, before), continuations(model, before), continuations(model, after), strict=True)
+def _samples(model: LanguageModel, prompts: Sequence[Prompt], both: list[Episodes]) -> list[dict[str, str]]:
+    asked = [one.row.text if one.row.is_chat else model.decode([one])[0] for one in prompts[:N_SHOWN]]
+    columns = zip(asked, *(continuations(model, episodes[:N_SHOWN]) for episodes in both), strict=True)
     return [{"prompt": _end(prompt), "before": old, "after": new} for prompt, old, new in columns]
 
 

@@ -197,7 +197,7 @@ def check_learner(learner: Trainee) -> None:
         raise WorkbookError(
             f"An episode has {longest} tokens, over the model's limit of {learner.model.context}. Shorten it."
         )
-    if learner.config.is_sharded and learner.model.bits:
+    if learner.config.is_sharded and learner.model.bits in (8, 4):
         raise WorkbookError("An 8-bit or 4-bit model cannot be sharded. Choose one of the two.")
     if learner.config.uses_deepspeed and learner.model.dtype == torch.float16:
         raise WorkbookError("DeepSpeed is not supported in fp16. Set precision to bf16, or sharding to fsdp.")
