@@ -23,7 +23,7 @@ from course_lib.core.messages import (
     with_usual_roles,
 )
 from course_lib.core.models import LanguageModel
-from course_lib.core.templates import Marked, tokenizing
+from course_lib.core.templates import REASONING, Marked, tokenizing
 
 
 class Prompt(list[int]):
@@ -131,7 +131,7 @@ def _in_plain_chat(model: LanguageModel, rows: Sequence[Row]) -> list[Marked]:
     conversations = []
     for row in rows:
         if model.chat_format != "format_1":
-            check_no_tools(row)
+            check_plain(row)
         turns = transcript(through_last_reply(row.messages) if row.response else row.prompt)
         turns += [] if row.response else [Turn(AGENT_CUE, False)]
         if not model.is_causal:  # its encoder reads all but the last turn
@@ -154,16 +154,20 @@ def _in_plain_chat(model: LanguageModel, rows: Sequence[Row]) -> list[Marked]:
     return marked
 
 
-def check_no_tools(row: Row) -> None:
-    if row.options.get("tools") or any("tool_calls" in message for message in row.messages):
-        raise WorkbookError(
-            f"{row.where} has tools, which the User: format cannot write. Choose a model whose chat template can."
-        )
+def check_plain(row: Row) -> None:
+    """For a row that goes through no template."""
+    messages = row.messages if row.is_chat else []
+    if row.options.get("tools") or any("tool_calls" in message for message in messages):
+        raise WorkbookError(f"{row.where} has tools, which only a chat template can write. Use a model that has one.")
+    if any(key in message for message in messages for key in REASONING):
+        warnings.warn("The User: format leaves out reasoning_content. To keep it, put it in content.", stacklevel=2)
 
 
 def _as_text(model: LanguageModel, rows: Sequence[Row]) -> list[Marked]:
     if not model.is_causal and any(row.response for row in rows) and not any(row.prompt for row in rows):
         raise WorkbookError("An encoder-decoder needs rows of one prompt and one response. Name both columns.")
+    for row in rows:
+        check_plain(row)
     prompts, texts = [row.prompt for row in rows], [row.gap + row.response for row in rows]
     is_apart = model.chat_format == "format_1" or not model.is_causal or not any(texts)
     responses = model.encode(texts) if is_apart else encode_after(model, prompts, texts)

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -12,8 +13,10 @@ from course_lib.core.errors import WorkbookError
 Message = dict[str, Any]  # "role" and "content", and perhaps "tool_calls" or some of `EXTRAS`
 
 EXTRAS = ("reasoning_content", "thinking", "name", "tool_call_id")  # which templates read; any other key is ignored
-AGENT_ROLES = ("assistant", "agent", "model", "gpt", "bot", "chatgpt", "function_call")
+AGENT_ROLES = ("assistant", "agent", "model", "gpt", "bot", "chatgpt", "ai", "function_call")
 OTHER_ROLES = {"human": "user", "prompter": "user", "observation": "tool", "function": "tool", "ipython": "tool"}
+UNSEPARATED = re.compile(r"""\}\s+\{(?=['"]\w+['"]: )""")  # numpy prints an array of dicts with no commas
+BEGINS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|from)['"]: ?['"](system|user|human)['"]""")
 AGENT_CUE = "Assistant:"
 
 
@@ -97,21 +100,28 @@ def parsed(cell: Any) -> Any:
         with suppress(ValueError, RecursionError):
             return json.loads(cell)
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return ast.literal_eval(cell.strip().replace("}\n {", "}, {"))  # an array is printed with no commas
+            return ast.literal_eval(UNSEPARATED.sub("}, {", cell.strip()))
     return cell
 
 
 def holds_messages(cell: Any) -> bool:
-    cell = parsed(cell)
-    first = parsed(cell[0]) if isinstance(cell, list | tuple) and cell else cell
-    return isinstance(first, Mapping) and ("role" in first or {"from", "value"} <= first.keys())
+    """A response that is JSON with a key named "role" does not. Messages that are damaged do, and will be refused."""
+    value = parsed(cell)
+    first = parsed(value[0]) if isinstance(value, list | tuple) and value else value
+    if not isinstance(first, Mapping):
+        return isinstance(cell, str) and bool(BEGINS_AS_MESSAGES.match(cell))
+    role = str(first.get("role") or first.get("from")).strip().lower()
+    is_usual = role in ("system", "developer", "user", "tool", *AGENT_ROLES, *OTHER_ROLES)
+    return (is_usual or not isinstance(cell, str)) and any(
+        set(keys) <= first.keys() for keys in (("role", "content"), ("role", "tool_calls"), ("from", "value"))
+    )
 
 
 def read_messages(cell: Any, where: str) -> list[Message]:
     """`cell` is a list of {"role", "content"} or of ShareGPT's {"from", "value"}, one such message, or that as text."""
     cell = parsed(cell)
     messages = [cell] if isinstance(cell, Mapping) else cell
-    if not isinstance(messages, list | tuple) or not all(holds_messages([one]) for one in messages):
+    if not isinstance(messages, list | tuple) or not all(isinstance(parsed(one), Mapping) for one in messages):
         raise WorkbookError(f'{where} is not a list of messages, such as [{{"role": "user", "content": "Hello"}}].')
     return [_message(parsed(one), f"{where}: message {number}") for number, one in enumerate(messages, 1)]
 

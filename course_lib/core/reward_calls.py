@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import math
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence, Set
@@ -23,6 +24,8 @@ from course_lib.core.errors import WorkbookError, first_line
 from course_lib.core.messages import Row
 
 Scores = dict[str, Float[Tensor, "batch"]]  # "reward", and whatever is logged beside it; NaN where that does not apply
+ALWAYS_OFFERED = ("prompts", "completions", "completion_ids", "responses", "trainer_state", "log_metric", "log_extra")
+RESPONSES = "response|completion|output|repl"  # what the second of two parameters may well be named
 TEXTS_AT_ONCE = 256  # a function may run a model on all that it is given, so it must not be given too much
 
 
@@ -94,16 +97,28 @@ def is_by_name(function: Callable[..., Any], columns: Collection[str] = ()) -> b
     """Whether it is written for TRL, which gives a reward everything by name."""
     names, required, takes_any = _signature(function)
     asks_for_a_column = takes_any or any(name in columns for name in names)
-    return "completion_ids" in names or ("completions" in names and asks_for_a_column) or len(required) > 2
+    is_trls = "completion_ids" in names or ("completions" in names and asks_for_a_column)
+    return (
+        is_trls or len(required) > 2 or str(inspect.signature(getattr(function, "forward", function))).startswith("(**")
+    )
 
 
-def check_arguments(function: Callable[..., Any], columns: Collection[str]) -> None:
-    """Warn of a function whose names say that it expects other arguments than it will get."""
-    if not is_by_name(function, columns) and _signature(function)[0][:1] == ["completions"]:
-        gets = "the prompts" if takes_two(function) else "whole texts, each with its prompt"
+def check_arguments(function: Callable[..., Any], columns: Collection[str], where: str = "the data") -> None:
+    """Refuse a function that needs a missing column. Warn of one that will get other things than it names."""
+    names, required, _ = _signature(function)
+    if is_by_name(function, columns):
+        if missing := [name for name in required if name not in (*ALWAYS_OFFERED, *columns)]:
+            raise WorkbookError(
+                f"The reward function needs {missing[0]!r}, which is no column of {where}. It can have: "
+                f"{', '.join([*ALWAYS_OFFERED[:3], *columns])}."
+            )
+        return
+    asks_for_a_column = takes_two(function) and required[1] in columns and not re.match(RESPONSES, required[1])
+    if names[:1] == ["completions"] or asks_for_a_column:
+        gets = "the prompts and the responses" if takes_two(function) else "whole texts, each with its prompt"
         warnings.warn(
-            f"A reward's first argument is named completions, but it will get {gets}. To have it called by name, "
-            f"add **kwargs. The table's other columns are: {', '.join(columns) or 'none'}.",
+            f"A reward that takes {' and '.join(required)} will get {gets}. To have it called by name, give it "
+            f"completions and **kwargs. The table's other columns are: {', '.join(columns) or 'none'}.",
             stacklevel=2,
         )
 
@@ -129,12 +144,9 @@ def _by_name(function: Callable[..., Any], written: list[Written], logged: dict[
         "log_metric": lambda name, value: logged.update({name: float(value)}),
         "log_extra": lambda column, values: None,  # TRL adds these to a table of samples
     }
-    names, required, takes_any = _signature(function)
-    if missing := [name for name in required if name not in offered]:
-        raise WorkbookError(
-            f"The reward function needs {missing[0]!r}, which is no column of the data. It can have: "
-            f"{', '.join(offered)}."
-        )
+    names, _, takes_any = _signature(function)
+    check_arguments(function, list(columns))
+    offered |= {"responses": [one.response for one in written]} if "responses" in names else {}
     # Copies, so that a function which adds to a conversation does not change the data.
     return {name: deepcopy(value) for name, value in offered.items() if takes_any or name in names}
 

@@ -1,10 +1,12 @@
 """Scoring episodes with a reward model, a classifier, a function of text, or several of these."""
 
+import itertools
 import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from statistics import fmean
 from typing import Any
 
@@ -17,7 +19,7 @@ from course_lib.core import ranks
 from course_lib.core.chat import as_read, continuations, openings, prompt_texts, whole_texts
 from course_lib.core.episodes import Episodes
 from course_lib.core.errors import WorkbookError
-from course_lib.core.messages import Row, through_last_reply
+from course_lib.core.messages import Row
 from course_lib.core.models import LanguageModel
 from course_lib.core.reward_calls import Scores, Written, call_in_pieces, is_by_name, takes_two
 
@@ -83,12 +85,12 @@ def scores_apart(reward: Reward, model: LanguageModel, episodes: Episodes, rows:
     if not isinstance(reward, Rewards):
         scores = call_in_pieces(reward, written)
     else:
-        scores = {}
+        scores, parts = {}, {}
         for name, part in reward.parts.items():
             own = {"reward": part.score(episodes)} if isinstance(part, EpisodeReward) else {}
             scores |= own or call_in_pieces(part, written, may_pass=True)
-            scores[f"reward/{name}"] = scores.pop("reward")
-        each = torch.stack([scores[f"reward/{name}"] for name in reward.parts], dim=1)
+            parts[f"reward/{name}"] = scores.pop("reward")
+        each, scores = torch.stack(list(parts.values()), dim=1), scores | parts
         scores["reward"] = (each * torch.tensor(reward.weights)).nansum(1).masked_fill(each.isnan().all(1), torch.nan)
     return scores | {"reward": _with_gaps_filled(scores["reward"], episodes)}
 
@@ -108,18 +110,35 @@ def _with_gaps_filled(scores: Float[Tensor, "batch"], episodes: Episodes) -> Flo
 def _written(model: LanguageModel, episodes: Episodes, rows: Sequence[Any]) -> list[Written]:
     decoded = (read(model, episodes) for read in (whole_texts, prompt_texts, continuations))
     given, written = [getattr(row, "row", row) for row in rows] or [None] * len(episodes), []
-    for row, text, prompt, response, tokens in zip(given, *decoded, episodes.responses, strict=True):
+    for index, (row, text, prompt, response, tokens) in enumerate(
+        zip(given, *decoded, episodes.responses, strict=True)
+    ):
         row = as_read(model, row) if isinstance(row, Row) else Row(prompt)
-        if row.is_chat:  # as a transcript, whatever the model's format, and with any turns after the last action
-            reply = {"role": "assistant", "content": response if model.template else response.removeprefix(" ")}
-            row = replace(row, response=row.response or [reply])
+        if row.is_chat:  # as a transcript, whatever the model's format
+            row = _as_acted(model, row, _turns(episodes, index))
             if model.chat_format != "format_1":
-                text, prompt = row.text, replace(row, response=[{**reply, "content": ""}]).text[:-1]
+                text, prompt = row.text, replace(row, response=[{"role": "assistant", "content": ""}]).text[:-1]
                 response = text[len(prompt) + bool(model.template) :]
         else:
             row = replace(row, prompt=row.prompt or prompt, response=response, gap="")
         written.append(Written(text, prompt, response, row, tokens))
     return written
+
+
+def _turns(episodes: Episodes, index: int) -> list[list[int]]:
+    """The tokens of each of the agent's turns in one episode."""
+    marked = zip(episodes.tokens[index, 1:].tolist(), episodes.action_mask[index].tolist(), strict=True)
+    return [[token for token, _ in run] for is_action, run in itertools.groupby(marked, itemgetter(1)) if is_action]
+
+
+def _as_acted(model: LanguageModel, row: Row, turns: list[list[int]]) -> Row:
+    """A conversation as far as these turns go. If they are all of it, it keeps what others say after the last."""
+    places = [place for place, message in enumerate(row.response) if message["role"] == "assistant"]
+    if len(turns) == len(places) and turns[-1][-1:] and turns[-1][-1] in model.stop_ids:
+        return row
+    (last,) = model.decode(turns[-1:])
+    reply = {"role": "assistant", "content": last if model.template else last.removeprefix(" ")}
+    return replace(row, response=[*row.response[: places[min(len(turns), len(places)) - 1] if places else 0], reply])
 
 
 def differences(
@@ -144,9 +163,11 @@ def with_dense_rewards(
     needed = F.pad(episodes.action_mask, (0, 1)).scatter(1, episodes.lengths[:, None] - 1, True)
     tokens = episodes.tokens.tolist()
     texts = model.decode([tokens[row][: last + 1] for row, last in needed.nonzero().tolist()])
-    for row, end in zip(rows, needed.sum(1).cumsum(0).tolist(), strict=False):
-        if row.is_chat:  # and so is what they say after the last
-            texts[end - 1] += row.text[len(Row(through_last_reply(row.messages), []).text) :]
+    for index, (given, end) in enumerate(zip(rows, needed.sum(1).cumsum(0).tolist(), strict=False)):
+        if (row := as_read(model, given)).is_chat and model.chat_format != "format_1":
+            turns = _turns(episodes, index)
+            so_far = [[*turns[:n], turn[:length]] for n, turn in enumerate(turns) for length in range(len(turn))]
+            texts[end - len(so_far) - 1 : end] = [_as_acted(model, row, some).text for some in [*so_far, turns]]
     distinct = sorted(dict.fromkeys(texts), key=len)
     values = call_in_pieces(reward, [Written(text) for text in distinct])["reward"]
     scored = dict(zip(distinct, values.tolist(), strict=True))

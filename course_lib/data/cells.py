@@ -105,6 +105,8 @@ def parse_numbers(cells: Sequence[Any], column: str, place: Callable[[int], str]
         number = math.nan
         if index in texts and NUMBER.fullmatch(texts[index]):
             number = float(texts[index].replace(",", "."))
+        elif texts.get(index, "").lower() in ("true", "false"):
+            number = float(texts[index].lower() == "true")
         elif isinstance(cell, Number):
             number = float(cell)  # type: ignore[arg-type]
         if not is_missing(cell) and not abs(number) < 1e30:

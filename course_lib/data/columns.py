@@ -1,11 +1,12 @@
 """Which of a table's columns are the prompt, and which the response."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from course_lib.core.errors import WorkbookError
-from course_lib.core.messages import holds_messages, parsed
+from course_lib.core.errors import WorkbookError, unknown
+from course_lib.core.messages import Row, holds_messages, parsed
 from course_lib.data.cells import first_of, has_all, is_missing, matching, names_a_measure, plain
 from course_lib.data.examples import INPUTS, OUTPUTS
 from course_lib.data.tables import Part
@@ -21,9 +22,11 @@ PROMPT_PARTS = (
     "problem",
     "input",
 )  # in the order that they are joined
-REPLIES = ("output", "response", "completion", "answer", "solution", "reply", "target", "assistant")
+REPLIES: tuple[str, ...] = ("output", "response", "completion", "answer", "solution", "reply", "target", "assistant")
+REPLIES += ("outputs", "targets", "output text", "target text", "highlights")
 CONVERSATIONS = ("messages", "conversations", "conversation", "dialog", "dialogue", "chat")
 TEXTS = ("text", "caption", "story", "review", "prompt")
+USUAL = (*PROMPT_PARTS, *REPLIES, *CONVERSATIONS, *TEXTS)
 BESIDE = {  # what goes with a prompt
     "system": ("system", "system prompt", "system message"),
     "history": ("history",),
@@ -33,7 +36,7 @@ BESIDE = {  # what goes with a prompt
 # A name that has one of these words looks like part of a prompt, unless it has one of the next.
 PROMPT_WORDS = (
     *(*PROMPT_PARTS, "prompt", "q", "user", "human", "request", "system", "history", "tool"),
-    *("choice", "option", "image", "audio", "video"),
+    *("schema", "choice", "option", "image", "audio", "video"),
 )
 OTHER_WORDS = (
     *("id", "uid", "uuid", "idx", "index", "source", "split", "subset", "dataset", "category", "type", "kind", "topic"),
@@ -112,8 +115,11 @@ def _prompt_and_responses(part: Part, columns: Columns, wanted: Wanted) -> tuple
 
     def usual(taken: Sequence[str]) -> list[str]:
         parts = [name for name in _having(part, PROMPT_PARTS) if not has_all(taken, [name]) and _holds_text(part, name)]
+        if has_all(parts, ["question"]):  # beside one, a query is as likely to be the answer
+            parts = [name for name in parts if plain(name) != "query"]
         whole = [name for name in _having(part, ["prompt"]) if not has_all(taken, [name])]
-        if not whole or (wanted == "texts" and has_all(part.names, ["instruction", "input", "output"])):
+        is_alpaca = has_all(part.names, ["instruction", "output"])
+        if not whole or (is_alpaca and str(part.first("output")) in str(part.first("prompt"))):
             return parts  # some Alpaca tables have a `prompt` that holds the output too
         is_text = not holds_messages(part.first(whole[0]))
         return whole + [name for name in parts if plain(name) == "input" and wanted == "texts" and is_text]
@@ -133,10 +139,14 @@ def _prompt_and_responses(part: Part, columns: Columns, wanted: Wanted) -> tuple
     replies = _having(part, (*OUTPUTS, *REPLIES))[:1]
     if chats and not (_having(part, INPUTS) and _having(part, OUTPUTS)):
         return [], chats[:1]
-    if replies and (prompt := usual(replies) or (_obvious(part, replies) if plain(replies[0]) in REPLIES else [])):
+    is_reply = bool(replies) and (plain(replies[0]) in REPLIES or not _having(part, TEXTS))
+    if (is_reply or (replies and _having(part, INPUTS))) and (prompt := usual(replies) or _obvious(part, replies)):
         return prompt, replies
     others = [name for name in part.names if _holds_chat(part, name)]
-    return [], (_having(part, TEXTS) or (others if len(others) == 1 else ["text"]))[:1]
+    if not (texts := _having(part, TEXTS) or (others if len(others) == 1 else [])):
+        error = unknown("column", "text", part.names, f" in {part.where}")
+        raise WorkbookError(f"{error} Name it with text=, or name two with prompt= and response=.")
+    return [], texts[:1]
 
 
 def as_format_1(part: Part, columns: Columns, wanted: Wanted) -> Sources:
@@ -155,18 +165,33 @@ def as_format_1(part: Part, columns: Columns, wanted: Wanted) -> Sources:
     return Sources((), (first_of(part.names, ("messages", *TEXTS)),))
 
 
-def left_out(part: Part, sources: Sources, texts: Sequence[str]) -> list[str]:
-    """The columns that look like part of a prompt, but are in none. `texts` are those of the first rows."""
+def left_out(part: Part, sources: Sources, rows: Sequence[Sequence[Row]], is_named: bool) -> list[str]:
+    """The columns that look like part of a row, but are in none. A text that `is_named` needs no response."""
 
     def is_missed(name: str) -> bool:
-        cells = zip(part.cells(name), texts, strict=False)
-        return any(cell and not (isinstance(cell, str) and cell.strip() in f"{text}[]") for cell, text in cells)
+        filled = ((cell, sides) for cell, sides in zip(part.cells(name), rows, strict=True) if parsed(cell))
+        return not all(_is_in(cell, sides) for cell, sides in itertools.islice(filled, 100))
 
-    unused = [name for name in part.names if not has_all(sources.names, [name])]
-    has_bare_replies = not sources.prompt and len(sources.responses) == 2
-    suspects = _candidates(part, sources.names) if has_bare_replies else []
-    suspects += [name for name in unused if _sounds_like_prompt(name) and _holds_text(part, name, list | dict)]
-    return [name for name in dict.fromkeys(suspects) if is_missed(name)]
+    suspects = [name for name in part.names if _sounds_like_prompt(name) or _holds_chat(part, name)]
+    if sources.prompt:
+        suspects += _having(part, ["text", *"ABCDE"])  # a passage, and the options of a multiple choice
+    elif len(sources.responses) == 2:
+        suspects += _candidates(part, sources.names)
+    elif not is_named and not _holds_chat(part, sources.responses[0]):
+        are_prompts = plain(sources.responses[0]) == "prompt"
+        suspects += part.names if are_prompts else _having(part, (*OUTPUTS, *REPLIES, "code"))
+        suspects = [name for name in suspects if plain(name) != "split"]
+    unused = [name for name in dict.fromkeys(suspects) if not has_all(sources.names, [name])]
+    return [name for name in unused if (_holds_text(part, name, list | dict) or len(name) == 1) and is_missed(name)]
+
+
+def _is_in(cell: Any, sides: Sequence[Row]) -> bool:
+    """Whether the row has this cell's words; or the cell has the row's, as a text made from the other columns does."""
+    text, first = " ".join(side.text for side in sides), sides[0]
+    if holds_messages(cell) and isinstance(messages := parsed(cell), list):  # its last turn may be a reference answer
+        return all(str(one.get("content", one.get("value"))) in text for one in map(parsed, messages[:-1]))
+    own = [one["content"] for one in first.prompt] if first.is_chat else first.prompt.split("\n\n")
+    return str(cell).strip() in text or (bool(first.prompt) and all(piece in str(cell) for piece in own))
 
 
 def _obvious(part: Part, taken: Sequence[str]) -> list[str]:

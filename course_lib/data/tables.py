@@ -22,6 +22,7 @@ from pandas.api.extensions import ExtensionArray
 from pandas.api.types import is_scalar
 
 from course_lib.core.errors import WorkbookError, first_line
+from course_lib.core.messages import parsed
 from course_lib.data.arrays import array_pairs
 from course_lib.data.cells import (
     MAX_CELL_CHARACTERS,
@@ -86,9 +87,9 @@ class Part:
         return next((cell for cell in cells if not is_missing(cell) and cell != []), None)
 
     def records(self) -> list[dict[str, Any]]:
-        """Each row as a dict, with numbers as `load_table` reads them."""
+        """Each row as a dict, with numbers as `load_table` reads them, and with a CSV file's lists as lists."""
         typed = replace(self, table=_with_numbers(self, None))
-        columns = [typed.cells(name) for name in self.names]
+        columns = [list(map(parsed, typed.cells(name))) if self.is_grid else typed.cells(name) for name in self.names]
         return [dict(zip(self.names, cells, strict=True)) for cells in zip(*columns, strict=True)]
 
     def select(self, columns: Sequence[str] | None) -> "Part":
@@ -292,7 +293,7 @@ def _from_frame(frame: pd.DataFrame, where: str, is_grid: bool = False) -> Part:
     originals = {}
     for name, (_, column) in zip(names, frame.items(), strict=True):
         kinds = set(map(type, column.dropna())) if column.dtype == object and not is_grid else set()
-        if kinds & {list, dict} or {str} < kinds <= {str, int, float, bool}:
+        if kinds & {list, dict} or (len(kinds) > 1 and kinds <= {str, int, float, bool}):
             originals[name] = [None if is_scalar(cell) and pd.isna(cell) else cell for cell in column]
     # The fingerprint is for a cache that is not used here; given none, `datasets` would hash the whole table.
     return Part(datasets.Dataset(table, fingerprint=uuid.uuid4().hex), where, frame.index, is_grid, originals)

@@ -1,25 +1,19 @@
 """The one reading of a user's table: as prompts, as texts to learn from, or as pairs; with an account of every row."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from course_lib.core.errors import WorkbookError
-from course_lib.core.joining import space_between
 from course_lib.core.messages import (
-    Message,
     Row,
-    holds_messages,
-    parsed,
-    read_messages,
-    read_tools,
-    through_last_reply,
 )
 from course_lib.data.arrays import array_pairs
 from course_lib.data.cells import has_all, is_missing, parse_numbers, plain
-from course_lib.data.columns import Columns, Sources, Wanted, as_format_1, left_out, sources_of
+from course_lib.data.columns import USUAL, Columns, Sources, Wanted, as_format_1, left_out, sources_of
 from course_lib.data.examples import read_examples
+from course_lib.data.rows import gap_between, rows_of
 from course_lib.data.tables import Part, name_of, read_parts
 
 HELD_OUT_SPLITS = ("test", "val", "dev", "eval", "held", "hold")  # how their names begin
@@ -73,17 +67,19 @@ def read_texts(
     """
     if array_pairs(source) and rating is None and wanted == "texts":
         pairs = read_examples(source)
-        return Texts([Row(one.input, one.output, _gap(one.input, one.output, is_format_1)) for one in pairs])
+        return Texts([Row(one.input, one.output, gap_between(one.input, one.output, is_format_1)) for one in pairs])
     kept, ratings, dropped, used, remarks = [], [], defaultdict(list), [], dict[str, str]()
     for part in read_parts(source, [*columns.named, *([rating] if rating else [])]):
+        part = replace(part, originals={}) if is_format_1 else part
         sources = (as_format_1 if is_format_1 else sources_of)(part, columns, wanted)
-        rows = list(_rows(part, sources, columns, wanted, is_format_1))
+        rows = list(rows_of(part, sources, columns, wanted, is_format_1))
+        unlike = set() if is_format_1 else _unlike_the_rest(part, sources)
         used += sources.names
-        remarks |= _remarks(part, sources, [" ".join(side.text for side in sides) for sides in rows[:100]])
+        remarks |= _remarks(part, sources, rows, unlike, is_named=bool(columns.text))
         numbers = parse_numbers(part.cells(rating), rating, part.place) if rating else [0.0] * len(rows)
         records = part.records() if for_reward else [{}] * len(rows)
         for index, (sides, number, record) in enumerate(zip(rows, numbers, records, strict=True)):
-            if flaw := _flaw(sides, wanted, is_format_1):
+            if flaw := "other columns than the rest" if index in unlike else _flaw(sides, wanted, is_format_1):
                 dropped[flaw].append(part.place(index))
             elif number is not None:
                 others = {name: cell for name, cell in record.items() if name not in ("prompt", "completion")}
@@ -100,102 +96,6 @@ def read_texts(
     return Texts(chosen, ratings if rating else None, dict(dropped), tuple(dict.fromkeys(used)), rejected, remarks)
 
 
-def _rows(part: Part, sources: Sources, columns: Columns, wanted: Wanted, is_format_1: bool) -> Iterator[list[Row]]:
-    """For each row of the table, a `Row` for each response; or one, of the prompt alone."""
-    cells = {name: part.cells(name) for name in sources.names}
-    chats = {name for name in cells if name == columns.messages or plain(name) == "messages"}
-    chats |= {name for name in cells if holds_messages(part.first(name)) and not is_format_1}
-
-    def read(name: str, index: int) -> Any:
-        cell, where = cells[name][index], part.place(index)
-        if is_missing(cell):
-            return ""
-        if name in chats and (name in sources.responses[:1] or len(cells) == 1 or not isinstance(parsed(cell), str)):
-            return read_messages(cell, where)
-        if not isinstance(cell, str | int | float):  # a number stands for a text, as in JSON it may
-            raise WorkbookError(f"{where}: {name!r} is {cell!r:.60}, which is neither text nor messages.")
-        return str(cell)
-
-    for index in range(len(part.table)):
-        where = part.place(index)
-        beside = {role: cells[name][index] for role, name in vars(sources).items() if isinstance(name, str)}
-        lead, options = _beside({role: cell for role, cell in beside.items() if not is_missing(cell)}, where)
-        prompt = _joined([read(name, index) for name in sources.prompt], where)
-        responses = [read(name, index) for name in sources.responses] or [""]
-        if all(isinstance(one, str) for one in (prompt, *responses)):
-            yield [Row(prompt, one, _gap(prompt, one, is_format_1), lead, options, where=where) for one in responses]
-            continue
-        sides = _conversations(lead, prompt, responses)
-        if wanted == "prompts":  # a conversation's last reply is what the model is to write
-            whole = [*sides[0][0], *sides[0][1]]
-            sides = [(whole[: max((n for n, one in enumerate(whole, 1) if one["role"] != "assistant"), default=0)], [])]
-        if is_format_1:
-            sides = [(asked, through_last_reply(replies)) for asked, replies in sides]
-        yield [Row(*side, options=options, where=where) for side in sides]
-
-
-def _gap(prompt: str, response: str, is_format_1: bool) -> str:
-    """A word's token carries the space before it, so the space between the two will belong to the response."""
-    if not prompt or not response:
-        return ""
-    return (
-        " " * (not prompt[-1].isspace() and not response[0].isspace())
-        if is_format_1
-        else space_between(prompt, response)
-    )
-
-
-def _joined(parts: list[Any], where: str) -> Any:
-    """Such as an instruction and its input. A sentence that another part quotes is not repeated."""
-    parts = [part for part in parts if part]
-    if len(parts) > 1 and not all(isinstance(part, str) for part in parts):
-        raise WorkbookError(f"{where} has several prompts, and one is a conversation. Name one column with prompt=.")
-    if len(parts) == 1:
-        return parts[0]
-    quoted = [part for part in parts if len(part) > 20 and any(part in other != part for other in parts)]
-    return "\n\n".join(dict.fromkeys(part for part in parts if part not in quoted))
-
-
-def _beside(cells: Mapping[str, Any], where: str) -> tuple[list[Message], dict[str, Any]]:
-    """The turns before the prompt, and the template's options. Alpaca's history is pairs of a question and a reply."""
-    lead = read_messages({"role": "system", "content": cells["system"]}, where) if "system" in cells else []
-    history, options = parsed(cells.get("history", [])), parsed(cells.get("options", {}))
-    if isinstance(history, list) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
-        roles = ("user", "assistant")
-        history = [{"role": role, "content": text} for pair in history for role, text in zip(roles, pair, strict=True)]
-    elif isinstance(history, str):
-        history = {"role": "user", "content": history}
-    if not isinstance(options, Mapping):
-        raise WorkbookError(f"{where}: chat_template_kwargs is {options!r:.60}, which is no dict.")
-    tools = read_tools(cells.get("tools", []), where)
-    return lead + read_messages(history, f"The history in {where}"), {**options, **({"tools": tools} if tools else {})}
-
-
-def _conversations(lead: list[Message], prompt: Any, responses: list[Any]) -> list[tuple[list[Message], list[Message]]]:
-    """The prompt and the response of each side. A response may be a whole conversation, which repeats the prompt."""
-    asked = [{"role": "user", "content": prompt}] if prompt and isinstance(prompt, str) else list(prompt)
-    wholes = []
-    for response in responses:
-        replies = (
-            [{"role": "assistant", "content": response}] if response and isinstance(response, str) else [*response]
-        )
-        quotes_it = isinstance(prompt, str) and any(
-            prompt.strip() in one["content"] for one in replies if one["role"] != "assistant"
-        )
-        whole = replies if quotes_it or replies[: len(asked)] == asked else asked + replies
-        has_system = bool(whole) and whole[0]["role"] == "system"
-        own_lead = [one for one in lead if not (has_system and one["role"] == "system")]
-        wholes.append(whole[:has_system] + own_lead + whole[has_system:])
-
-    n_given = len(own_lead) + (len(asked) if not isinstance(prompt, str) else 0)
-    if len(wholes) == 2:  # what both sides share is not compared
-        n_given = next((n for n, (a, b) in enumerate(zip(*wholes, strict=False)) if a != b), min(map(len, wholes)) - 1)
-    starts = [
-        next((n for n, one in enumerate(w) if n >= n_given and one["role"] == "assistant"), len(w)) for w in wholes
-    ]
-    return [(whole[:start], whole[start:]) for whole, start in zip(wholes, starts, strict=True)]
-
-
 def _flaw(sides: list[Row], wanted: Wanted, is_format_1: bool) -> str | None:
     """Why a row is dropped, if it is."""
     if not all(side.prompt if wanted == "prompts" else side.response for side in sides):
@@ -208,12 +108,31 @@ def _flaw(sides: list[Row], wanted: Wanted, is_format_1: bool) -> str | None:
     return None
 
 
-def _remarks(part: Part, sources: Sources, first_texts: list[str]) -> dict[str, str]:
+def _unlike_the_rest(part: Part, sources: Sources) -> set[int]:
+    """The rows that leave the prompt or the response empty, and fill a column of another kind of row in its place."""
+
+    def filled(names: Sequence[str]) -> set[int]:
+        return {index for name in names for index, cell in enumerate(part.cells(name)) if not is_missing(cell)}
+
+    others = [name for name in part.names if plain(name) in USUAL and name not in sources.names]
+    if not others:
+        return set()
+    whole = set.intersection(*(filled(names) for names in (sources.prompt, sources.responses) if names))
+    return {index for name in others if not (own := filled([name])) & whole for index in own}
+
+
+def _remarks(part: Part, sources: Sources, rows: list[list[Row]], unlike: set[int], is_named: bool) -> dict[str, str]:
     """What the user may not have meant."""
     remarks = {}
-    if missed := left_out(part, sources, first_texts):
+    if missed := left_out(part, sources, rows, is_named):
         remarks["columns left out"] = (
-            f"{', '.join(missed)}, which may be part of the prompt. To have texts joined, list them: prompt=[...]."
+            f"{', '.join(missed)}, which may belong to the prompt or the response. Name the columns that you mean, "
+            "with text=, messages=, response= or prompt=. prompt=[...] joins several."
+        )
+    if unlike:
+        remarks["rows of another kind"] = (
+            f"{len(unlike)} are left out (first: {part.place(min(unlike))}). Put each kind in a file of its own, and "
+            "give their folder."
         )
     if has_all(part.names, ["split"]):
         counts = Counter(map(str, part.cells("split")))

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from course_lib.core.chat import continuations, openings
-from course_lib.core.episodes import Episodes, Tokens, per_action
+from course_lib.core.episodes import Episodes, Tokens, per_action, shorten
 from course_lib.core.fast.gradients import rows_at_once
 from course_lib.core.models import LanguageModel
 from course_lib.core.rewards import Reward, score
@@ -88,10 +88,16 @@ def with_kl(episodes: Episodes, model: LanguageModel, reference: LanguageModel) 
     return episodes.with_notes(kl=kl, log_prob=log_prob)
 
 
+def with_room(policy: TextPolicy, prompts: Sequence[Tokens]) -> tuple[list[list[int]], int]:
+    """Prompts that leave room for the policy's responses, and the responses' limit. A long one loses its middle."""
+    context = policy.model.context
+    limit = min(policy.sampling.max_new_tokens, max(context - max(map(len, prompts)), context // 2))
+    return [shorten(prompt, context - limit) for prompt in prompts], limit
+
+
 def beta_for_budget(policy: ILQLPolicy, episodes: Episodes, budget: float) -> float:
     """The β at which continuations of the episodes' openings are `budget` nats a token from those at β = 0."""
-    prompts = openings(episodes[[len(episodes) * n // 64 for n in range(64)]], 64)
-    room = max(1, min(policy.sampling.max_new_tokens, policy.model.context - max(map(len, prompts))))
+    prompts, room = with_room(policy, openings(episodes[[len(episodes) * n // 64 for n in range(64)]], 64))
     beta = 6.0
     for _ in range(6):
         steered = policy.continued(prompts, beta=beta, max_new_tokens=room)

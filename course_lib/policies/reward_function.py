@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from course_lib.core.chat import as_read, check_no_tools, marked_tokens, naming_row
+from course_lib.core.chat import as_read, check_plain, marked_tokens, naming_row
 from course_lib.core.episodes import Episodes, build_episodes, shorten
 from course_lib.core.errors import WorkbookError
 from course_lib.core.heads import ScalarHead
@@ -143,5 +143,5 @@ def _whole(model: LanguageModel, row: Row) -> list[int]:
     if model.template and model.template.written_out(row.text) is not None:
         return [token for token, _ in marked_tokens(model, [row])[0]]
     if row.is_chat and model.chat_format == "plain":
-        check_no_tools(row)
+        check_plain(row)
     return [*model.encode_prompts([row.text])[0], model.eos_id]

@@ -22,7 +22,7 @@ from course_lib.data.texts import Texts, read_texts
 from course_lib.policies.loading import name_of_model, starting_model
 from course_lib.policies.text_policy import TextPolicy
 from course_lib.recipes.held_out import HeldOut, announce_held_out, metrics_of
-from course_lib.recipes.reports import BITS, Recipe, set_format, steps_for
+from course_lib.recipes.reports import BITS, Recipe, set_format, steps_for, warn_of_held_out
 from course_lib.runtime.config import Count, parse
 from course_lib.runtime.identity import Settings, changes, name_for, naming
 from course_lib.runtime.launch import check_processes
@@ -73,6 +73,7 @@ class Call(Generic[R]):
         self.data = with_encoding(data, self.encoding)
         self.eval_data = with_encoding(eval_data, self.encoding if has_text_files(eval_data) else None)
         self.texts = self.eval_texts = Texts([])
+        self._is_refused_today = False
 
     @property
     def is_format_1(self) -> bool:
@@ -83,13 +84,17 @@ class Call(Generic[R]):
     def read(self, columns: Columns, rating: str | None = None, **options: Any) -> Texts:
         """Both tables, as `read_texts` does. So a fault in either shows before any work."""
         self._read = partial(read_texts, columns=columns, rating=rating, **options)
-        self.texts = self._read(self.data, is_format_1=self.is_format_1)
+        try:
+            self.texts = self._read(self.data, is_format_1=self.is_format_1)
+        except WorkbookError:
+            if self.output_dir is not None or not self._has_format_1_run():
+                raise
+            self.texts, self._is_refused_today = self._read(self.data, is_format_1=True), True
         for name, remark in self.texts.remarks.items():
             warnings.warn(f"{name.capitalize()}: {remark}", stacklevel=3)
         if self.eval_data is not None:
-            self.eval_texts, known = self._read(self.eval_data), set(self.texts.whole)
-            if n_known := sum(text in known for text in self.eval_texts.whole):
-                warnings.warn(f"{n_known} of the rows of eval_data are in data too, so are not held out.", stacklevel=3)
+            self.eval_texts = self._read(self.eval_data)
+            warn_of_held_out(self.texts, self.eval_texts)
         return self.texts
 
     @contextmanager
@@ -127,6 +132,7 @@ class Call(Generic[R]):
         if self.is_format_1:
             self._keep_format_1(model)
         else:
+            self.texts = self._read(self.data) if self._is_refused_today else self.texts
             set_format(model, self.texts, self.recipe)
         if model.template and "strftime_now" in str(model.tokenizer.chat_template):  # or tomorrow it is another run
             self.texts, self.eval_texts = (
@@ -165,6 +171,11 @@ class Call(Generic[R]):
             if not (is_elsewhere and self.run.is_finished):
                 raise
             raise WorkbookError(f"{error}\nload_policy({str(folder)!r}) opens the result without it.") from error
+
+    def _has_format_1_run(self) -> bool:
+        """On this very table. Today's reading may refuse a row that the first passed over."""
+        runs = (record for _, record in stored_runs(Path("runs", self.name).glob("*")) if record.get("reading", 1) == 1)
+        return any(record["config"].get("data_digest") == fingerprint(self.data) for record in runs)
 
     def _keep_format_1(self, model: LanguageModel) -> None:
         if self.texts:

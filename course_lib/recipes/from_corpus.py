@@ -11,9 +11,10 @@ from typing import Any
 from course_lib.core.chat import shown
 from course_lib.core.episodes import Episodes
 from course_lib.core.errors import WorkbookError
+from course_lib.data.cells import has_all
 from course_lib.data.columns import Columns
 from course_lib.data.corpus import Corpus
-from course_lib.data.tables import is_hub_id
+from course_lib.data.tables import is_hub_id, read_parts
 from course_lib.data.texts import read_texts
 from course_lib.methods.lhts import LHTS, LHTSConfig
 from course_lib.policies.loading import ModelSource
@@ -62,7 +63,9 @@ def train_lhts(
     else:
         corpus = _corpus(call, columns)
     if eval_data is not None and not call.eval_texts:
-        call.eval_texts = read_texts(call.eval_data, columns)
+        names = read_parts(call.eval_data, columns.named)[0].names
+        are_prompts = not (text or response or messages or has_all(names, ["text"]))
+        call.eval_texts = read_texts(call.eval_data, columns, wanted="prompts" if are_prompts else "texts")
 
     with call.opened() as run:
         recipe, base = call.recipe, call.load_model()

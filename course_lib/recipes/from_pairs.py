@@ -13,6 +13,7 @@ from course_lib.core.errors import WorkbookError
 from course_lib.core.messages import Row
 from course_lib.core.models import LanguageModel
 from course_lib.core.pretrained import save_language_model
+from course_lib.core.templates import common_start
 from course_lib.data.columns import Columns
 from course_lib.data.texts import Texts
 from course_lib.methods.dpo import DPO, DPOConfig
@@ -98,11 +99,23 @@ def train_dpo(
         )
         announce(report)
         policy = DPO(base, pairs, recipe.dpo, seed=recipe.seed, sampling=recipe.sampling, held_out=held_out).fit(run)
-        return call.finish(policy, "dpo", report, partial(of_dpo, base, policy, unseen or pairs, call.eval_texts.rows))
+        return call.finish(
+            policy, "dpo", report, partial(of_dpo, base, policy, unseen or pairs, _first_rows(base, call.eval_texts))
+        )
 
 
 def _examples(model: LanguageModel, texts: Texts, limit: int) -> list[str]:
-    return shown(model, turn_episodes(model, marked_tokens(model, texts.rows[:3]), limit))
+    return shown(model, turn_episodes(model, marked_tokens(model, _first_rows(model, texts)), limit))
+
+
+def _first_rows(model: LanguageModel, texts: Texts) -> list[Row]:
+    """To be shown. In two texts with no prompt, the words that both begin with are one."""
+    rows = texts.rows[:3]
+    for index, (row, other) in enumerate(zip(rows, texts.rejected or [], strict=False)):
+        if not row.is_chat and not row.prompt and model.string_prompt != "user_turn":
+            shared = common_start(row.response, other.response).rpartition(" ")[0]
+            rows[index] = Row(shared, row.response[len(shared) :])
+    return rows
 
 
 def pairs_of(model: LanguageModel, rows: Comparisons, limit: int) -> tuple[Pairs, int]:

@@ -94,9 +94,8 @@ def train_grpo(
 
     `settings` change any field of `GRPORecipe`. Advantages are standardised, so the reward's units do not matter.
     """
-    call = Call(
-        "train_grpo", GRPORecipe(), settings, model, (data, eval_data), encoding, output_dir, num_processes, resume
-    )
+    tables = (data, eval_data)
+    call = Call("train_grpo", GRPORecipe(), settings, model, tables, encoding, output_dir, num_processes, resume)
     return _train_online(GRPO, call, prompt, reward, reward_weights)
 
 
@@ -109,10 +108,8 @@ def _train_online(method: type[OnlineLearner], call: Call, column: Any, reward: 
     call.read(Columns(prompt=column), wanted="prompts", for_reward=True)
     with call.opened() as run:
         recipe, base = call.recipe, call.load_model()
-        reward, config = (
-            checked_reward(_loaded(reward, recipe.precision), weights, call.texts),
-            getattr(recipe, method.name),
-        )
+        config = getattr(recipe, method.name)
+        reward = checked_reward(_loaded(reward, recipe.precision), weights, call.texts, call.eval_texts)
         room = base.context - int(np.max(getattr(config, method.limit)))
         (prompts, texts), (unseen, _) = (_fitting(base, one, room) for one in (call.texts, call.eval_texts))
         learner = method(base, prompts, reward, config, seed=recipe.seed)

@@ -182,6 +182,15 @@ def train_ilql(
     rating = reward if isinstance(reward, str) else None
     if not rating and not all(map(callable, reward if isinstance(reward, list | tuple) else [reward])):
         raise WorkbookError(f"reward must be a column's name or a function of texts, not {reward!r:.60}.")
+    if (
+        call.stored
+        and call.recipe.steering.beta != call.stored["config"]["steering.beta"]
+        and "steering.beta" not in call.stored.get("named", ["steering.beta"])
+    ):
+        raise WorkbookError(
+            f"The run in {output_dir} chose its own beta, and another needs no training: use generate(beta=...). "
+            "Or give this call another kl_budget, or another output_dir."
+        )
     if rating:
         refuse_unused("reward is a column", reward_weights=reward_weights)
     if call.recipe.dense and rating:
@@ -190,7 +199,7 @@ def train_ilql(
     texts = call.read(columns, rating, drop_unrated=call.recipe.drop_unrated, for_reward=not rating)
     if texts.ratings is not None:
         check_varied(texts.ratings)
-    judge: Any = rating or checked_reward(reward, reward_weights, texts)
+    judge: Any = rating or checked_reward(reward, reward_weights, texts, call.eval_texts)
 
     with call.opened(len(texts)) as run:
         recipe, base = call.recipe, call.load_model()
@@ -218,17 +227,17 @@ def train_ilql(
 
 def _choose_beta(policy: ILQLPolicy, episodes: Episodes, call: Call[ILQLRecipe]) -> dict[str, Any]:
     """What β buys depends on how much one token can change the reward, so no one value suits every reward."""
-    stored, budget = call.stored["config"] if call.stored and call.resume else None, call.recipe.kl_budget
+    budget = call.recipe.kl_budget
     if "steering.beta" in call.named:
         if "kl_budget" in call.given and budget != call.defaults.kl_budget:
             warnings.warn("kl_budget has no effect, since beta is given.", stacklevel=3)
         return {}
-    if stored and "kl_budget" not in call.named and "steering.beta" in stored and call.is_format_1:
+    if call.is_format_1 and "kl_budget" not in call.named:
         return {}  # it keeps the β that it was stored with
-    beta = None
-    if stored and stored.get("kl_budget") == budget and call.run.is_finished:
-        with suppress(WorkbookError):  # another machine would sample otherwise, and choose another
-            beta = read_record(call.run.directory / "policy" / "policy.json")["sampling"]["beta"]
+    beta, folder = None, call.run.directory
+    with suppress(WorkbookError):  # another machine would sample otherwise, and choose another
+        if call.run.is_finished and read_record(folder / "results.json")["config"].get("kl_budget") == budget:
+            beta = read_record(folder / "policy" / "policy.json")["sampling"]["beta"]
     beta = beta or beta_for_budget(policy, episodes, budget)
     policy.sampling = policy.sampling.updated({"beta": beta})
     print(f"beta: {beta:g}, chosen to spend up to {budget:g} nats a token. generate(beta=...) takes another.")

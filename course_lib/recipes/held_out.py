@@ -11,13 +11,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from course_lib.core.chat import Prompt, continuations, marked_tokens, turn_episodes
+from course_lib.core.chat import Prompt, continuations, marked_tokens, prompt_tokens, turn_episodes
 from course_lib.core.episodes import Episodes, Pairs
 from course_lib.core.messages import Row
 from course_lib.core.models import LanguageModel
 from course_lib.core.rewards import Reward, score, scores_apart
 from course_lib.core.seeding import seeded
-from course_lib.methods.evaluation import repetition, standard_error, with_kl
+from course_lib.methods.evaluation import repetition, standard_error, with_kl, with_room
 from course_lib.methods.reward_model import accuracy, bradley_terry_loss
 from course_lib.policies.reward_function import RewardModel
 from course_lib.policies.steering import ILQLPolicy
@@ -134,9 +134,9 @@ def of_reward(base: LanguageModel, policy: TextPolicy, prompts: Sequence[Prompt]
     names = sorted(before.keys() & after.keys())
     measures = {name: Measure(before[name], after[name], int(name == "reward")) for name in names}
     if isinstance(policy, ILQLPolicy):  # some of its gain or loss comes from cloning the data, and not from steering
-        kl, limit = both[1].notes["kl"].sum(1), _room(base, policy, prompts)
+        kl, (fitted, limit) = both[1].notes["kl"].sum(1), with_room(policy, prompts)
         with seeded(policy.sampling.seed):
-            unsteered = score(reward, base, policy.continued(prompts, beta=0, max_new_tokens=limit), prompts)
+            unsteered = score(reward, base, policy.continued(fitted, beta=0, max_new_tokens=limit), prompts)
         measures["reward_from_beta_0"] = Measure(unsteered, after["reward"], +1)
     else:
         kl = with_kl(both[1], policy.model, base).notes["kl"].sum(1)
@@ -154,6 +154,8 @@ def of_temperature(base: LanguageModel, policy: TextPolicy, prompts: Sequence[Pr
 
 def opening_prompts(model: LanguageModel, rows: Sequence[Row]) -> list[Prompt]:
     """What comes before each row's first action. A text with no prompt gives its first few tokens."""
+    if not any(row.response for row in rows):
+        return prompt_tokens(model, rows)
     episodes = turn_episodes(model, marked_tokens(model, rows), model.context)
     prompts, ends = [], episodes.prompt_lengths.tolist()
     for tokens, length, end, row in zip(episodes.tokens.tolist(), episodes.lengths.tolist(), ends, rows, strict=True):
@@ -170,13 +172,9 @@ def _per_token(totals: Float[Tensor, "rows"], counts: Tensor) -> Float[Tensor, "
 
 def _both_sampled(base: LanguageModel, policy: TextPolicy, prompts: Sequence[Prompt]) -> list[Episodes]:
     """With the same settings and the same random numbers."""
-    settings = {name: getattr(policy.sampling, name) for name in Sampling().flat()}
-    settings["max_new_tokens"] = _room(base, policy, prompts)
-    return [one.continued(prompts, label="Sampling", **settings) for one in (TextPolicy(base), policy)]
-
-
-def _room(base: LanguageModel, policy: TextPolicy, prompts: Sequence[Prompt]) -> int:
-    return max(1, min(policy.sampling.max_new_tokens, base.context - base.is_causal * max(map(len, prompts))))
+    fitted, limit = with_room(policy, prompts)
+    settings = {name: getattr(policy.sampling, name) for name in Sampling().flat()} | {"max_new_tokens": limit}
+    return [one.continued(fitted, label="Sampling", **settings) for one in (TextPolicy(base), policy)]
 
 
 def _health(both: list[Episodes]) -> dict[str, Measure]:

@@ -13,7 +13,7 @@ from course_lib.core.episodes import Episodes
 from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
 from course_lib.core.pretrained import Precision
-from course_lib.core.reward_calls import Scores, check_arguments
+from course_lib.core.reward_calls import Scores, check_arguments, is_by_name
 from course_lib.core.rewards import Reward, combined, parts_of
 from course_lib.core.templates import Marked
 from course_lib.data.cells import has_all
@@ -104,6 +104,22 @@ def account(model: LanguageModel, texts: Texts) -> dict[str, Any]:
     }
 
 
+def warn_of_held_out(texts: Texts, held_out: Texts) -> None:
+    """Of what would make the figures on `eval_data` mean something else."""
+    known = set(texts.whole)
+    if n_known := sum(text in known for text in held_out.whole):
+        warnings.warn(f"{n_known} of the rows of eval_data are in data too, so are not held out.", stacklevel=4)
+    if len({(one.rows[0].is_chat, any(row.prompt for row in one.rows)) for one in (texts, held_out)}) > 1:
+        taken = (", ".join(one.columns) for one in (texts, held_out))
+        warnings.warn(
+            "data is read from {}, but eval_data from {}, as other kinds of row.".format(*taken), stacklevel=4
+        )
+    for why, rows in held_out.dropped.items():
+        warnings.warn(f"Rows of eval_data dropped for {why}: {len(rows)} (first: {rows[0]}).", stacklevel=4)
+    for name in held_out.remarks.keys() - texts.remarks.keys():
+        warnings.warn(f"In eval_data, {name}: {held_out.remarks[name]}", stacklevel=4)
+
+
 def spread(values: Sequence[float]) -> str:
     numbers = torch.tensor(values, dtype=torch.float64)
     return (
@@ -118,9 +134,13 @@ def spreads(scores: Scores, name: str) -> dict[str, str]:
     return {name if key == "reward" else key: spread(known[key]) if known[key] else "None" for key in sorted(known)}
 
 
-def checked_reward(reward: Any, weights: Sequence[float] | None, texts: Texts) -> Reward:
+def checked_reward(reward: Any, weights: Sequence[float] | None, texts: Texts, held_out: Texts) -> Reward:
     for function in filter(callable, parts_of(whole := combined(reward, weights)).values()):
-        check_arguments(function, list(texts.rows[0].columns))
+        check_arguments(function, columns := list(texts.rows[0].columns))
+        if held_out and is_by_name(function, columns) != is_by_name(function, held_out.rows[0].columns):
+            raise WorkbookError("The reward function takes a column that only one of data and eval_data has.")
+        if held_out:
+            check_arguments(function, list(held_out.rows[0].columns), "eval_data")
     return whole
 
 

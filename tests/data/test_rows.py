@@ -52,6 +52,13 @@ def sides(row, columns=None, wanted="texts"):
         ({"messages": [user([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]), bot("c")]}, [user("ab")], [bot("c")]),
         ({"messages": [user("a", mood=1), bot("b", mood="fine")]}, [user("a")], [bot("b")]),
         ({"messages": [user("a"), bot(None, tool_calls=[CALL])]}, [user("a")], [bot("", tool_calls=[CALL])]),
+        ({"prompt": "Who?", "response": '{"role": "cook", "content": "soup"}'}, "Who?", '{"role": "cook", "content": "soup"}'),
+        ({"prompt": [user("a"), bot("It is")], "completion": [bot("4")]}, [user("a")], [bot("It is 4")]),
+        ({"prompt": "Hi", "completion": [bot("b"), user("Hi again"), bot("c")]}, [user("Hi")], [bot("b"), user("Hi again"), bot("c")]),
+        ({"prompt": [user("a")], "completion": [system("S"), user("a"), bot("b")]}, [system("S"), user("a")], [bot("b")]),
+        ({"prompt": "[{'role': 'user', 'content': 'a'} {'role': 'tool', 'content': 'b'}]", "completion": "c"}, [user("a"), tool("b")], [bot("c")]),
+        ({"input_text": "I", "target_text": "T"}, "I", "T"),
+        ({"text": "T", "context": "C"}, "", "T"),
         ({"prompt": '[1, 2, {"role": 3}]', "completion": "{}"}, '[1, 2, {"role": 3}]', "{}"),
     ],
 )  # fmt: skip
@@ -88,6 +95,8 @@ def test_pairs(row, prompt, chosen, rejected):
         ({"question": "Q", "answer": "4"}, "Q"),
         ({"Aufgabe": "2+2", "answer": "4"}, "2+2"),
         ({"prompt": "P", "context": "the answer key"}, "P"),
+        ({"question": "Q", "query": "SELECT 1"}, "Q"),
+        ({"instruction": "I", "input": "X", "output": "8", "prompt": "I X Response: 8"}, "I\n\nX"),
         ({"prompt": [system("S"), user("Q")], "answer": "4"}, [system("S"), user("Q")]),
         ({"messages": [user("a"), bot("b"), user("c"), bot("d")]}, [user("a"), bot("b"), user("c")]),
     ],
@@ -155,6 +164,20 @@ def test_a_conversation_is_the_same_however_it_was_saved(kind, tmp_path):
         ({"messages": [user("a"), bot("b")], "images": ["1.jpg"]}, Columns(), "images"),
         ({"title": "A b", "body": "C d", "chosen": "a", "rejected": "b"}, PAIR, "title, body"),
         ({"prompt": "P", "completion": "R", "tools": "a hammer"}, Columns(), "tools"),
+        (
+            {"question": "Q", "A": "x", "B": "y", "schema": "S", "text": "T", "answer": "B"},
+            Columns(),
+            "schema, text, A, B",
+        ),
+        ({"prompt": "P", "chosen": "a", "rejected": "b"}, Columns(), "chosen, rejected"),
+        ({"text": "T", "summary": "S"}, Columns(), "summary"),
+        ({"text": "T", "summary": "S"}, Columns("text"), ""),
+        ({"instruction": "I", "input": "X", "output": "O", "text": "### I ### X ### O"}, Columns(), ""),
+        (
+            {"prompt": "Q", "messages": [system("Be brief."), user("Q"), bot("a")], "chosen": "a", "rejected": "b"},
+            PAIR,
+            "messages",
+        ),
         ({"prompt": "Say Q.", "question": "Q", "completion": "R", "prompt_id": "x", "input_length": 3}, Columns(), ""),
     ],
 )
@@ -180,11 +203,12 @@ def test_an_empty_turn_is_not_taught():
         ({"messages": [user([{"type": "image_url", "image_url": "a.png"}]), bot("b")]}, "message 1 has a part that is not text"),
         ({"messages": [user("a"), bot("", tool_calls=[{"function": {"name": "f", "arguments": "{oops"}}])]}, "message 2 has a tool call"),
         ({"messages": [{"role": "user", "text": "a"}]}, "message 1 needs a role and a content"),
+        ({"prompt": '[{"role": "user", "content": "cut sh', "completion": "b"}, "is not a list of messages"),
         ({"prompt": "a", "completion": ["b", "c"]}, "'completion' is .* neither text nor messages"),
     ],
 )  # fmt: skip
 def test_a_row_that_cannot_be_read_is_named(row, said):
-    with pytest.raises(WorkbookError, match=f"Row 1 of the table: {said}"):
+    with pytest.raises(WorkbookError, match=f"Row 1 of the table:? {said}"):
         read_texts([row], Columns())
 
 
@@ -198,3 +222,16 @@ def test_other_columns_reach_a_reward_as_load_table_reads_them(tmp_path):
     mixed = [{"prompt": "a", "answer": answer} for answer in (4, "four", [4], {"value": 4}, None)]
     rows = read_texts(mixed, Columns(), wanted="prompts", for_reward=True).rows
     assert [row.columns["answer"] for row in rows] == [row["answer"] for row in mixed]
+
+
+def test_rows_of_another_kind_are_not_read_as_half_a_row():
+    texts = read_texts(
+        [{"instruction": "I", "output": "8"}, {"prompt": "P", "output": 18}, {"prompt": "Q", "output": 2.5}], Columns()
+    )
+    assert texts.whole == ["P 18", "Q 2.5"]
+    assert "first: Row 1 of the table" in texts.remarks["rows of another kind"]
+
+
+def test_a_prompt_that_begins_the_reply_is_refused_where_replies_are_sampled():
+    with pytest.raises(WorkbookError, match="ends with the assistant's turn"):
+        read_texts([{"prompt": [user("a"), bot("Let me")]}], Columns(), wanted="prompts")

@@ -17,11 +17,11 @@ import trl.rewards
 
 import course_lib
 from course_lib import WorkbookError, load_model, load_policy
-from course_lib.core.chat import marked_tokens, prompt_tokens
+from course_lib.core.chat import marked_tokens, prompt_tokens, turn_episodes
 from course_lib.core.episodes import build_episodes
 from course_lib.core.judges import Classifier
 from course_lib.core.messages import Row
-from course_lib.core.rewards import combined, score, scores_apart
+from course_lib.core.rewards import combined, score, scores_apart, with_dense_rewards
 from course_lib.recipes import calls
 
 CHATML = (
@@ -179,7 +179,7 @@ def test_a_reward_by_name_gets_each_responses_own_row(method):
             text = tokenizer.decode([token for token in tokens if token not in (0, 257, 258)])
             assert message == {"role": "assistant", "content": text}
         seen.append(trainer_state.global_step)
-        log_metric("seven", 7)
+        log_metric("seven", 7), log_metric("constant", -99)
         return [None if key % 4 else 1.0 for key in answer]
 
     async def constant(completions, **kwargs):
@@ -236,13 +236,15 @@ def test_a_signature_decides_what_a_reward_is_given():
         (lambda prompts, completions: keep(prompts, completions), ["User: Hi\nAssistant:", "<think>a</think>b"]),
         (lambda completions, answer: keep(completions, answer), [reply, 4]),
         (lambda answer, prompts, completions: keep(answer, prompts), [4, [ASK]]),
+        (lambda prompts, responses, answer: keep(responses, answer), ["<think>a</think>b", 4]),
+        (lambda **kwargs: keep(kwargs["answer"]), [4]),
         (lambda completion_ids: keep([completion_ids[0][-1]]), [258]),
     ):
         score(reward, model, *written)
         assert got == wanted
     with pytest.raises(WorkbookError, match=r"needs 'solution'.*answer"):
         score(lambda completions, solution, **kwargs: [0], model, *written)
-    with pytest.warns(UserWarning, match="will get the prompts"):
+    with pytest.warns(UserWarning, match="will get the prompts and"):
         course_lib.train_grpo("base", [{"prompt": "a", "answer": 4}], lambda completions, key: lengths(key), **ONLINE)
 
 
@@ -254,7 +256,7 @@ def test_a_response_that_no_reward_applies_to_has_no_advantage(model):
         combined([lengths, lengths], [1])
 
 
-@pytest.mark.parametrize(("model", "dense"), [("chat", False), ("base", False), ("base", True)])
+@pytest.mark.parametrize(("model", "dense"), [("chat", False), ("base", False), ("chat", True)])
 def test_a_reward_sees_the_users_last_turn(model, dense):
     rows = [{"messages": [ASK, REPLY, THANKS]}, {"messages": [ASK, REPLY]}]
     thanked = lambda texts: [float(text.endswith("User: thanks\n")) for text in texts]  # noqa: E731
@@ -381,3 +383,30 @@ def test_the_post_training_script(monkeypatch, capsys):
     asked = script["question"](10, 20, 30)
     theirs = script["chat"](asked, do_sample=False)[0]["generated_text"][-1]["content"]
     assert load_policy("post/grpo").generate([asked], temperature=0) == [theirs]
+
+
+@pytest.mark.parametrize("name", ["chat", "base"])
+def test_dense_rewards_and_cut_rows_read_the_transcript_so_far(name):
+    model, row, seen = load_model(name), Row([ASK], [REPLY, ASK, NO, THANKS]), set()
+    marked, start = marked_tokens(model, [row]), "User: Hi\nAssistant: "
+    with_dense_rewards(
+        lambda texts: seen.update(texts) or lengths(texts), model, turn_episodes(model, marked, 99), rows=[row]
+    )
+    endings = ["", "Y", "Yo", *(f"Yo\n{start}{end}" for end in ("", "N", "No", "No\nUser: thanks\n"))]
+    assert seen == {start + ending for ending in endings}
+    cut = turn_episodes(model, marked, len(marked[0]) - 2)
+    assert score(lambda texts: [texts == [f"{start}Yo\n{start}N"]], model, cut, [row]).tolist() == [1]
+
+
+def test_one_long_held_out_prompt_does_not_shorten_the_others_samples():
+    rows = [{"prompt": "a" * size, "completion": "b" * size} for size in (1, 2, 3, 500)]
+    example("ilql", "base", rows[:3], lengths, eval_data=rows, clone_first=False, beta=1)
+    assert results()["metrics"]["eval_length"] > 15
+    with pytest.raises(WorkbookError, match="'answer', which is no column of eval_data"):
+        course_lib.train_grpo(
+            "base", [{"prompt": "a", "answer": 1}], lambda completions, answer, **_: [], eval_data=["b"]
+        )
+
+
+def test_two_texts_are_shown_from_where_they_part():
+    assert example("dpo", "base", [{"chosen": "Q: a A: good", "rejected": "Q: a A: gone"}]) == "Q: a A:⟦ good<eos>⟧"
