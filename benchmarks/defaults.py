@@ -19,7 +19,7 @@ from course_lib.core.judges import Classifier
 
 MODEL = "distilbert/distilgpt2"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-N_TRAINING, N_HELD_OUT = 1500, 400
+N_TRAINING, N_SUPERVISED, N_HELD_OUT = 1500, 500, 400
 
 
 def short_words(texts):
@@ -46,16 +46,17 @@ def cases(reviews, seed):
     unseen_texts, unseen_prompts, unseen_pairs = tables(reviews, "test", N_HELD_OUT, seed)
     prompts = prompts[:N_TRAINING]
     unseen_prompts = [prompt for prompt in unseen_prompts if prompt not in prompts][:N_HELD_OUT]
-    rewards = {"length": short_words, "keyword": keyword, "classifier": Classifier(CLASSIFIER)}
-    yield "bc", "loss", partial(course_lib.train_bc, MODEL, texts, eval_data=unseen_texts)
-    yield "dpo", "accuracy", partial(course_lib.train_dpo, MODEL, pairs, eval_data=unseen_pairs)
-    yield "reward_model", "accuracy", partial(course_lib.train_reward_model, MODEL, pairs, eval_data=unseen_pairs)
-    yield "lhts", "loglik", partial(course_lib.train_lhts, MODEL, eval_data=unseen_texts)
+    rewards = {"keyword": keyword, "length": short_words, "classifier": Classifier(CLASSIFIER)}
     for name, reward in rewards.items():
         yield f"ilql-{name}", "reward", partial(course_lib.train_ilql, MODEL, texts, reward, eval_data=unseen_texts)
         for method in ("ppo", "grpo"):
             train = getattr(course_lib, f"train_{method}")
             yield f"{method}-{name}", "reward", partial(train, MODEL, prompts, reward, eval_data=unseen_prompts)
+    texts, _, pairs = tables(reviews, "train", N_SUPERVISED, seed)
+    yield "bc", "loss", partial(course_lib.train_bc, MODEL, texts, eval_data=unseen_texts)
+    yield "dpo", "accuracy", partial(course_lib.train_dpo, MODEL, pairs, eval_data=unseen_pairs)
+    yield "reward_model", "accuracy", partial(course_lib.train_reward_model, MODEL, pairs, eval_data=unseen_pairs)
+    yield "lhts", "loglik", partial(course_lib.train_lhts, MODEL, eval_data=unseen_texts)
 
 
 def main():

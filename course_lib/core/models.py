@@ -260,7 +260,8 @@ class LanguageModel(nn.Module):
             if n_layers > len(blocks):
                 raise WorkbookError(f"n_layers_unfrozen is {n_layers}, but the model has {len(blocks)} layers.")
             later = [part for part in parts[parts.index(blocks) + 1 :] if not isinstance(part, nn.Embedding)]
-            later += [getattr(stack, name, None) for name in ("final_layer_norm", "project_out")]  # OPT has them first
+            # OPT lists these two before its blocks.
+            later += [part for name, part in stack.named_children() if name in ("final_layer_norm", "project_out")]
             nn.ModuleList([*blocks[-n_layers:], *later]).requires_grad_(True)
 
     def output_matrix(self) -> Float[Tensor, "vocab width"]:

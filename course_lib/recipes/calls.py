@@ -83,7 +83,7 @@ class Call(Generic[R]):
 
     def read(self, columns: Columns, rating: str | None = None, **options: Any) -> Texts:
         """Both tables, as `read_texts` does. So a fault in either shows before any work."""
-        self._read = partial(read_texts, columns=columns, rating=rating, **options)
+        self._read: Callable[..., Texts] = partial(read_texts, columns=columns, rating=rating, **options)
         try:
             self.texts = self._read(self.data, is_format_1=self.is_format_1)
         except WorkbookError:
