@@ -24,7 +24,8 @@ PROMPT_PARTS = (
 )  # in the order that they are joined
 REPLIES: tuple[str, ...] = ("output", "response", "completion", "answer", "solution", "reply", "target", "assistant")
 REPLIES += ("outputs", "targets", "output text", "target text", "highlights")
-CONVERSATIONS = ("messages", "conversations", "conversation", "dialog", "dialogue", "chat")
+ALWAYS_MESSAGES = ("messages", "conversations")
+CONVERSATIONS = (*ALWAYS_MESSAGES, "conversation", "dialog", "dialogue", "chat")
 TEXTS = ("text", "caption", "story", "review", "prompt")
 USUAL = (*PROMPT_PARTS, *REPLIES, *CONVERSATIONS, *TEXTS)
 BESIDE = {  # what goes with a prompt
@@ -124,7 +125,7 @@ def _prompt_and_responses(part: Part, columns: Columns, wanted: Wanted) -> tuple
         is_text = not holds_messages(part.first(whole[0]))
         return whole + [name for name in parts if plain(name) == "input" and wanted == "texts" and is_text]
 
-    chats = [name for name in _having(part, CONVERSATIONS) if plain(name) == "messages" or _holds_chat(part, name)]
+    chats = [name for name in _having(part, CONVERSATIONS) if plain(name) in ALWAYS_MESSAGES or _holds_chat(part, name)]
     if responses:
         chats = [name for name in chats if not has_all(responses, [name])]
         is_whole = _holds_chat(part, responses[0]) and len(responses) == 1

@@ -15,14 +15,14 @@ from course_lib.core.messages import (
     through_last_reply,
 )
 from course_lib.data.cells import is_missing, plain
-from course_lib.data.columns import CONVERSATIONS, Columns, Sources, Wanted
+from course_lib.data.columns import ALWAYS_MESSAGES, CONVERSATIONS, Columns, Sources, Wanted
 from course_lib.data.tables import Part
 
 
 def rows_of(part: Part, sources: Sources, columns: Columns, wanted: Wanted, is_format_1: bool) -> Iterator[list[Row]]:
     """For each row of the table, a `Row` for each response; or one, of the prompt alone."""
     cells = {name: part.cells(name) for name in sources.names}
-    chats = {name for name in cells if name == columns.messages or plain(name) == "messages"}
+    chats = {name for name in cells if name == columns.messages or plain(name) in ALWAYS_MESSAGES}
 
     def read(name: str, index: int) -> Any:
         cell, where = cells[name][index], part.place(index)

@@ -93,6 +93,11 @@ def account(model: LanguageModel, texts: Texts) -> dict[str, Any]:
         "rows read": len(texts) + sum(map(len, dropped.values())),
         "rows kept": len(texts),
         **{f"rows dropped for {why}": f"{len(rows)} (first: {rows[0]})" for why, rows in dropped.items()},
+        **(
+            {"rows with no prompt": n_bare}
+            if 0 < (n_bare := sum(not row.prompt for row in texts.rows)) < len(texts)
+            else {}
+        ),
         "text taken from": ", ".join(texts.columns) or "the arrays",
         "format": "the model's chat template"
         if in_template

@@ -202,6 +202,7 @@ def test_an_empty_turn_is_not_taught():
     [
         ({"messages": [user([{"type": "image_url", "image_url": "a.png"}]), bot("b")]}, "message 1 has a part that is not text"),
         ({"messages": [user("a"), bot("", tool_calls=[{"function": {"name": "f", "arguments": "{oops"}}])]}, "message 2 has a tool call"),
+        ({"conversations": [{"value": "a"}]}, "message 1 needs a role and a content"),
         ({"messages": [{"role": "user", "text": "a"}]}, "message 1 needs a role and a content"),
         ({"prompt": '[{"role": "user", "content": "cut sh', "completion": "b"}, "is not a list of messages"),
         ({"prompt": "a", "completion": ["b", "c"]}, "'completion' is .* neither text nor messages"),

@@ -11,10 +11,11 @@ from transformers import AutoModelForCausalLM
 
 from course_lib import WorkbookError, load_policy, train_dpo, train_grpo
 from course_lib.core.episodes import Pairs, build_episodes
+from course_lib.core.messages import Row
 from course_lib.methods.dpo import DPO, DPOConfig, dpo_loss
 from course_lib.methods.grpo import GRPO, GRPOConfig, group_advantages
 from course_lib.methods.selecting import best_for_each_prompt, labelled_pairs
-from course_lib.recipes.from_pairs import TextPair, pairs_of
+from course_lib.recipes.from_pairs import pairs_of
 
 PLAIN = {"use_cpu": True, "bf16": False, "report_to": "none", "gradient_checkpointing": False, "disable_dropout": True}
 
@@ -40,7 +41,7 @@ def test_dpo_is_trls(model, tiny, tmp_path):
         network, copy.deepcopy(network), trl.DPOConfig(tmp_path, beta=0.3, **PLAIN),
         train_dataset=Dataset.from_dict(rows), processing_class=model.tokenizer,
     )  # fmt: skip
-    pairs, _ = pairs_of(model, list(map(TextPair, *rows.values())), 64)
+    pairs, _ = pairs_of(model, [(Row(p, a), Row(p, b)) for p, a, b in zip(*rows.values(), strict=True)], 64)
     learner = DPO(model, pairs, DPOConfig(kl_coef=0.3, tuning="full"))
     learner.start()
     move_alike(trainer.model, learner.model)
@@ -105,7 +106,7 @@ def test_labels_follow_the_sigmoid_and_the_filter_is_by_prompt():
 
 
 def test_a_long_pair_keeps_one_prompt_and_the_place_where_it_differs(model):
-    pairs, n_cut = pairs_of(model, [TextPair("", "0123456789" * 5 + "a", "0123456789" * 5 + "b" * 40)], 16)
+    pairs, n_cut = pairs_of(model, [(Row("", "0123456789" * 5 + "a"), Row("", "0123456789" * 5 + "b" * 40))], 16)
     assert isinstance(pairs, Pairs) and n_cut == 1
     assert model.decode([pairs.chosen.tokens[0].tolist(), pairs.rejected.tokens[0].tolist()]) == [
         "01236789a",
