@@ -7,6 +7,7 @@ The table has the columns `text`, `label` (1 is positive) and `split` ("train" o
 
 import argparse
 import json
+import os
 import random
 import re
 import tempfile
@@ -65,19 +66,20 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--only", nargs="*", default=[""], help="beginnings of the rows' names")
     parser.add_argument("--set", nargs="*", default=[], help="settings in place of the defaults, as name=value")
-    parser.add_argument("--keep", help="a folder for the runs")
     arguments = parser.parse_args()
     settings = dict(one.split("=") for one in arguments.set)
 
-    lines = []
-    for name, headline, train in cases(course_lib.load_table(arguments.reviews).to_list(), arguments.seed):
+    reviews, lines = course_lib.load_table(arguments.reviews).to_list(), []
+    # In their default folders there, ILQL's runs share one cloning stage.
+    os.chdir(tempfile.mkdtemp())
+    for name, headline, train in cases(reviews, arguments.seed):
         if not name.startswith(tuple(arguments.only)):
             continue
-        with tempfile.TemporaryDirectory() as scratch:
-            folder, began = Path(arguments.keep or scratch, name), time.process_time()
-            train(output_dir=folder, seed=arguments.seed, **settings)
-            minutes = (time.process_time() - began) / 60
-            figures = json.loads((folder / "results.json").read_text())["held_out"]["figures"]
+        began = time.process_time()
+        train(seed=arguments.seed, **settings)
+        minutes = (time.process_time() - began) / 60
+        latest = max(Path("runs").glob("*/*/results.json"), key=os.path.getmtime)
+        figures = json.loads(latest.read_text())["held_out"]["figures"]
         (before, _), (after, _), (change, error) = figures[headline].values()
         kl, repeated = (figures.get(key, {}).get("after", [None])[0] for key in ("kl", "repetition"))
         others = " | ".join("" if value is None else f"{value:.2f}" for value in (kl, repeated))
