@@ -139,7 +139,7 @@ def test_any_other_database(tmp_path):
         ("a.csv", 'text,rating\n"a,1\nb,2\n', r"a\.csv: line 2"),
         ("a.csv", "text,rating\n,1\n", "every row has no text"),
         ("a.jsonl", '{"text": "a", "rating": 1}\n\n{"text": "b"}\n', r"Row 3 of .*a\.jsonl: 'rating' is missing"),
-        ("a.jsonl", '{"text": ["a"], "rating": 1}\n', "Row 1 .* not text"),
+        ("a.jsonl", '{"text": ["a"], "rating": 1}\n', "Row 1 .* neither text nor messages"),
         *[(f"a.{suffix}", "text,rating\n" * 20, rf"Cannot read .*a\.{suffix}") for suffix in ("xlsx", "db", "parquet")],
     ],
 )
