@@ -101,6 +101,7 @@ policy = course_lib.train_grpo(
     eval_data=[problem(numbers) for numbers in held_out],
     output_dir=folder / "grpo",
     lr=2e-4,
+    schedule="linear",
     steps=steps(20),
     batch_size=32,
     group_size=4,

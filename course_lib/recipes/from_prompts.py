@@ -46,8 +46,8 @@ class PPORecipe(Recipe):
 
 @dataclass(frozen=True)
 class GRPORecipe(Recipe):
-    # A rare reward needs a high lr. The KL term then keeps a reward that is easy to raise from ruining the text.
-    grpo: GRPOConfig = GRPOConfig(steps=30, minibatch_size=32, lr=1e-3, schedule="linear", kl_coef=0.15)
+    # A rare reward takes off late, so the lr stays high. The KL term keeps an easy reward from ruining the text.
+    grpo: GRPOConfig = GRPOConfig(steps=30, minibatch_size=32, lr=1e-3, schedule="constant", kl_coef=0.15)
 
 
 def train_ppo(
