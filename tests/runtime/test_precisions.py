@@ -82,6 +82,7 @@ def test_a_loss_that_overflows_fp16_is_not_skipped_in_silence(model, episodes):
         fit_cloning(model, episodes, CloningConfig(steps=2), loss=lambda logits, actions: logits.sum(1) / 0)
 
 
+@pytest.mark.slow  # the matrix above has the same methods
 def test_the_doctor_passes_every_method(capsys):
     assert main(["doctor", "--train", "--processes", "2", "--precision", "bf16"]) == 0
     assert capsys.readouterr().out.count("| yes |") == len(CONFIGS)

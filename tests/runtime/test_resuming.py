@@ -47,8 +47,9 @@ def at_step(run, step, act):
 @pytest.mark.parametrize(
     ("n_processes", "methods"),
     [
-        (1, list(tiny_runs.CONFIGS)),
-        (2, ["ppo", "ilql"]),
+        (1, ["ilql", "grpo", "lhts"]),
+        (2, ["ppo"]),
+        pytest.param(1, list(tiny_runs.CONFIGS), marks=pytest.mark.slow),
         pytest.param(2, list(tiny_runs.CONFIGS), marks=pytest.mark.slow),
     ],
 )
@@ -71,7 +72,9 @@ def test_an_interrupt_saves_and_stops(n_processes, tmp_path):
     assert [record["step"] for record in run.log("ilql").read()] == list(range(61))
 
 
-@pytest.mark.parametrize(("runner", "n_processes"), [("workbook", 1), ("papermill", 2)])
+@pytest.mark.parametrize(
+    ("runner", "n_processes"), [pytest.param("workbook", 1, marks=pytest.mark.slow), ("papermill", 2)]
+)
 def test_a_second_run_is_refused_and_sigterm_saves_the_first(runner, n_processes, tmp_path):
     overrides = "{steps: 100000, checkpoint_every: 100000, log_every: 1}"
     given = {"profile": "smoke", "num_processes": str(n_processes), "output_dir": tmp_path, "overrides": overrides}

@@ -31,7 +31,7 @@ def assert_alike(one, two):
 
 def cell(method, sharding):
     """On gloo, DeepSpeed is slow. test_precisions.py has it with other methods in CI, and `make test-all` with all."""
-    is_slow = sharding in ("zero2", "zero3") and method not in ("cloning", "ilql")
+    is_slow = sharding in ("zero2", "zero3") and (method, sharding) not in (("cloning", "zero2"), ("ilql", "zero3"))
     return pytest.param(method, sharding, marks=[pytest.mark.slow] * is_slow)
 
 
@@ -45,7 +45,7 @@ def test_two_processes_learn_what_one_does(method, sharding, tmp_path):
         assert theirs | ignored == pytest.approx(mine | ignored, abs=2e-3, rel=2e-3)
 
 
-@pytest.mark.parametrize("sharding", SHARDINGS)
+@pytest.mark.parametrize("sharding", ["fsdp", "zero2", pytest.param("zero3", marks=pytest.mark.slow)])
 def test_a_sharded_run_resumes_and_recomputes(sharding, tmp_path):
     settings = {"schedule": "constant", "warmup": 0, "epochs": 1, "steps": 2}
     sharded = settings | {"sharding": sharding, "gradient_checkpointing": True}
