@@ -137,7 +137,7 @@ def of_reward(base: LanguageModel, policy: TextPolicy, prompts: Sequence[Prompt]
         kl, (fitted, limit) = both[1].notes["kl"].sum(1), with_room(policy, prompts)
         with seeded(policy.sampling.seed):
             unsteered = score(reward, base, policy.continued(fitted, beta=0, max_new_tokens=limit), prompts)
-        measures["reward_from_beta_0"] = Measure(unsteered, after["reward"], +1)
+        measures["reward_from_beta_0"] = Measure(unsteered, after["reward"])
     else:
         kl = with_kl(both[1], policy.model, base).notes["kl"].sum(1)
     return HeldOut(measures | {"kl": Measure(torch.zeros_like(kl), kl)} | _health(both), _samples(base, prompts, both))
