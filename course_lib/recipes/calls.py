@@ -83,7 +83,7 @@ class Call(Generic[R]):
 
     def read(self, columns: Columns, rating: str | None = None, **options: Any) -> Texts:
         """Both tables, as `read_texts` does. So a fault in either shows before any work."""
-        self._read: Callable[..., Texts] = partial(read_texts, columns=columns, rating=rating, **options)
+        self._how = {"columns": columns, "rating": rating, **options}
         try:
             self.texts = self._read(self.data, is_format_1=self.is_format_1)
         except WorkbookError:
@@ -156,6 +156,9 @@ class Call(Generic[R]):
     @property
     def _has_a_name(self) -> bool:
         return isinstance(self.model, str | os.PathLike)
+
+    def _read(self, source: Any, is_format_1: bool = False) -> Texts:
+        return read_texts(source, **self._how, is_format_1=is_format_1)
 
     def _weights(self, seq2seq: bool) -> LanguageModel:
         """If the model is no folder here, a run that holds a copy of it needs no other."""
