@@ -48,7 +48,7 @@ def describe_machine() -> None:
         **{package: version(package) for package in PACKAGES},
         "device": ", ".join([device.type, *gpus]),
         "CPU threads": torch.get_num_threads(),
-        "native bf16": "yes" if has_native_bf16(device) else "no: lessons compute in fp32",
+        "quick bf16": "yes" if has_native_bf16(device) else "no: lessons compute in fp32",
     }
     for name, fact in facts.items():
         print(f"{name:<14}{fact}")

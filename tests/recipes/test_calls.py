@@ -48,6 +48,7 @@ def here(tiny, tmp_path, monkeypatch):
 @pytest.fixture
 def machine(monkeypatch):
     """Switches between a processor with bf16 and one without."""
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
     return lambda has_bf16: monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
 
 
