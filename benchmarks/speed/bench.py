@@ -1,6 +1,6 @@
 """Our speed against peers and textbook baselines, as a table and as JSON. Run nothing else meanwhile.
 
-    make bench ARGS="[--out FILE] [WORK ...]"
+    make bench ARGS="[--out FILE] [--precision bf16] [WORK ...]"
 
 TRL's releases are installed from PyPI, each into an environment of its own in the cache folder.
 """
@@ -29,9 +29,12 @@ from course_lib.tasks.sentiment import HELD_OUT_OPENERS, repeat_to
 Row = dict[str, Any]
 DISTILGPT2, PYTHIA = "distilbert/distilgpt2", "EleutherAI/pythia-70m"
 HAS_BF16 = has_native_bf16(best_device())  # without it, our default precision is fp32, and is not timed twice
+PRECISIONS = ["fp32", *["bf16"] * HAS_BF16]  # of the rows against the current TRL
+CURRENT, OURS = "1.20.0", [f"{name}=={version(name)}" for name in ("transformers", "peft", "accelerate")]
 PEERS = {
     "0.11.4": ["transformers==4.45.2", "peft==0.13.2", "accelerate==1.0.1", "rich"],
-    "1.12.0": [f"{name}=={version(name)}" for name in ("transformers", "peft", "accelerate")],
+    "1.12.0": OURS,
+    CURRENT: OURS,
 }
 
 
@@ -71,7 +74,7 @@ def row(work: str, ours: Contender, baseline: Contender, has_share: bool = True)
 def ppo() -> Iterator[Row]:
     for model, precision in [(PYTHIA, "fp32"), (DISTILGPT2, "fp32"), *[(DISTILGPT2, "auto")] * HAS_BF16]:
         ours = at_its_best(Contender("ours", "ours:ppo", {"model": model, "precision": precision}), (8, 4))
-        choices = itertools.product({False, precision == "auto"}, PEERS)
+        choices = itertools.product({False, precision == "auto"}, ("0.11.4", "1.12.0"))
         peers = [at_its_best(peer(release, model=model, bf16=bf16)) for bf16, release in choices]
         toy = replace(with_settings(peers[-1], toy_critic=True), name="TRL 1.12.0, toy critic, huge pages")
         toy.has_huge_pages = True
@@ -80,6 +83,37 @@ def ppo() -> Iterator[Row]:
         contest([ours, faster], 2, False)
         work = f"PPO iteration, {model.split('/')[1]}, {precision}"
         yield from (row(work, ours, other, has_share=other is faster) for other in (faster, *slower, toy))
+
+
+def against_current(work: str, function: str, sizes: tuple[int, ...], **settings: Any) -> Iterator[Row]:
+    """Each side with the quickest of `sizes` for its microbatch."""
+    for precision in PRECISIONS:
+        ours = Contender("ours", f"ours:{function}", settings | {"precision": precision})
+        sides = [ours, replace(peer(CURRENT, **ours.settings), function=f"trainers:{function}")]
+        trials = [[contest([with_settings(side, microbatch=size)], 1)[0] for size in sizes] for side in sides]
+        best = [with_settings(min(some, key=lambda one: one.seconds)) for some in trials]
+        yield row(f"{work}, {precision}", *contest(best, 3), has_share=False)
+
+
+def grpo() -> Iterator[Row]:
+    yield from against_current("GRPO step, 60 + 8 tokens", "grpo", (32, 16, 8), prompt=60, answer=8)
+
+
+def long_grpo() -> Iterator[Row]:
+    yield from against_current("GRPO step, 10 + 64 tokens", "grpo", (16, 8, 4), prompt=10, answer=64)
+
+
+def top_blocks() -> Iterator[Row]:
+    work = "GRPO step, 60 + 8 tokens, adapters on the top 6 blocks"
+    yield from against_current(work, "grpo", (32, 16, 8), prompt=60, answer=8, top_blocks=6)
+
+
+def dpo() -> Iterator[Row]:
+    yield from against_current("DPO step", "dpo", (4, 2, 1))
+
+
+def chat_cloning() -> Iterator[Row]:
+    yield from against_current("Cloning, 16 conversations", "chat_cloning", (8, 4, 2))
 
 
 def ilql() -> Iterator[Row]:
@@ -148,11 +182,14 @@ def line(result: Row) -> str:
 
 
 if __name__ == "__main__":
-    works = {work.__name__: work for work in (ppo, ilql, arrival, sampling, cloning, lhts, growth, sliders)}
+    chat = (grpo, long_grpo, top_blocks, dpo, chat_cloning)
+    works = {work.__name__: work for work in (*chat, ppo, ilql, arrival, sampling, cloning, lhts, growth, sliders)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"of {', '.join(works)}; none means all")
     parser.add_argument("--out", type=Path, default=Path("runs/bench.json"))
+    parser.add_argument("--precision", choices=["fp32", "bf16"], help="only this, against the current TRL")
     arguments = parser.parse_args()
+    PRECISIONS = [arguments.precision] if arguments.precision else PRECISIONS
     if unknown := set(arguments.works) - set(works):
         parser.error(f"unknown work: {', '.join(unknown)}")
     arguments.out.parent.mkdir(parents=True, exist_ok=True)

@@ -6,20 +6,27 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from workloads import LORA, ilql_rows, reward, token_rows
+from workloads import CHAT_MODEL, LORA, LR, comparisons, conversations, ilql_rows, prompts_of, reward, token_rows
+from workloads import GRPO as GRPO_WORK
 from workloads import PPO as PPO_WORK
 
 from course_lib.core.devices import best_device
-from course_lib.core.episodes import Episodes, build_episodes
+from course_lib.core.episodes import Episodes, Pairs, build_episodes
+from course_lib.core.models import LanguageModel
 from course_lib.core.pretrained import load_language_model
+from course_lib.data.columns import Columns
 from course_lib.data.corpus import Corpus
 from course_lib.data.examples import example_episodes
+from course_lib.data.texts import read_texts
 from course_lib.methods.cloning import Cloning, CloningConfig
+from course_lib.methods.dpo import DPO
+from course_lib.methods.grpo import GRPO
 from course_lib.methods.ilql import ILQL, ILQLConfig
 from course_lib.methods.learner import Learner
 from course_lib.methods.lhts import LHTS, LHTSConfig
 from course_lib.methods.ppo import PPO, PPOConfig
 from course_lib.policies.steering import ILQLPolicy, Steering, ValueHeads
+from course_lib.recipes.reports import episodes_and_report
 from course_lib.runtime.engine import Engine
 from course_lib.runtime.loop import train_step
 from course_lib.runtime.updates import Updates
@@ -45,6 +52,32 @@ def ppo(model: str, precision: str = "auto", **changes: int) -> Iterator[None]:
     learner = PPO(base, ["a"], reward, config)
     learner.prompts = token_rows([work["prompt"]] * work.get("n_prompts", work["batch"]))
     return stepping(learner)
+
+
+def grpo(prompt: int, answer: int, microbatch: int, precision: str, top_blocks: int | None = None) -> Iterator[None]:
+    LanguageModel.stop_ids = [-1]  # so that every answer has its full length, as the peer's has
+    sizes = {"batch_size": GRPO_WORK["prompts"] * GRPO_WORK["group"], "group_size": GRPO_WORK["group"]}
+    settings = sizes | {"microbatch_size": microbatch, "top_blocks": top_blocks, "kl_coef": GRPO_WORK["kl_coef"]}
+    base, prompts = load_language_model(CHAT_MODEL, precision), prompts_of(prompt, GRPO_WORK["prompts"])
+    return stepping(GRPO(base, prompts, reward, max_new_tokens=answer, lr=LR, **settings))
+
+
+def dpo(microbatch: int, precision: str, top_blocks: int | None = None) -> Iterator[None]:
+    """A round includes the reference's pass, as in a run of one epoch."""
+    base, rows = load_language_model(CHAT_MODEL, precision), comparisons()
+    prompts, *sides = (base.encode([row[name] for row in rows]) for name in ("prompt", "chosen", "rejected"))
+    pairs = Pairs(*(build_episodes(prompts, [[*one, base.eos_id] for one in side], base.eos_id) for side in sides))
+    learner = DPO(base, pairs, batch_size=len(rows), microbatch_size=microbatch, top_blocks=top_blocks, lr=LR)
+    for _ in stepping(learner):
+        yield
+        learner.start()
+
+
+def chat_cloning(microbatch: int, precision: str, top_blocks: int | None = None) -> Iterator[None]:
+    base = load_language_model(CHAT_MODEL, precision)
+    episodes, _ = episodes_and_report(base, read_texts(conversations(), Columns()), 512)
+    settings = {"batch_size": len(episodes), "microbatch_size": microbatch, "top_blocks": top_blocks}
+    return stepping(Cloning(base, episodes, tuning="lora", lr=LR, **settings))
 
 
 def ilql_episodes() -> Episodes:

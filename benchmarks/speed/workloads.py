@@ -4,12 +4,46 @@ import random
 
 LORA = {"r": 8, "lora_alpha": 32}  # on every linear layer of the blocks, which is our default
 PPO = {"batch": 16, "prompt": 128, "response": 24, "epochs": 4, "lr": 1e-5}
+CHAT_MODEL, LR = "HuggingFaceTB/SmolLM2-135M-Instruct", 1e-5
+GRPO = {"prompts": 4, "group": 8, "kl_coef": 0.04}
+WORDS = "the a film story was not very good and but we saw it in one long day of rain with old friends".split()  # noqa: SIM905
 
 
 def token_rows(lengths: list[int], seed: int = 0) -> list[list[int]]:
     """All different, so that nothing is gained from shared prompts."""
     generator = random.Random(seed)
     return [generator.choices(range(300, 10_000), k=length) for length in lengths]
+
+
+def text_of(length: int, generator: random.Random) -> str:
+    """Each word is a token."""
+    return " ".join(generator.choices(WORDS, k=length))
+
+
+def prompts_of(length: int, count: int) -> list[str]:
+    """Within a tenth of `length`. They are plain texts, so they share no system turn."""
+    generator = random.Random(0)
+    return [text_of(round(length * generator.uniform(0.9, 1.1)), generator) for _ in range(count)]
+
+
+def comparisons() -> list[dict[str, str]]:
+    """Eight prompts of about 96 tokens, each with two answers of 24 to 40."""
+    generator = random.Random(1)
+    return [
+        {"prompt": prompt}
+        | {side: " " + text_of(generator.randint(24, 40), generator) for side in ("chosen", "rejected")}
+        for prompt in prompts_of(96, 8)
+    ]
+
+
+def conversations() -> list[dict[str, list[dict[str, str]]]]:
+    """Sixteen, whose two turns each have 8 to 128 tokens, most of them few."""
+    generator = random.Random(2)
+
+    def turn(role: str) -> list[dict[str, str]]:
+        return [{"role": role, "content": text_of(round(2 ** generator.uniform(3, 7)), generator)}]
+
+    return [{"prompt": turn("user"), "completion": turn("assistant")} for _ in range(16)]
 
 
 def ilql_rows(batch: int, length: int) -> list[list[int]]:

@@ -1,0 +1,86 @@
+"""The current TRL's trainers, each set up for the same work as ours. They run in an environment of their own."""
+
+import queue
+import tempfile
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+import trl
+from datasets import Dataset
+from peft import LoraConfig
+from workloads import CHAT_MODEL, GRPO, LORA, LR, comparisons, conversations, prompts_of, reward
+
+
+def stepping(
+    name: str, rows: Any, n_rows: int, microbatch: int, precision: str, top_blocks: int | None, *rest: Any, **more: Any
+) -> Iterator[None]:
+    """A round is one update on `n_rows`. The trainer runs in a thread, and waits after each for its next turn."""
+    turns, ends = queue.Queue(), queue.Queue()
+
+    class Pause(transformers.TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            turns.get()
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            ends.put(True)
+
+    def train() -> None:
+        try:
+            trainer.train()
+        finally:
+            ends.put(False)
+
+    network = transformers.AutoModelForCausalLM.from_pretrained(CHAT_MODEL, dtype="float32")
+    depth = network.config.num_hidden_layers
+    layers = [f"{part}_proj" for part in ("q", "k", "v", "o", "gate", "up", "down")]
+    blocks = list(range(depth - (top_blocks or depth), depth))
+    adapter = LoraConfig(**LORA, target_modules=layers, layers_to_transform=blocks, task_type="CAUSAL_LM")
+    with tempfile.TemporaryDirectory() as scratch:
+        config = getattr(trl, f"{name}Config")(
+            scratch,
+            per_device_train_batch_size=microbatch,
+            gradient_accumulation_steps=n_rows // microbatch,
+            max_steps=100,
+            learning_rate=LR,
+            gradient_checkpointing=False,
+            bf16=precision == "bf16",
+            use_cpu=not torch.cuda.is_available(),
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+            **more,
+        )
+        options = {"args": config, "train_dataset": Dataset.from_list(rows), "peft_config": adapter}
+        trainer = getattr(trl, f"{name}Trainer")(network, *rest, **options, callbacks=[Pause()])
+        threading.Thread(target=train, daemon=True).start()
+        while True:
+            yield
+            turns.put(True)
+            if not ends.get():
+                raise RuntimeError("The trainer has stopped.")
+
+
+def grpo(prompt: int, answer: int, microbatch: int, precision: str, top_blocks: int | None = None) -> Iterator[None]:
+    def score(completions: list[str], **_: Any) -> list[float]:
+        return reward(completions)
+
+    rows, size = [{"prompt": text} for text in prompts_of(prompt, GRPO["prompts"])], GRPO["prompts"] * GRPO["group"]
+    lengths = {"max_completion_length": answer, "generation_kwargs": {"min_new_tokens": answer}}
+    settings = {"num_generations": GRPO["group"], "beta": GRPO["kl_coef"], **lengths}
+    return stepping("GRPO", rows, size, microbatch, precision, top_blocks, score, **settings)
+
+
+def dpo(microbatch: int, precision: str, top_blocks: int | None = None) -> Iterator[None]:
+    rows = comparisons()
+    return stepping("DPO", rows, len(rows), microbatch, precision, top_blocks)
+
+
+def chat_cloning(microbatch: int, precision: str, top_blocks: int | None = None) -> Iterator[None]:
+    """Without FlashAttention its packed rows would read each other, so it sorts them by length instead."""
+    rows = conversations()
+    return stepping(
+        "SFT", rows, len(rows), microbatch, precision, top_blocks, train_sampling_strategy="group_by_length"
+    )
