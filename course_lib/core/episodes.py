@@ -14,7 +14,7 @@ Losses see only the positions where the mask is 1, flattened in order into one a
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Self
 
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
@@ -25,13 +25,6 @@ from course_lib.core import ranks
 from course_lib.core.errors import WorkbookError, unknown
 
 Tokens = Sequence[int]
-
-
-class Places(NamedTuple):
-    """Indices into a batch's flattened positions. Unlike a mask, they select without asking a GPU how many."""
-
-    acted: Int[Tensor, "actions"]
-    read: Int[Tensor, "read"]  # all that have a next token
 
 
 @dataclass(frozen=True)
@@ -70,12 +63,13 @@ class Episodes:
 
         tensors = {name: move(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
         moved = Episodes(**tensors, notes={name: move(note) for name, note in self.notes.items()})
-        vars(moved)["places"] = Places(*map(move, self.places))  # found here, where the batch was put together
+        vars(moved)["places"] = move(self.places)  # found here, where the batch was put together
         return moved
 
     @cached_property
-    def places(self) -> Places:
-        return Places(*(mask.flatten().nonzero()[:, 0] for mask in (self.action_mask, self.attention_mask[:, 1:])))
+    def places(self) -> Int[Tensor, "actions"]:
+        """Of the actions, among the flattened positions. Unlike a mask, they select without asking a GPU how many."""
+        return self.action_mask.flatten().nonzero()[:, 0]
 
     @property
     def attention_mask(self) -> Bool[Tensor, "batch time"]:
@@ -88,7 +82,7 @@ class Episodes:
 
     @property
     def n_actions(self) -> int:
-        return len(self.places.acted)
+        return len(self.places)
 
     @property
     def actions(self) -> Int[Tensor, "actions"]:
@@ -117,12 +111,12 @@ class Episodes:
             raise IndexError(
                 f"Values of shape {tuple(values.shape)} do not fit {tuple(self.action_mask.shape)} actions."
             )
-        return values.flatten(0, 1)[self.places.acted.to(values.device)]
+        return values.flatten(0, 1)[self.places.to(values.device)]
 
     def at_positions(self, values: Shaped[Tensor, "actions ..."]) -> Shaped[Tensor, "batch time-1 ..."]:
         """The inverse of `at_actions`, with zeros where there is no action."""
         padded = values.new_zeros(self.action_mask.numel(), *values.shape[1:])
-        padded[self.places.acted.to(values.device)] = values
+        padded[self.places.to(values.device)] = values
         return padded.unflatten(0, self.action_mask.shape)
 
     def by_response(
@@ -194,9 +188,15 @@ def join_episodes(pieces: Sequence[Episodes]) -> Episodes:
 
 
 def per_action(
-    work: Callable[[Episodes], Shaped[Tensor, "actions ..."]], episodes: Episodes, size: int | None
+    work: Callable[[Episodes], Shaped[Tensor, "actions ..."]],
+    episodes: Episodes,
+    size: int | None,
+    order: ranks.Rows | None = None,
 ) -> Shaped[Tensor, "batch time-1 ..."]:
-    """`work` of all the episodes, done `size` at a time and shared among the processes. It is 0 at other positions."""
+    """`work` of all the episodes, done `size` at a time and shared among the processes. It is 0 at other positions.
+
+    They are batched in this `order`, by default that of their lengths.
+    """
 
     def padded(rows: ranks.Rows) -> Tensor:
         values = work(episodes[rows]).cpu()
@@ -204,7 +204,7 @@ def per_action(
         result[episodes.action_mask[rows].cpu()] = values
         return result
 
-    return ranks.shared(padded, episodes.lengths.argsort(stable=True).cpu(), size)
+    return ranks.shared(padded, episodes.lengths.argsort(stable=True).cpu() if order is None else order, size)
 
 
 def shorten(prompt: Tokens, limit: int) -> list[int]:

@@ -17,12 +17,14 @@ from transformers.pytorch_utils import Conv1D
 
 from course_lib.core import fast
 from course_lib.core.devices import autocast, tf32_products
-from course_lib.core.episodes import Episodes, Tokens, per_action
+from course_lib.core.episodes import Episodes, Pairs, Tokens, join_episodes, per_action
 from course_lib.core.errors import WorkbookError, first_line
+from course_lib.core.fast.frozen_blocks import shared_blocks
 from course_lib.core.fast.gradients import frozen_log_probs, losses_in_pieces, recomputed_log_probs
 from course_lib.core.fast.halves import matrix_layers
 from course_lib.core.fast.layers import blocks_of, computing_only, rounding_once, vocabulary_product
 from course_lib.core.fast.outputs import has_linear_output, own_logits
+from course_lib.core.fast.packing import can_pack, pack
 from course_lib.core.readers import CausalReader, Reader, Rereader
 from course_lib.core.templates import Template, tokenizing
 
@@ -110,6 +112,11 @@ class LanguageModel(nn.Module):
         return self.dtype == self.output_dtype == torch.float32 and not self.uses_tf32 and self.bits in (None, 16)
 
     @property
+    def trunk(self) -> nn.Module:
+        """The part of the network that turns tokens into hidden states."""
+        return self.network.get_submodule(self._trunk_name)
+
+    @property
     def stacks(self) -> list[nn.Module]:
         """Each holds embeddings, a list of blocks, and a final norm."""
         return [self.network.get_submodule(self._stack_name)]
@@ -185,16 +192,48 @@ class LanguageModel(nn.Module):
             positions = (attention_mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
             padding = {"attention_mask": attention_mask.long(), "position_ids": positions}
         with self.computing_in(self.dtype):
-            trunk = self.network.get_submodule(self._trunk_name)
-            output = trunk(input_ids=tokens, cache=cache, use_cache=cache is not None, **padding)
+            output = self.trunk(input_ids=tokens, cache=cache, use_cache=cache is not None, **padding)
         return output.last_hidden_state.float()
 
     def states(self, episodes: Episodes) -> Float[Tensor, "actions width"]:
         """The hidden state before each action."""
         episodes = episodes.to(self.device)
-        tokens = episodes.tokens[:, :-1]
-        with computing_only(self, episodes.places.read, episodes.places.acted, tokens.numel()):
-            return episodes.at_actions(self.hidden(tokens, None))
+        return self.states_at(episodes.tokens[:, :-1], episodes.lengths - 1, episodes.places)
+
+    def states_at(
+        self, tokens: Int[Tensor, "batch time"], lengths: Int[Tensor, "batch"], wanted: Int[Tensor, "n"]
+    ) -> Float[Tensor, "n width"]:
+        """The states after some tokens of rows that are padded on the right. `wanted` indexes the flattened batch."""
+        if can_pack(self, tokens.shape[1]):
+            packing, shared = pack(tokens, lengths), shared_blocks(self)
+            if packing.is_shorter or shared:
+                trunk = shared.trunk_for(self.trunk, packing, tokens, lengths) if shared else None
+                distinct, copies = packing.places.flatten()[wanted].unique(return_inverse=True)
+                return self.trunk_states(packing.inputs, distinct, trunk=trunk).index_select(0, copies)
+        return self.trunk_states({"input_ids": tokens}, wanted)
+
+    def trunk_states(
+        self, inputs: dict[str, Any], wanted: Int[Tensor, "n"], cache: Any = None, trunk: nn.Module | None = None
+    ) -> Float[Tensor, "n width"]:
+        """Nothing attends to the last block's output, so it is needed only at the places `wanted`, which all differ."""
+        skipping = computing_only(self, blocks_of(self.stacks[0])[-1:], wanted, inputs["input_ids"].numel())
+        with skipping, self.computing_in(self.dtype):
+            output = (trunk or self.trunk)(**inputs, cache=cache, use_cache=cache is not None)
+        return output.last_hidden_state.flatten(0, 1)[wanted].float()
+
+    def of_pairs(
+        self, work: Callable[[Episodes], Float[Tensor, "batch"]], pairs: Pairs
+    ) -> tuple[Float[Tensor, "pairs"], Float[Tensor, "pairs"]]:
+        """`work` of the chosen sides and of the rejected: in one pass, if their prompt is then read only once."""
+        if not can_pack(self):
+            return work(pairs.chosen), work(pairs.rejected)
+        both = work(join_episodes([pairs.chosen, pairs.rejected]))
+        return both[: len(pairs)], both[len(pairs) :]
+
+    def reading_order(self, episodes: Episodes) -> Int[Tensor, "batch"] | None:
+        """Where padding is not computed, rows that begin alike belong in one batch. Else those of like length do."""
+        is_packed = can_pack(self, episodes.tokens.shape[1])
+        return episodes.tokens.cpu().unique(dim=0, return_inverse=True)[1].argsort(stable=True) if is_packed else None
 
     def logits(self, hidden: Float[Tensor, "n width"], previous: Int[Tensor, "n"]) -> Float[Tensor, "n vocab"]:
         """Next-token scores for states whose latest token is `previous`."""
@@ -227,7 +266,15 @@ class LanguageModel(nn.Module):
     @torch.no_grad()
     def all_log_probs(self, episodes: Episodes, size: int | None = 32) -> Float[Tensor, "batch time-1"]:
         """`log_probs` of many episodes, `size` at a time, shared among the processes. It is 0 at other positions."""
-        return per_action(self.log_probs, episodes, size)
+        return per_action(self.log_probs, episodes, size, self.reading_order(episodes))
+
+    @torch.no_grad()
+    def paired_log_probs(self, pairs: Pairs, size: int = 8) -> list[Float[Tensor, "pairs time-1"]]:
+        """`all_log_probs` of the chosen sides and of the rejected. The two of a pair are read together."""
+        sides = (pairs.chosen, pairs.rejected)
+        order = (pairs.lengths.argsort(stable=True)[:, None] + torch.tensor([0, len(pairs)])).flatten()
+        both = per_action(self.log_probs, join_episodes(sides), 2 * size, order).split(len(pairs))
+        return [one[:, : side.action_mask.shape[1]] for one, side in zip(both, sides, strict=True)]
 
     def losses(
         self,

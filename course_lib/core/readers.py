@@ -11,7 +11,7 @@ from transformers import DynamicCache, EncoderDecoderCache
 
 from course_lib.core.episodes import Tokens
 from course_lib.core.fast.caches import key_value_cache
-from course_lib.core.fast.layers import computing_only
+from course_lib.core.fast.packing import read_prompts
 
 
 class Reader(Protocol):
@@ -29,9 +29,7 @@ class CausalReader:
         distinct, rows = _distinct(prompts, "left", model.device)
         self.model, self.mask, self.cache = model, distinct >= 0, key_value_cache(model.network.config)
         self.attends = not all(self.cache.is_linear)
-        last = torch.arange(1, len(distinct) + 1, device=model.device) * distinct.shape[1] - 1
-        with computing_only(model, self.mask.flatten().nonzero()[:, 0], last, distinct.numel()):
-            self.hidden = model.hidden(distinct.clamp(min=0), self.mask, self.cache)[:, -1]
+        self.hidden = read_prompts(model, distinct.clamp(min=0), self.mask, self.cache)
         self.keep(rows)
 
     def advance(self, tokens: Int[Tensor, "rows"]) -> None:

@@ -46,6 +46,7 @@ def rollout(
     critic: Critic | None = None,
     seed: int | Sequence[int] | None = None,
     batch_size: int | None = 32,
+    exact: bool = True,
 ) -> Episodes:
     """An episode for each of `starts`, sampled from `model` itself, with no temperature and no top-k.
 
@@ -54,6 +55,8 @@ def rollout(
 
     The notes hold each action's `log_prob`; with a `reference`, its `reference_log_prob`; and with a `critic`, the
     `value` before it. With no `seed`, one is drawn from torch. Processes share the work, and each gets all episodes.
+
+    In 16 bits the sampler rounds otherwise than a training pass, so `log_prob` takes a pass more, unless not `exact`.
     """
     if isinstance(starts, str) or len(starts) == 0 or max_turns < 1:
         raise WorkbookError("A rollout needs a list of prompts, or of rows for its environment, and at least one turn.")
@@ -66,7 +69,7 @@ def rollout(
     room = model.context - int(limits.max())  # the longest context that any turn still fits after
     seeds = np.atleast_1d(int(torch.randint(2**31, ())) if seed is None else seed).tolist()
     # Unless the sampler's numbers are those of a training pass, the first ratio of new to old would not be 1.
-    trusts_sampler = fast.is_on() and model.is_exact and (critic is None or critic.trunk is None)
+    trusts_sampler = fast.is_on() and (model.is_exact or not exact) and (critic is None or critic.trunk is None)
 
     def observe(step: Step, choices: Choices, taken: Int[Tensor, "rows"]) -> dict[str, Tensor]:
         if not trusts_sampler:
@@ -197,4 +200,5 @@ def _measured(model: LanguageModel, critic: Critic | None, episodes: Episodes, s
         values = [] if critic is None else [critic(batch, states)]
         return torch.stack([model.log_probs(batch, states), *values], dim=1)
 
-    return dict(zip(("log_prob", "value"), per_action(measure, episodes, size).unbind(2), strict=False))
+    notes = per_action(measure, episodes, size, model.reading_order(episodes))
+    return dict(zip(("log_prob", "value"), notes.unbind(2), strict=False))

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from course_lib.core.episodes import Episodes, Tokens, length_mask
-from course_lib.core.fast.layers import computing_only
+from course_lib.core.fast.layers import blocks_of, computing_only
 from course_lib.core.models import LanguageModel
 from course_lib.core.readers import Reader, Seq2SeqReader
 
@@ -46,7 +46,7 @@ class Seq2SeqModel(LanguageModel):
         self, prompts: Int[Tensor, "batch time"], mask: Bool[Tensor, "batch time"]
     ) -> Float[Tensor, "batch time width"]:
         real = mask.flatten().nonzero()[:, 0]
-        with self.computing_in(self.dtype), computing_only(self, real, real, mask.numel()):
+        with self.computing_in(self.dtype), computing_only(self, blocks_of(self.stacks[0]), real, mask.numel()):
             return self.network.get_encoder()(input_ids=prompts, attention_mask=mask).last_hidden_state
 
     def decoded(

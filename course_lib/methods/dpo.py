@@ -60,11 +60,14 @@ class DPO(Learner):
 
     def start(self) -> None:
         """The reference never changes, so it reads the data only once."""
-        size = 4 * (self.config.microbatch_size or self.config.batch_size)
+        size = 2 * (self.config.microbatch_size or self.config.batch_size)
 
         def noted(pairs: Pairs) -> Pairs:
-            sides = (pairs.chosen, pairs.rejected)
-            return Pairs(*(one.with_notes(reference_log_prob=self.reference.all_log_probs(one, size)) for one in sides))
+            chosen, rejected = self.reference.paired_log_probs(pairs, size)
+            return Pairs(
+                pairs.chosen.with_notes(reference_log_prob=chosen),
+                pairs.rejected.with_notes(reference_log_prob=rejected),
+            )
 
         self.pairs, self.held_out = noted(self.pairs), noted(self.held_out) if self.held_out else None
 
@@ -73,7 +76,7 @@ class DPO(Learner):
 
     def forward(self, batch: Pairs) -> Terms:
         with adapter_dropout(self.model):
-            chosen, rejected = (self.log_ratios(side).sum(1) for side in (batch.chosen, batch.rejected))
+            chosen, rejected = self.model.of_pairs(self.log_ratios, batch)
         return {
             "loss": self.loss(chosen, rejected, self.config.kl_coef),
             "accuracy": accuracy(chosen, rejected),
@@ -81,14 +84,15 @@ class DPO(Learner):
             "rejected_log_ratio": rejected,
         }
 
-    def log_ratios(self, episodes: Episodes) -> Float[Tensor, "batch time-1"]:
-        return episodes.at_positions(self.model.log_probs(episodes)) - episodes.notes["reference_log_prob"]
+    def log_ratios(self, episodes: Episodes) -> Float[Tensor, "batch"]:
+        """log(π / π_ref) of each whole response."""
+        return (episodes.at_positions(self.model.log_probs(episodes)) - episodes.notes["reference_log_prob"]).sum(1)
 
     def evaluate(self) -> dict[str, float]:
         if not self.held_out:
             return super().evaluate()
-        sides = (self.held_out.chosen, self.held_out.rejected)
-        ratios = [(self.model.all_log_probs(one, 16) - one.notes["reference_log_prob"]).sum(1) for one in sides]
+        sides, log_probs = (self.held_out.chosen, self.held_out.rejected), self.model.paired_log_probs(self.held_out)
+        ratios = [(one - side.notes["reference_log_prob"]).sum(1) for one, side in zip(log_probs, sides, strict=True)]
         return super().evaluate() | {"held_out_accuracy": float(accuracy(*ratios).mean())}
 
     def samples(self) -> dict[str, list[Any]]:

@@ -8,13 +8,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from course_lib.core import fast
 from course_lib.core.episodes import Episodes
 from course_lib.core.errors import WorkbookError
 from course_lib.core.rollouts import rollout
-from course_lib.methods.online import OnlineConfig, OnlineLearner, describe, fitting_sizes
+from course_lib.methods.online import OnlineConfig, OnlineLearner, describe, fitting_sizes, sampled_kl
 from course_lib.methods.ppo import kl_estimate, policy_loss
 from course_lib.policies.adapters import Lora, Tuning
 from course_lib.runtime.config import Count, NonNegative, Positive, Range
+from course_lib.runtime.shipped import is_shipped
 from course_lib.runtime.trainee import Terms, Update
 
 
@@ -37,6 +39,11 @@ class GRPOConfig(OnlineConfig):
         for name, size in (("group_size", self.group_size), ("minibatch_size", self.minibatch_size)):
             if size and self.batch_size % size:
                 raise WorkbookError(f"{name} ({size}) must divide batch_size ({self.batch_size}).")
+
+    @property
+    def is_on_policy(self) -> bool:
+        """With one update a step, the policy that sampled is the one being trained."""
+        return self.epochs == 1 and self.minibatch_size in (None, self.batch_size)
 
     def following(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return fitting_sizes(self, given, {"group_size": 2, "minibatch_size": 1})
@@ -69,22 +76,41 @@ class GRPO(OnlineLearner):
             [prompt for prompt in prompts for _ in range(config.group_size)],
             self.reward,
             max_new_tokens=config.max_new_tokens,
-            reference=self.reference,
+            reference=self.reference if self.needs_reference else None,
             seed=(self.seed, number),
             batch_size=config.microbatch_size or config.minibatch_size,
+            exact=not (config.is_on_policy and self.is_unchanged),
         )
         scores = episodes.returns.view(len(prompts), config.group_size)
-        advantages = self.group_advantages(scores, config.scale_rewards == "group")
+        advantages = self.group_advantages(scores, config.scale_rewards == "group").flatten()
+        episodes = episodes.with_notes(advantage=advantages)
 
-        for batch in self.minibatches(episodes.with_notes(advantage=advantages.flatten()), number):
+        metrics = describe(episodes) | {"tied_share": float((scores == scores[:, :1]).all(1).float().mean())}
+        if not self.needs_reference:  # one group will do for the log. And with no advantage, an episode needs no pass
+            group = episodes[: config.group_size]
+            metrics["kl"] = float(sampled_kl(group.with_notes(reference_log_prob=self.reference.all_log_probs(group))))
+            episodes = episodes.with_notes(has_zero_loss=advantages == 0)
+        for batch in self.minibatches(episodes, number):
             update(batch)
-        return describe(episodes) | {"tied_share": float((scores == scores[:, :1]).all(1).float().mean())}
+        return metrics
 
     def forward(self, batch: Episodes) -> Terms:
-        log_probs, old_log_probs = self.model.log_probs(batch), batch.note("log_prob")
+        log_probs = self.model.log_probs(batch)
+        old_log_probs = log_probs.detach() if self.config.is_on_policy else batch.note("log_prob")
         clipped = self.policy_loss(log_probs, old_log_probs, batch.note("advantage"), self.config.clip)
-        kl = (log_probs - old_log_probs).exp() * kl_estimate(log_probs - batch.note("reference_log_prob"))
+        kl = torch.zeros_like(clipped)
+        if self.config.kl_coef > 0:
+            kl = (log_probs - old_log_probs).exp() * kl_estimate(log_probs - batch.note("reference_log_prob"))
         return {"loss": clipped + self.config.kl_coef * kl, "policy_loss": clipped, "kl_loss": kl}
+
+    @property
+    def is_unchanged(self) -> bool:
+        """A loss of your own may read any note of any episode, so `step` leaves nothing out for it."""
+        return fast.is_on() and is_shipped(self.step, self.forward, self.policy_loss)
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.config.kl_coef > 0 or not self.is_unchanged
 
 
 # Departures from the paper, both as in TRL's defaults:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+from jaxtyping import Float
+from torch import Tensor
 
 from course_lib.core.chat import Prompt, continuations, prompt_texts, prompt_tokens
 from course_lib.core.episodes import Episodes
@@ -53,10 +55,11 @@ class OnlineLearner(Learner):
         return with_progress(prompts, number - 1, self.config.steps)
 
     def minibatches(self, episodes: Episodes, number: int) -> Iterator[Episodes]:
-        """One for each update of step `number`: `epochs` passes over its episodes, each in a new order."""
+        """One for each update of step `number`: `epochs` passes over its episodes, each dealt anew."""
         size = self.config.minibatch_size or len(episodes)
         for index in range(1, self.config.epochs * len(episodes) // size + 1):
-            yield episodes[shuffled_rows(len(episodes), size, index, self.seed + number)]
+            rows = shuffled_rows(len(episodes), size, index, self.seed + number)
+            yield episodes[rows.sort().values]  # so that a group, which shares its prompt, shares a microbatch too
 
     def samples(self) -> dict[str, list[Any]]:
         model, episodes = self.model, self.policy.continued(self.prompts[:N_SAMPLES])
@@ -101,12 +104,17 @@ def encoded_prompts(model: LanguageModel, given: Sequence[Any], most: int, setti
     return prompts
 
 
+def sampled_kl(episodes: Episodes) -> Float[Tensor, ""]:
+    """From the reference, in nats an episode."""
+    return (episodes.notes["log_prob"] - episodes.notes["reference_log_prob"]).sum(1).mean()
+
+
 def describe(episodes: Episodes) -> dict[str, float]:
     """The health of a batch, as it was sampled."""
     notes = episodes.notes
     health = {
         "reward": episodes.returns.mean(),
-        "kl": (notes["log_prob"] - notes["reference_log_prob"]).sum(1).mean(),
+        **({"kl": sampled_kl(episodes)} if "reference_log_prob" in notes else {}),
         "entropy": -episodes.at_actions(notes["log_prob"]).mean(),
         "length": episodes.action_mask.sum(1).float().mean(),
         "ended_share": episodes.ended.float().mean(),

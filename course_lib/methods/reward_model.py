@@ -65,7 +65,7 @@ class BradleyTerry(Learner):
 
     def forward(self, batch: Pairs) -> Terms:
         with adapter_dropout(self.model):
-            chosen, rejected = self.reward(batch.chosen), self.reward(batch.rejected)
+            chosen, rejected = self.model.of_pairs(self.reward, batch)
         return {"loss": self.loss(chosen, rejected), "accuracy": accuracy(chosen, rejected)}
 
     def calibrate(self) -> None:

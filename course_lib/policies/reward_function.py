@@ -37,8 +37,9 @@ class RewardModel(EpisodeReward):
     def last_states(self, episodes: Episodes) -> Float[Tensor, "batch width"]:
         """Only the last token's state has seen the whole text."""
         episodes = episodes.to(self.model.device)
-        hidden = self.model.hidden(episodes.tokens, None)
-        return hidden[torch.arange(len(episodes)), last_positions(episodes.attention_mask)]
+        starts = torch.arange(len(episodes), device=self.model.device) * episodes.tokens.shape[1]
+        last = starts + last_positions(episodes.attention_mask)
+        return self.model.states_at(episodes.tokens, episodes.lengths, last)
 
     def forward(self, episodes: Episodes) -> Float[Tensor, "batch"]:
         return self.head(self.last_states(episodes))

@@ -24,7 +24,7 @@ from course_lib.policies.text_policy import TextPolicy
 from course_lib.recipes.held_out import HeldOut, announce_held_out, metrics_of
 from course_lib.recipes.reports import BITS, Recipe, set_format, steps_for, warn_of_held_out
 from course_lib.runtime.config import Count, parse
-from course_lib.runtime.identity import Settings, changes, name_for, naming
+from course_lib.runtime.identity import Settings, changes, completed, name_for, naming
 from course_lib.runtime.launch import check_processes
 from course_lib.runtime.run import Run, stored_run, stored_runs
 from course_lib.runtime.storage import read_record, unused_path
@@ -195,8 +195,9 @@ class Call(Generic[R]):
         model.chat_format = "format_1"
 
     def _kept(self) -> dict[str, Any]:
-        stored, known = self.stored["config"] if self.stored else {}, self.defaults.flat()
-        return {name: value for name, value in stored.items() if name in known and not name.endswith("tracker")}
+        known = self.defaults.flat()
+        stored = completed(self.stored["config"] if self.stored else {}, known).items()
+        return {name: value for name, value in stored if name in known and not name.endswith("tracker")}
 
     def _default_folder(self, config: Settings, n_rows: int) -> Path:
         """That of a run which differs from `config` only in settings that neither call has named."""

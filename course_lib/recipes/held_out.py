@@ -91,10 +91,8 @@ def of_cloning(base: LanguageModel, policy: TextPolicy, episodes: Episodes, rows
 
 def of_dpo(base: LanguageModel, policy: TextPolicy, pairs: Pairs, rows: Sequence[Row]) -> HeldOut:
     """The margin is log p(chosen) − log p(rejected). A pair is ranked rightly if it has grown: at first all tie."""
-    before, after = (
-        model.all_log_probs(pairs.chosen, 16).sum(1) - model.all_log_probs(pairs.rejected, 16).sum(1)
-        for model in (base, policy.model)
-    )
+    log_probs = (model.paired_log_probs(pairs) for model in (base, policy.model))
+    before, after = (chosen.sum(1) - rejected.sum(1) for chosen, rejected in log_probs)
     ranked = Measure(accuracy(before, before), accuracy(after, before), +1)
     return HeldOut({"accuracy": ranked, "margin": Measure(before, after, +1)}, _side_by_side(base, policy, rows))
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from course_lib.core.devices import arithmetic
-from course_lib.runtime.digests import OPTIONAL, digest
+from course_lib.runtime.digests import ADDED, OPTIONAL, digest
 from course_lib.runtime.storage import to_json
 from course_lib.runtime.survey import USES, Survey
 
@@ -110,9 +110,14 @@ def name_for(settings: Settings, *before: str) -> str:
     return digest(*before, naming(settings))
 
 
+def completed(stored: Settings, names: Collection[str]) -> Settings:
+    """With those of these settings that did not exist when it was stored, as they then were."""
+    return {name: ADDED[_last(name)] for name in names if stored and _last(name) in ADDED} | dict(stored)
+
+
 def changes(stored: Settings, new: Settings) -> Changes:
     """Only stored names are compared, so that a run stays itself when a later release adds a setting."""
-    stored, now = json.loads(to_json([_decisive(stored), new]))  # so that a tuple equals the list that it is stored as
+    stored, now = json.loads(to_json([_decisive(completed(stored, new)), new]))  # a tuple is stored as a list
     return {name: (old, now.get(name)) for name, old in stored.items() if not _is_same(old, now.get(name))}
 
 

@@ -13,6 +13,7 @@ from accelerate.utils import DistributedDataParallelKwargs
 from course_lib.core import ranks
 from course_lib.core.devices import best_device
 from course_lib.core.errors import WorkbookError, first_line
+from course_lib.core.fast.frozen_blocks import sharing_blocks
 from course_lib.core.fast.layers import recomputing
 from course_lib.core.models import LanguageModel
 from course_lib.core.seeding import seeded
@@ -91,7 +92,7 @@ def fit(learner: Trainee, checkpoints: Checkpoints, log: MetricLog, report: rank
 def train_step(updates: Updates, step: int) -> None:
     learner, updates.step = updates.engine.learner, step
     updates.engine.set_learning_rate(schedule(learner.config, step))
-    with seeded(learner.seed, step, stream=1):
+    with seeded(learner.seed, step, stream=1), sharing_blocks(learner.model, getattr(learner, "reference", None)):
         metrics = learner.step(step, updates)
     if isinstance(metrics, Iterator):
         raise WorkbookError("step must not yield its batches. Call update(batch) on each.")

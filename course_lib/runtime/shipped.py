@@ -30,6 +30,18 @@ def place_of(name: str, module: str) -> str:
     return f"{name} in {module.removeprefix('course_lib.').replace('.', '/')}.py"
 
 
+def is_shipped(*functions: Any) -> bool:
+    """Whether each is the package's own, neither replaced nor edited. They must have no default arguments."""
+    return all(_is_shipped(getattr(one, "__code__", None), getattr(one, "__module__", "")) for one in functions)
+
+
+@lru_cache(maxsize=128)
+def _is_shipped(code: CodeType | None, module: str) -> bool:
+    if code is None or not str(module).startswith(METHODS) or code.co_filename.startswith("<"):
+        return False
+    return shipped().get(place_of(code.co_qualname, module)) == digest((source_digest(code), {}))
+
+
 @lru_cache(maxsize=4096)
 def instructions(code: CodeType) -> str:
     """A digest of what a function does, without its docstring and line numbers."""

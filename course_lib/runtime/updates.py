@@ -97,7 +97,8 @@ def accumulate_gradients(engine: Engine, batch: Batch) -> Seen:
     # Each piece is divided by the whole batch's count. The processes' gradients are averaged, which this undoes.
     count = batch.n_actions if average == "token" else len(batch) * (1 if average == "episode" else average)
     scale = ranks.count() / float(count)
-    pieces = ranks.deal(torch.arange(len(batch)), engine.config.microbatch_size)
+    needed = _rows_with_loss(batch)
+    pieces = ranks.deal(needed, engine.config.microbatch_size)
     for index, (rows, counts) in enumerate(pieces):
         with engine.accumulating(is_last=index == len(pieces) - 1):
             piece = batch[rows].to(engine.accelerator.device)
@@ -106,7 +107,19 @@ def accumulate_gradients(engine: Engine, batch: Batch) -> Seen:
                 engine.backward(terms["loss"].sum() * scale * counts)
         for name, values in terms.items():
             seen[name].append(torch.as_tensor(values).detach().flatten()[: None if counts else 0])
+    if len(needed) < len(batch) and ranks.index() == 0:  # the rows that were left out count in the log's means too
+        n_skipped = batch.n_actions - batch[needed].n_actions
+        for values in seen.values():
+            values.append(values[0].new_zeros(n_skipped))
     return dict(seen)
+
+
+def _rows_with_loss(batch: Any) -> ranks.Rows:
+    """Not those whose note `has_zero_loss` says that every term is 0. If that is all, one still gives a gradient: 0."""
+    if "has_zero_loss" not in getattr(batch, "notes", {}):
+        return torch.arange(len(batch))
+    rows = (~batch.notes["has_zero_loss"].any(1)).nonzero()[:, 0]
+    return rows if len(rows) else torch.arange(1)
 
 
 def _checked_terms(result: Any, batch: Any, average: Any) -> Terms:

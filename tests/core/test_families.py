@@ -9,6 +9,8 @@ import transformers
 from torch.testing import assert_close
 
 from course_lib import WorkbookError
+from course_lib.core.episodes import build_episodes
+from course_lib.core.fast import packing
 from course_lib.core.fast.layers import recomputing
 from course_lib.core.pretrained import load_language_model
 from course_lib.core.sampler import sample
@@ -78,6 +80,11 @@ def folder_of(tmp_path_factory, tokenizer):
         return folder
 
     return make
+
+
+@pytest.fixture(autouse=True)
+def shortcuts_even_for_tiny_models(monkeypatch):
+    monkeypatch.setattr("course_lib.core.fast.WIDE", 0)
 
 
 @pytest.fixture
@@ -221,3 +228,20 @@ def test_a_model_that_looks_ahead_is_refused(tmp_path, tokenizer):
     tokenizer.save_pretrained(tmp_path)
     with pytest.raises(WorkbookError, match="looks ahead"):
         load_language_model(tmp_path)
+
+
+@every_family
+@pytest.mark.parametrize("length", [4, 9], ids=["within any window", "beyond a window"])
+def test_shared_prompts_give_the_plain_gradient_and_are_read_once_where_they_can_be(model, plain, family, length):
+    prompt, read = list(range(5, 3 + length)), []
+    episodes = build_episodes([prompt, [9], prompt, prompt], [[1, 2, 3], [4], [1, 7], [8, 2, 3]], eos_id=0)
+    model.network.get_input_embeddings().register_forward_hook(lambda _, inputs, __: read.append(inputs[0].numel()))
+    ours, expected = model.requires_grad_(True).log_probs(episodes), log_probs_of(plain, episodes)
+    assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+    assert_close(gradient(ours.sum(), model.network), gradient(expected.sum(), plain), atol=2e-3, rtol=2e-3)
+    is_packed = family in packing.FAMILIES and not (family == "mistral" and length > 4)
+    assert read == [len(prompt) + 5 if is_packed else 4 * length]
+
+
+def test_every_family_that_is_packed_is_tested():
+    assert set(packing.FAMILIES) <= {*FAMILIES, "gpt2", "gpt_neox", "llama"}  # those three are in test_packing.py

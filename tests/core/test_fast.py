@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.pytorch_utils import Conv1D
 
 from course_lib.core.devices import has_native_bf16
-from course_lib.core.fast import caches, gradients, layers
+from course_lib.core.fast import caches, gradients, layers, packing
 from course_lib.core.pretrained import load_language_model
 from course_lib.core.sampler import sample
 from course_lib.data.corpus import Corpus
@@ -27,7 +27,7 @@ from course_lib.runtime.updates import accumulate_gradients
 
 @pytest.fixture(autouse=True)
 def shortcuts_even_for_tiny_models(monkeypatch):
-    monkeypatch.setattr(layers, "WIDE", 0)
+    monkeypatch.setattr("course_lib.core.fast.WIDE", 0)
     monkeypatch.setattr(caches, "SPARE_POSITIONS", 2)
     monkeypatch.setattr(layers, "LONG", 0)
 
@@ -111,7 +111,7 @@ def test_skipped_positions_and_fused_adapters_change_nothing(any_model, episodes
 
     rows_seen = []
     for block in layers.blocks_of(model.network.base_model):
-        block.mlp.register_forward_hook(lambda _, inputs, __: rows_seen.append(len(inputs[0])))
+        block.mlp.register_forward_hook(lambda _, inputs, __: rows_seen.append(inputs[0].shape[:-1].numel()))
     assert_same_gradients((model.log_probs(episodes), model), (expected, plain))
     assert rows_seen == [int(episodes.lengths.sum()) - len(episodes), episodes.n_actions]
 
@@ -179,7 +179,8 @@ def _indices(arguments):
 
 
 @pytest.mark.parametrize("method", ["cloning", "ilql", "ppo", "lhts"])
-def test_the_passes_of_a_step_wait_for_the_device_only_once(any_model, episodes, method, first_step):
+def test_the_passes_of_a_step_wait_for_the_device_only_once(any_model, episodes, method, first_step, monkeypatch):
+    monkeypatch.setattr(packing, "ATTENTION", None)  # to pack, a pass first fetches its tokens
     learner = {
         "cloning": lambda: Cloning(any_model, episodes, CloningConfig()),
         "ilql": lambda: ILQL(any_model, episodes, ILQLConfig()),
@@ -201,6 +202,17 @@ def test_bf16_gives_nearly_the_gradient_of_fp32(tiny, episodes):
         accumulate_gradients(Engine(learner, Accelerator(cpu=True)), episodes)
         found.append(torch.cat([weight.grad.flatten() for weight in learner.heads.q_heads.parameters()]))
     assert 0 < (found[1] - found[0]).norm() < 0.1 * found[0].norm()
+
+
+@pytest.mark.parametrize(
+    ("name", "has_amx", "expected"),
+    [("Intel", False, False), ("Intel", True, True), ("AMD", False, True)],
+)
+def test_bf16_counts_only_where_it_is_quicker(name, has_amx, expected, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: has_amx)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name}, raising=False)
+    assert has_native_bf16(torch.device("cpu")) == expected
 
 
 def test_without_native_bf16_the_default_is_fp32(tiny, monkeypatch):

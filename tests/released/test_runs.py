@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from course_lib import load_policy
+from course_lib import WorkbookError, load_policy
 
 PROGRAM = runpy.run_path(str(Path(__file__).with_name("calls.py")))
 CALLS, behaviour = PROGRAM["CALLS"], PROGRAM["behaviour"]
@@ -85,3 +85,12 @@ def test_a_run_that_named_its_settings_is_not_taken_for_one_with_the_defaults(na
     shutil.rmtree(stored["default_folder"])
     CALLS[name](steps=2)
     assert "only loaded" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("name", "setting"), [("ilql_ratings", {"td_lambda": 0.5}), ("dpo", {"top_blocks": 1})])
+def test_a_setting_that_it_lacks_has_the_value_that_it_was_trained_with(name, setting, stored):
+    with pytest.raises(WorkbookError, match=f"{next(iter(setting))} was (0.0|None), now"):
+        CALLS[name](output_dir=f"named/{name}", **setting)
+    CALLS[name](output_dir=f"named/{name}", steps=50)
+    config = json.loads(Path(f"named/{name}/results.json").read_text())["config"]
+    assert not any(value for key, value in config.items() if key.endswith(tuple(setting)))

@@ -4,7 +4,14 @@ With the environment variable WORKBOOK_FAST=0, set before a model is loaded, eac
 """
 
 import os
+from typing import Any
+
+WIDE = 128  # in a narrower model, skipping tokens costs more than it saves
 
 
 def is_on() -> bool:
     return os.environ.get("WORKBOOK_FAST") != "0"
+
+
+def pays_for(model: Any) -> bool:
+    return is_on() and model.embeddings.shape[1] >= WIDE

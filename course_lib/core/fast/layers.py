@@ -18,10 +18,10 @@ from transformers.pytorch_utils import Conv1D
 from course_lib.core import fast
 from course_lib.core.devices import best_device
 from course_lib.core.fast.halves import narrow_linear
+from course_lib.core.fast.packing import allow_packing
 
 FEW = 16  # rows of input
 LONG = 4096  # rows of a matrix
-WIDE = 128  # in a narrower model, skipping positions costs more than it saves
 FEED_FORWARD = {"gpt2": "mlp", "gpt_neox": "mlp", "llama": "mlp", "t5": "layer.1.DenseReluDense"}
 
 _rounded: ContextVar[dict[Tensor, Tensor] | None] = ContextVar("rounded", default=None)
@@ -173,6 +173,8 @@ def speed_up(network: Any) -> None:
     """Patch a model that has just been loaded."""
     if not fast.is_on():
         return
+    if network.can_generate():
+        allow_packing(network)
     for weight in network.parameters():  # as they lie in their file, at odd addresses, sampling is twice as slow
         if weight.is_cpu and type(weight) is nn.Parameter and weight.itemsize == 4 and best_device().type == "cpu":
             weight.data = weight.data.clone()
@@ -196,18 +198,12 @@ def speed_up_adapter(model: nn.Module, config: Any) -> None:
             layer.forward = partial(fused_lora, layer)
 
 
-def computing_only(model: Any, real: Int[Tensor, "real"], wanted: Int[Tensor, "wanted"], total: int) -> ExitStack:
-    """The first stack's feed-forward layers skip the padding, and its last also what only attention needs.
-
-    `real` and `wanted` are places among the `total` of the flattened batch.
-    """
-    skipping, blocks = ExitStack(), blocks_of(model.stacks[0])
-    feed_forward = FEED_FORWARD.get(model.network.config.model_type)
-    if fast.is_on() and feed_forward and model.embeddings.shape[1] >= WIDE:
+def computing_only(model: Any, blocks: Iterable[nn.Module], places: Int[Tensor, "some"], total: int) -> ExitStack:
+    """The feed-forward layers of these blocks skip all but some `places` among the `total` of the flattened batch."""
+    skipping, feed_forward = ExitStack(), FEED_FORWARD.get(model.network.config.model_type)
+    if fast.pays_for(model) and feed_forward and len(places) < 0.95 * total:
         for block in blocks:
-            places = wanted if block is blocks[-1] else real
-            is_recomputed = "forward" in vars(block)  # its second pass would not know what to skip
-            if len(places) < 0.95 * total and not is_recomputed:
+            if "forward" not in vars(block):  # if it is recomputed, its second pass would not know what to skip
                 skipping.enter_context(only_at(block.get_submodule(feed_forward), places))
     return skipping
 
