@@ -227,8 +227,8 @@ from course_lib.methods.ilql import ILQL
 show_source(ILQL.forward, ILQL.step)
 
 # %% [markdown]
-# `forward` is the loss of one batch. `step` is the training loop's body, and is called with the numbers 1, 2, and so
-# on. It does three things:
+# `forward` is the loss of one batch. (Its `td_lambda` is 0 in this lesson. Above 0, targets look further ahead than one
+# move.) `step` is the training loop's body, and is called with the numbers 1, 2, and so on. It does three things:
 #
 # 1. `next_batch` takes the next few walks from the fixed data. Nothing is ever sampled from the model, which is what
 #    makes ILQL an *offline* method. (The first line matters only in lesson 3, where the network under the heads is

@@ -317,7 +317,8 @@ show_source(PPO.step, PPO.collect, PPO.with_advantages, PPO.forward)
 # 4. `update` returns the mean of each term. If `target_kl` is set and the policy has moved that far from the one that
 #    sampled, the step ends early.
 #
-# The adaptive coefficient comes in lesson 5. The dict that `step` returns goes into the log, and onto the dashboard.
+# The coefficient is fixed here, and lesson 5 lets it move. The dict that `step` returns goes into the log, and onto the
+# dashboard.
 
 # %% [markdown]
 # ## PPO against the exact optimum

@@ -31,6 +31,7 @@ from course_lib.runtime.trainee import Terms, Update
 class ILQLConfig(TrainingConfig):
     tau: OpenShare = 0.7  # the expectile: 0.5 learns the data's average, and near 1 its best
     gamma: Share = 1.0
+    td_lambda: Share = 0.0  # 0 is the paper's target, of one step. Near 1, a reward reaches early actions without V
     cql_scale: NonNegative = 0.1  # weight of the conservative term
     awac_scale: NonNegative = 1.0  # weight of the language-model term, which a frozen trunk has no use for
     alpha: Annotated[float, Range(1e-6, 1)] = 0.1  # how far the target heads move toward the Q heads...
@@ -52,6 +53,15 @@ def q_targets(
     """r + γ·V(s′). `v[i]` is the value *before* action i, so V(s′) is `v[i + 1]`, or 0 at an episode's end."""
     v_next = torch.where(is_last, 0.0, v.roll(-1))
     return rewards + gamma * v_next.detach()
+
+
+def lambda_returns(
+    targets: Float[Tensor, "actions"], v: Float[Tensor, "actions"], episodes: Episodes, decay: float
+) -> Float[Tensor, "actions"]:
+    """V, plus the TD errors from here to the episode's end, each weighed `decay` = γλ times the one before it."""
+    errors, is_action = episodes.by_response(targets - v.detach())
+    steps = torch.ones_like(errors[0]).cumsum(0)
+    return v.detach() + (errors @ (decay ** (steps[:, None] - steps).abs()).tril())[is_action]
 
 
 def expectile_loss(q: Float[Tensor, "actions"], v: Float[Tensor, "actions"], tau: float) -> Float[Tensor, "actions"]:
@@ -110,6 +120,8 @@ class ILQL(Learner):
         v = heads.value(hidden)
         q_bar = heads.target_q(hidden, embeddings, actions[:, None])[:, 0]
         targets = self.q_targets(batch.at_actions(batch.rewards), v, batch.is_last, config.gamma)
+        if config.td_lambda > 0:
+            targets = lambda_returns(targets, v, batch, config.gamma * config.td_lambda)
         terms = {"v_loss": self.expectile_loss(q_bar, v, config.tau)}
 
         if config.cql_scale > 0:  # only this term needs Q of every token, which is the dearest part by far
@@ -152,4 +164,4 @@ class ILQL(Learner):
 # Departures from the paper:
 # - One trunk carries the language model, the value heads and their targets. The paper trains three transformers.
 # - Only the heads have target copies.
-# - Factored heads, and steering among the language model's top k, are additions.
+# - Factored heads, λ-returns, and steering among the language model's top k, are additions.

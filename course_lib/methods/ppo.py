@@ -20,7 +20,7 @@ from course_lib.core.models import LanguageModel
 from course_lib.core.rewards import Reward, score
 from course_lib.core.rollouts import rollout
 from course_lib.core.sampler import sample
-from course_lib.methods.online import OnlineConfig, OnlineLearner, describe, fitting_sizes
+from course_lib.methods.online import OnlineConfig, OnlineLearner, describe, fitting_sizes, sampled_kl
 from course_lib.policies.adapters import Lora, Tuning, add_adapter, copy_adapter
 from course_lib.policies.reward_function import RewardModel
 from course_lib.runtime.config import Count, NonNegative, Positive, Range, Share
@@ -39,8 +39,8 @@ class PPOConfig(OnlineConfig):
     missing_eos_penalty: NonNegative = 0.0  # taken off the score of a response that was cut at its limit
 
     kl_coef: NonNegative = 0.2
-    kl_control: Literal["fixed", "adaptive"] = "fixed"
-    kl_goal: Positive = 6.0  # adaptive: the KL from the reference to aim for, in nats an episode
+    kl_control: Literal["fixed", "adaptive", "rising"] = "fixed"
+    kl_goal: Positive = 6.0  # from the reference, in nats an episode. Adaptive aims at it; rising starts there
     kl_horizon: Count = 10_000  # adaptive: about how many episodes it takes to react
     target_kl: Positive | None = None  # stop a step's updates at this KL from the sampling policy, in nats a token
 
@@ -68,7 +68,8 @@ class PPOConfig(OnlineConfig):
         return fitting_sizes(self, given, {"minibatch_size": 1})
 
     def idle(self) -> dict[str, str]:
-        fixed = dict.fromkeys(("kl_goal", "kl_horizon") * (self.kl_control == "fixed"), "kl_control is 'fixed'")
+        unused = {"fixed": ("kl_goal", "kl_horizon"), "rising": ("kl_horizon",), "adaptive": ()}[self.kl_control]
+        fixed = dict.fromkeys(unused, f"kl_control is {self.kl_control!r}")
         has_adapter = self.tuning == "lora" or self.value == "adapter"
         return super().idle() | fixed | ({} if has_adapter else {"lora": "tuning is 'full'"})
 
@@ -141,6 +142,11 @@ def adapted_kl_coef(kl_coef: float, kl: float, goal: float, rate: float) -> floa
     return kl_coef * math.exp(rate * error)
 
 
+def rising_kl_coef(least: float, kl: float, goal: float) -> float:
+    """Low up to the goal, so that a rare reward can take off; then steep, so that no reward buys much more KL."""
+    return least * max(1, kl / goal) ** 4
+
+
 def explained_variance(episodes: Episodes) -> float:
     """The share of the returns' variance that the values account for."""
     returns = episodes.note("returns")
@@ -174,8 +180,10 @@ class PPO(OnlineLearner):
         self.register_buffer("kl_coef", torch.tensor(self.config.kl_coef))  # a buffer, so that checkpoints hold it
 
     def step(self, number: int, update: Update) -> dict[str, float]:
-        config = self.config
-        episodes = self.with_advantages(self.collect(number))
+        config, episodes = self.config, self.collect(number)
+        if config.kl_control == "rising":
+            self.kl_coef.fill_(rising_kl_coef(config.kl_coef, float(sampled_kl(episodes)), config.kl_goal))
+        episodes = self.with_advantages(episodes)
 
         moved = []  # each minibatch's KL from the policy that sampled it
         for batch in self.minibatches(episodes, number):
@@ -248,4 +256,5 @@ class PPO(OnlineLearner):
 # Departures from Ziegler et al.:
 # - The policy, the value model and the reward model can be adapters on one frozen base.
 # - In 16 bits, old log-probabilities come from a fresh pass and not from the sampler, so that the first ratio is 1.
+# - The rising KL coefficient is an addition.
 # - A value head reads standardised hidden states, and starts at the mean score.

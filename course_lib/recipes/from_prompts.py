@@ -40,7 +40,14 @@ GivenReward = Callable[..., Any] | str | Path
 @dataclass(frozen=True)
 class PPORecipe(Recipe):
     ppo: PPOConfig = PPOConfig(
-        steps=30, batch_size=64, minibatch_size=32, epochs=2, lr=5e-4, head_lr=2e-4, schedule="linear", kl_coef=0.02
+        steps=30,
+        minibatch_size=32,
+        epochs=2,
+        lr=5e-4,
+        head_lr=2e-4,
+        schedule="linear",
+        kl_coef=0.02,
+        kl_control="rising",
     )
 
 
@@ -68,9 +75,11 @@ def train_ppo(
 
     `reward` is a function that returns a number for each response. It takes `texts`; or `prompts` and `responses`; or,
     as in TRL, `completions` and any of the table's columns by name. It may also be the folder of a `train_reward_model`
-    run, a classifier's name, or a list of any of these. `settings` change any field of `PPORecipe`. The default
-    `kl_coef` suits rewards that differ by about 1.
+    run, a classifier's name, or a list of any of these. `settings` change any field of `PPORecipe`. Unless `kl_coef`
+    is given, it rises once the KL is past `kl_goal`.
     """
+    if "ppo.kl_coef" in PPORecipe().resolved(settings):
+        settings = {"kl_control": "fixed"} | settings
     call = Call(
         "train_ppo", PPORecipe(), settings, model, (data, eval_data), encoding, output_dir, num_processes, resume
     )

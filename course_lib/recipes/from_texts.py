@@ -133,6 +133,7 @@ class ILQLRecipe(TextRecipe):
     kl_budget: Positive = 0.4  # nats a token that steering may spend. It decides β, unless `beta` is given
     ilql: ILQLConfig = ILQLConfig(
         tau=0.65,
+        td_lambda=0.95,  # a frozen trunk's state forgets most of the text, so V alone cannot hand its reward back
         lr=7e-4,
         trunk_lr=2e-5,
         weight_decay=3,

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from course_lib.methods.ilql import ILQL, ILQLConfig, expectile_loss, q_targets
+from course_lib.methods.ilql import ILQL, ILQLConfig, expectile_loss, lambda_returns, q_targets
 from course_lib.policies.steering import Steering, ValueHeads, steer
 from course_lib.tasks.walks.graph import graph_from_edges
 from course_lib.tasks.walks.language import TransformerConfig, walk_transformer
@@ -22,6 +22,23 @@ def test_q_targets_by_hand():
     rewards, v, is_last = torch.tensor([0.0, 1, 2]), torch.tensor([0.2, 0.5, 9]), torch.tensor([False, True, True])
     assert q_targets(rewards, v, is_last, gamma=1).tolist() == [0.5, 1, 2]
     assert q_targets(rewards, v, is_last, gamma=0.5).tolist() == [0.25, 1, 2]
+
+
+@pytest.mark.parametrize(("gamma", "lam"), [(1, 0), (1, 1), (0.9, 0.6)])
+def test_lambda_returns_follow_their_recursion(episodes, gamma, lam):
+    rewards, v = torch.randn(2, episodes.n_actions, generator=torch.Generator().manual_seed(0))
+    expected = rewards.clone()
+    for t in reversed(range(len(v))):
+        if not episodes.is_last[t]:
+            expected[t] += gamma * ((1 - lam) * v[t + 1] + lam * expected[t + 1])
+    assert_close(lambda_returns(q_targets(rewards, v, episodes.is_last, gamma), v, episodes, gamma * lam), expected)
+
+
+def test_at_lambda_1_q_learns_the_whole_return(model, episodes):
+    learner = ILQL(model, episodes, heads="factored", n_q_heads=1, td_lambda=1)
+    scrambled(learner.heads.v_head)  # Q is still 0
+    expected = episodes.returns.repeat_interleave(episodes.action_mask.sum(1)) ** 2
+    assert_close(learner(episodes)["q_loss"], expected, atol=1e-4, rtol=1e-4)
 
 
 def test_the_expectile_loss_by_hand():

@@ -39,7 +39,7 @@ class SentimentLesson(LessonConfig):
     n_episodes: Count = 4096
     n_samples: Annotated[int, Range(2)] = 512  # behind each reported figure
     n_sweep_samples: Annotated[int, Range(2)] = 128  # behind each point of the β sweep
-    ilql: ILQLConfig = ILQLRecipe.ilql.updated({"steps": 2400, "log_every": 40, "eval_every": 200})
+    ilql: ILQLConfig = ILQLRecipe.ilql.updated({"td_lambda": 0, "steps": 2400, "log_every": 40, "eval_every": 200})
     steering: Steering = Steering(max_new_tokens=20, top_k=20, beta=2.2, order="top_k_first")
     cloning: CloningConfig = CloningConfig(steps=96, lr=3e-4, n_layers_unfrozen=2, log_every=4)  # only with `data`
 

@@ -32,7 +32,7 @@ class PPOLesson(LessonConfig):
     data: str | None = None  # texts whose first words are the prompts; None is the built-in openers
     text_column: str = "text"
     n_samples: Annotated[int, Range(2)] = 512  # behind each reported figure
-    ppo: PPOConfig = PPORecipe.ppo
+    ppo: PPOConfig = PPORecipe.ppo.updated({"kl_control": "fixed"})
     loading: Loading = Loading()
     walks: PPOConfig = PPOConfig(
         steps=40,

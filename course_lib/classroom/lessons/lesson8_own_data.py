@@ -24,6 +24,8 @@ from course_lib.recipes.from_texts import ILQLRecipe
 from course_lib.runtime.config import Count, Range
 from course_lib.tasks.ratings import rank_correlation, ridge
 
+ONE_STEP = ILQLRecipe().updated({"td_lambda": 0})  # the targets that lessons 2 and 3 teach
+
 
 @dataclass(frozen=True)
 class OwnDataLesson(LessonConfig):
@@ -38,11 +40,11 @@ class OwnDataLesson(LessonConfig):
     n_ratings: Count = 4000  # rows used, of which two fifths are kept from training
     n_stories: Count = 1536
     n_samples: Annotated[int, Range(2)] = 192  # behind each reported figure
-    ratings: ILQLRecipe = ILQLRecipe().updated({"max_tokens": 32, "ilql.steps": 600, "cloning.steps": 50, "beta": 3})
-    critic: ILQLRecipe = ILQLRecipe().updated(
+    ratings: ILQLRecipe = ONE_STEP.updated({"max_tokens": 32, "ilql.steps": 600, "cloning.steps": 50, "beta": 3})
+    critic: ILQLRecipe = ONE_STEP.updated(
         {"clone_first": False, "ilql.steps": 700, "cloning.steps": 50, "max_new_tokens": 20, "beta": 4}
     )
-    mine: ILQLRecipe = ILQLRecipe().updated({"max_tokens": 32, "clone_first": False, "ilql.steps": 300})
+    mine: ILQLRecipe = ONE_STEP.updated({"max_tokens": 32, "clone_first": False, "ilql.steps": 300})
 
 
 def _in_each_part(settings: dict[str, int]) -> dict[str, dict[str, int]]:
