@@ -109,8 +109,8 @@ def accumulate_gradients(engine: Engine, batch: Batch) -> Seen:
             seen[name].append(torch.as_tensor(values).detach().flatten()[: None if counts else 0])
     if len(needed) < len(batch) and ranks.index() == 0:  # the rows that were left out count in the log's means too
         n_skipped = batch.n_actions - batch[needed].n_actions
-        for values in seen.values():
-            values.append(values[0].new_zeros(n_skipped))
+        for parts in seen.values():
+            parts.append(parts[0].new_zeros(n_skipped))
     return dict(seen)
 
 

@@ -21,6 +21,7 @@ from course_lib.methods.reward_model import BradleyTerry
 from course_lib.policies.adapters import Lora, adapted_layers, add_adapter
 from course_lib.runtime.engine import Engine
 from course_lib.runtime.loop import train_step
+from course_lib.runtime.run import Run
 from course_lib.runtime.trainee import transformer_blocks
 from course_lib.runtime.updates import Updates
 
@@ -125,6 +126,29 @@ def test_a_step_reads_less_for_the_same_loss_and_gradient(
     assert ours.log["loss"] == pytest.approx(plain.log["loss"], rel=rounding, abs=rounding)
     assert ours.log.keys() == plain.log.keys()
     assert sum(ours.read[0]) < sum(plain.read[0])
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [
+        ("grpo without kl", {}),
+        ("grpo", {"top_blocks": 1, "gradient_checkpointing": True}),
+        ("dpo", {"sharding": "fsdp"}),
+        pytest.param("grpo without kl", {"sharding": "fsdp", "top_blocks": 1}, marks=pytest.mark.slow),
+        pytest.param("grpo", {"sharding": "zero3", "top_blocks": 1}, marks=pytest.mark.slow, id="zero3"),
+        pytest.param("dpo", {"sharding": "zero2"}, marks=pytest.mark.slow, id="zero2"),
+    ],
+)
+def test_two_processes_that_pack_learn_what_one_plain_one_does(tiny, tmp_path, monkeypatch, method, settings):
+    def learned(name, n_processes, **more):
+        learner = LEARNERS[method](load_language_model(tiny / "wide", "fp32"), steps=3, microbatch_size=2, **more)
+        policy = learner.fit(Run("test", {}, tmp_path / name, num_processes=n_processes))
+        return torch.cat([weight.flatten() for name, weight in policy.model.named_parameters() if "lora_B" in name])
+
+    ours = learned("ours", 2, **settings)
+    monkeypatch.setenv("WORKBOOK_FAST", "0")
+    plain = learned("plain", 1, **settings | {"sharding": None})
+    assert (ours - plain).norm() < 0.01 * plain.norm()
 
 
 def test_frozen_blocks_read_a_batch_once_for_the_reference_and_every_epoch(any_model):

@@ -63,6 +63,18 @@ def test_the_controller_is_given_the_kl_of_a_whole_episode(model, first_step):
     assert (given, learner.kl_coef) == ([2.0], 7)
 
 
+@pytest.mark.parametrize(("kl_goal", "kl_coef"), [(4, 0.1), (2, 0.1), (1, 1.6)])
+def test_a_rising_coefficient_is_charged_on_the_batch_that_raised_it(model, first_step, kl_goal, kl_coef):
+    zeros = torch.zeros(1, 4)
+    episodes = build_episodes([[1]], [[2, 3, 4, 5]], 0).with_notes(
+        log_prob=zeros, reference_log_prob=zeros - 0.5, value=zeros
+    )
+    learner = PPO(model, ["a"], letters, batch_size=1, kl_control="rising", kl_coef=0.1, kl_goal=kl_goal, lam=1)
+    learner.collect = lambda _: episodes
+    batches, _ = first_step(learner)
+    assert batches[0].notes["returns"][0, 0] == pytest.approx(-2 * kl_coef)
+
+
 def test_the_baseline_and_the_penalty_for_not_ending_come_off_the_score(model):
     zeros = torch.zeros(2, 2)
     episodes = build_episodes([[1], [1]], [[2, 0], [2, 3]], 0).with_scores([5, 5])

@@ -264,6 +264,15 @@ def test_sizes_that_were_given_must_fit():
         PPORecipe().updated({"batch_size": 16, "minibatch_size": 5})
 
 
+@pytest.mark.parametrize(
+    ("given", "control"),
+    [({}, "rising"), ({"kl_coef": 0.1}, "fixed"), ({"ppo.kl_coef": 0.1, "ppo.kl_control": "adaptive"}, "adaptive")],
+)
+def test_a_kl_coefficient_that_is_given_stays_as_it_is_unless_a_control_is_too(given, control):
+    course_lib.train_ppo("models/base", TEXTS, lengths, output_dir="out", **ONLINE | given)
+    assert json.loads(Path("out/run.json").read_text())["config"]["ppo.kl_control"] == control
+
+
 def test_a_nested_setting_takes_effect():
     course_lib.train_grpo("models/base", TEXTS, lengths, output_dir="out", lora={"rank": 3}, **ONLINE)
     assert json.loads(Path("out/policy/adapter/adapter_config.json").read_text())["r"] == 3

@@ -117,6 +117,8 @@ CASES = {
     ),
     "GRPO, a function": lambda tiny, folder: ("train_grpo", "llama", [RATED, byte_sums], GRPO),
     "GRPO, a reward model": lambda tiny, folder: ("train_grpo", "gpt2", [RATED, from_folder(tiny, folder)], GRPO),
+    "packed GRPO": lambda tiny, folder: ("train_grpo", "wide", [RATED, byte_sums], GRPO | {"top_blocks": 1}),
+    "packed DPO": lambda tiny, folder: ("train_dpo", "wide", [COMPARED], {}),
     "DPO": lambda tiny, folder: ("train_dpo", "neox", [COMPARED], {}),
     "LHTS": lambda tiny, folder: ("train_lhts", "gpt2", [], {"context": 5}),
 }

@@ -74,4 +74,5 @@ def _count_shared(policy: Any, reference: Any) -> int:
     embeddings = [nn.ModuleList(part for part in stack.children() if type(part) is nn.Embedding) for stack in stacks]
     if policy.is_sharded or policy.dtype != reference.dtype or not is_shared((embeddings[0], embeddings[1])):
         return 0
-    return len(list(itertools.takewhile(is_shared, zip(*map(blocks_of, stacks), strict=False))))
+    pairs = list(zip(*map(blocks_of, stacks), strict=False))[:-1]  # the last block computes only the states wanted
+    return len(list(itertools.takewhile(is_shared, pairs)))
