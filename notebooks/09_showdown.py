@@ -287,7 +287,8 @@ show_source(GRPO.step, GRPO.forward)
 # 3. The updates are PPO's, without the value loss and with the KL term.
 #
 # `tied_share` is the share of groups whose scores were all equal. Their advantages are 0, so their reward teaches
-# nothing.
+# nothing. With no KL term either, they need no pass at all, and nor does the reference. And with one update a step
+# (`is_on_policy`), the old log-probabilities are simply the new ones, detached.
 #
 # `kl_estimate` is $e^{-d} - 1 + d$, for a token whose log-ratio is $d$. It has the same mean as $d$, but is never
 # negative.

@@ -40,11 +40,6 @@ class GRPOConfig(OnlineConfig):
             if size and self.batch_size % size:
                 raise WorkbookError(f"{name} ({size}) must divide batch_size ({self.batch_size}).")
 
-    @property
-    def is_on_policy(self) -> bool:
-        """With one update a step, the policy that sampled is the one being trained."""
-        return self.epochs == 1 and self.minibatch_size in (None, self.batch_size)
-
     def following(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return fitting_sizes(self, given, {"group_size": 2, "minibatch_size": 1})
 
@@ -79,34 +74,43 @@ class GRPO(OnlineLearner):
             reference=self.reference if self.needs_reference else None,
             seed=(self.seed, number),
             batch_size=config.microbatch_size or config.minibatch_size,
-            exact=not (config.is_on_policy and self.is_unchanged),
+            exact=not self.is_on_policy,
         )
         scores = episodes.returns.view(len(prompts), config.group_size)
         advantages = self.group_advantages(scores, config.scale_rewards == "group").flatten()
-        episodes = episodes.with_notes(advantage=advantages)
+        has_zero_loss = (advantages == 0) & (not self.needs_reference)  # such an episode needs no pass
 
-        metrics = describe(episodes) | {"tied_share": float((scores == scores[:, :1]).all(1).float().mean())}
-        if not self.needs_reference:  # one group will do for the log. And with no advantage, an episode needs no pass
-            group = episodes[: config.group_size]
-            metrics["kl"] = float(sampled_kl(group.with_notes(reference_log_prob=self.reference.all_log_probs(group))))
-            episodes = episodes.with_notes(has_zero_loss=advantages == 0)
-        for batch in self.minibatches(episodes, number):
+        for batch in self.minibatches(episodes.with_notes(advantage=advantages, has_zero_loss=has_zero_loss), number):
             update(batch)
-        return metrics
+        return self.health(episodes) | {"tied_share": float((scores == scores[:, :1]).all(1).float().mean())}
 
     def forward(self, batch: Episodes) -> Terms:
         log_probs = self.model.log_probs(batch)
-        old_log_probs = log_probs.detach() if self.config.is_on_policy else batch.note("log_prob")
+        old_log_probs = log_probs.detach() if self.is_on_policy else batch.note("log_prob")
         clipped = self.policy_loss(log_probs, old_log_probs, batch.note("advantage"), self.config.clip)
         kl = torch.zeros_like(clipped)
         if self.config.kl_coef > 0:
             kl = (log_probs - old_log_probs).exp() * kl_estimate(log_probs - batch.note("reference_log_prob"))
         return {"loss": clipped + self.config.kl_coef * kl, "policy_loss": clipped, "kl_loss": kl}
 
+    def health(self, episodes: Episodes) -> dict[str, float]:
+        """If the loss had no use for the reference, it reads one group, for the log's sake."""
+        if self.needs_reference:
+            return describe(episodes)
+        group = episodes[: self.config.group_size]
+        kl = sampled_kl(group.with_notes(reference_log_prob=self.reference.all_log_probs(group)))
+        return describe(episodes) | {"kl": float(kl)}
+
     @property
     def is_unchanged(self) -> bool:
-        """A loss of your own may read any note of any episode, so `step` leaves nothing out for it."""
-        return fast.is_on() and is_shipped(self.step, self.forward, self.policy_loss)
+        """A method of your own may read any note, or train twice on an episode, so nothing is left out for it."""
+        return fast.is_on() and is_shipped(self.step, self.minibatches, self.forward, self.policy_loss)
+
+    @property
+    def is_on_policy(self) -> bool:
+        """With one update a step, the policy that sampled is the one being trained."""
+        config = self.config
+        return config.epochs == 1 and config.minibatch_size in (None, config.batch_size) and self.is_unchanged
 
     @property
     def needs_reference(self) -> bool:

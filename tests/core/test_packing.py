@@ -179,7 +179,19 @@ def test_tied_groups_are_left_out_only_of_the_shipped_loss(tiny, monkeypatch, ki
     ours, plain = fast_and_plain(monkeypatch, make)
     assert_close(ours.gradients, plain.gradients, atol=1e-5, rtol=1e-4)
     assert bool(ours.gradients.any()) == (kind is WithEntropyBonus)
-    assert (ours.read[0][-1] <= 5) == (kind is GRPO)  # one episode
+    assert (min(ours.read[0][GROUPS["max_new_tokens"] :]) <= 5) == (kind is GRPO)  # after sampling, one episode
+
+
+class TwiceOnEach(GRPO):
+    def step(self, number, update):
+        return super().step(number, lambda batch: [update(batch), update(batch)])
+
+
+def test_a_step_of_ones_own_that_updates_twice_is_clipped_like_two_epochs(any_model):
+    settings = GROUPS | {"steps": 1, "lr": 0.05, "warmup": 0}
+    own = TwiceOnEach(any_model, PROMPTS, tied_but_for_once, **settings).fit()
+    shipped = GRPO(any_model, PROMPTS, tied_but_for_once, **settings, epochs=2).fit()
+    assert_close(own.model.state_dict(), shipped.model.state_dict())
 
 
 @pytest.mark.parametrize(("epochs", "n_passes"), [(1, 2), (2, 4)])
