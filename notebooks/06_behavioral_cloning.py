@@ -45,7 +45,7 @@ encoding = None  # of your text files, such as "cp1251"; None finds it out
 # %%
 import math
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
 
 import torch
 
@@ -356,10 +356,14 @@ kit.plot_outcomes({f"DAgger at T = {t:g}": episodes for t, episodes in heated.it
 ranked = sorted(played["DAgger"], key=lambda episode: episode.reward)
 
 
-def view_episode(rank, step, temperature):
+@cache  # so that stepping through an episode does not play it again
+def replayed(rank, temperature):
     player = partial(players["DAgger"], temperature=temperature)
-    (episode,) = play(game, player, [ranked[min(rank, len(ranked)) - 1].seed], advised=True)
-    return kit.view_step(game, player, episode, step - 1)
+    return player, *play(game, player, [ranked[min(rank, len(ranked)) - 1].seed], advised=True)
+
+
+def view_episode(rank, step, temperature):
+    return kit.view_step(game, *replayed(rank, temperature), step - 1)
 
 
 Explorer(

@@ -9,23 +9,28 @@ from course_lib.cli.notebooks import choose
 from course_lib.cli.running import execute, read_notebook
 
 LESSONS = {
+    "01": {},
     "02": {},
     "03": {"max_new_tokens": 20},
     "04": {"ppo.response_length": [20, 20]},
+    "05": {},
+    "06": {"max_steps": 64},
     "07": {"other_walk_temperatures": [0.75, 2], "max_new_tokens": 24, "lhts.context": 28},
+    "08": {f"{part}.max_new_tokens": 20 for part in ("ratings", "critic", "mine")},
     "09": {"walks.n_walks": 4000, "walks.targets": [0.5, 0.75, 0.9], "walks.kept_shares": [0.25, 0.05]},
 }
 MOVE = """
 import json, time
 timings = {}
-for explorer in [shown for shown in Out.values() if isinstance(shown, Explorer)]:
+for number, explorer in enumerate([shown for shown in Out.values() if isinstance(shown, Explorer)], 1):
     explorer.output
-    control = next(control for control in explorer.inputs.values() if hasattr(control, "options"))
-    kind = "text" if any(isinstance(control.value, str) for control in explorer.inputs.values()) else "walks"
-    for value in [value for _, value in control.options if value != control.value][:5]:
-        began = time.perf_counter()
-        control.value = value
-        timings.setdefault(f"{kind}: {explorer.view.__name__}", []).append(time.perf_counter() - began)
+    for name, control in explorer.inputs.items():
+        first = control.value
+        for value in [value for _, value in getattr(control, "options", []) if value != first][:5]:
+            began = time.perf_counter()
+            control.value = value
+            timings.setdefault(f"view {number}, {name}", []).append(time.perf_counter() - began)
+        control.value = first
 print(json.dumps(timings))
 """
 
