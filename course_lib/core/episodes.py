@@ -12,7 +12,7 @@ Losses see only the positions where the mask is 1, flattened in order into one a
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Self
 
@@ -61,7 +61,7 @@ class Episodes:
         def move(tensor: Tensor) -> Tensor:
             return tensor.to(device, non_blocking=torch.device(device).type == "cuda")
 
-        tensors = {name: move(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
+        tensors = {one.name: move(getattr(self, one.name)) for one in fields(self) if one.name != "notes"}
         moved = Episodes(**tensors, notes={name: move(note) for name, note in self.notes.items()})
         vars(moved)["places"] = move(self.places)  # found here, where the batch was put together
         return moved
