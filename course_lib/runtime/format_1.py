@@ -1,5 +1,6 @@
 """How release 9ff62da knew a stage and named its weights, so that its runs are found and go on."""
 
+from collections.abc import Mapping
 from dataclasses import make_dataclass
 from typing import Any
 
@@ -33,6 +34,12 @@ def released_digests(learner: Any, overridden: set[str]) -> dict[str, str | None
     loss = digest(parts(**functions)) if len(names) > 1 else digest(*functions.values())
     supplied = {name: digest(value) for name, value in learner.supplied().items()}
     return supplied | {"loss": loss if overridden <= set(names) else None, "model": digest(learner.model)}
+
+
+def rests_on_own_cloning(record: Mapping[str, Any], stage: str) -> bool:
+    """Such an ILQL stage is known by its cloning stage, whose adapter another processor merges to other last digits."""
+    stages, is_outdated = record["stages"], stage in record.get("outdated", [])
+    return "code" not in stages.get(stage, {}) and f"{stage}-cloning" in stages and not is_outdated
 
 
 def under_todays_names(stored: dict[str, Tensor], wanted: dict[str, Tensor]) -> dict[str, Tensor]:

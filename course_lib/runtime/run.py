@@ -21,6 +21,7 @@ from course_lib.core.errors import WorkbookError, first_line
 from course_lib.data.folders import RUN_CONTENTS
 from course_lib.runtime import nodes
 from course_lib.runtime.checkpoints import Checkpoints
+from course_lib.runtime.format_1 import rests_on_own_cloning
 from course_lib.runtime.identity import Changes, Identity, Settings, changes, described, is_adjustment, name_for
 from course_lib.runtime.launch import launch
 from course_lib.runtime.metrics import MetricLog, Record
@@ -189,7 +190,10 @@ class Run:
 
     def _changes(self, record: Settings, stage: str, identity: Identity) -> Changes:
         working_state = self._working_state.union(record.get("working_state", []))
-        return identity.changes(record["stages"].get(stage, {}), working_state)
+        changed = identity.changes(record["stages"].get(stage, {}), working_state)
+        if rests_on_own_cloning(record, stage):
+            changed.pop("model", None)
+        return changed
 
     def _goes_on_with(self, stage: str, changed: Changes) -> bool:
         """Take an adjustment, such as more steps, and refuse any other change."""

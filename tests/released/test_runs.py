@@ -91,6 +91,19 @@ def test_a_run_that_named_its_settings_is_not_taken_for_one_with_the_defaults(na
 def test_a_setting_that_it_lacks_has_the_value_that_it_was_trained_with(name, setting, stored):
     with pytest.raises(WorkbookError, match=f"{next(iter(setting))} was (0.0|None), now"):
         CALLS[name](output_dir=f"named/{name}", **setting)
-    CALLS[name](output_dir=f"named/{name}", steps=50)
+    CALLS[name](output_dir=f"named/{name}", steps=151)
     config = json.loads(Path(f"named/{name}/results.json").read_text())["config"]
     assert not any(value for key, value in config.items() if key.endswith(tuple(setting)))
+
+
+@pytest.mark.parametrize("name", ["ilql_ratings"])
+def test_ilql_is_known_by_its_cloning_stage_until_that_goes_further(name, stored, capsys):
+    path = Path(f"named/{name}/run.json")
+    record = json.loads(path.read_text())
+    record["stages"]["ilql"]["model"] = "0" * 12  # as if another processor had merged the adapter
+    path.write_text(json.dumps(record))
+    CALLS[name](output_dir=path.parent)
+    assert "ilql is finished" in capsys.readouterr().out
+    CALLS[name](output_dir=path.parent, cloning={"steps": record["config"]["cloning.steps"] + 1})
+    assert "ilql is finished" not in capsys.readouterr().out
+    assert list(path.parent.glob("attempt-*/**/weights.safetensors"))
