@@ -73,7 +73,7 @@ def test_grpo_is_trls(scale_rewards, model, tiny, tmp_path):
     advantages = group_advantages(torch.tensor(scores).view(2, 3), scale_rewards == "group").view(6, 1)
     before = batch.at_positions(model.log_probs(batch))
     batch = batch.with_notes(log_prob=before, reference_log_prob=before, advantage=advantages * batch.action_mask)
-    learner = GRPO(model, ["a"], len, GRPOConfig(kl_coef=0.3, tuning="full"))
+    learner = GRPO(model, ["a"], len, GRPOConfig(kl_coef=0.3, epochs=2, tuning="full"))
     move_alike(trainer.model, learner.model)
     assert (learner.model.log_probs(batch) - batch.at_actions(before)).abs().max() > 0.3  # so the clip takes part
     assert_same_loss(

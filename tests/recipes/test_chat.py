@@ -283,7 +283,7 @@ def test_reward_models_read_conversations_in_their_own_templates():
 
 def test_the_held_out_loss_is_that_of_transformers_and_is_measured_once(capsys, monkeypatch):
     unseen = ["xab", "xabababab", "xabab", "xababab"]
-    train = partial(course_lib.train_bc, "base", ["xababababab"], output_dir="out", lr=0.02, steps=20)
+    train = partial(course_lib.train_bc, "base", ["xababababab"], output_dir="out", lr=0.02, steps=20, precision="fp32")
     train()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Nothing improved")

@@ -54,6 +54,7 @@ def _in_each_part(settings: dict[str, int]) -> dict[str, dict[str, int]]:
 QUICK = {
     "ilql.steps": 4,
     "ilql.batch_size": 4,
+    "ilql.alpha": 1,  # so that β already changes a sample: it is the target heads that steer
     "cloning.steps": 1,
     "cloning.batch_size": 2,
     "steering.max_new_tokens": 5,
