@@ -86,13 +86,13 @@ def ppo() -> Iterator[Row]:
 
 
 def against_current(work: str, function: str, sizes: tuple[int, ...], **settings: Any) -> Iterator[Row]:
-    """Each side with the quickest of `sizes` for its microbatch."""
+    """Each side with the quickest of `sizes` for its microbatch, by its first round."""
     for precision in PRECISIONS:
         ours = Contender("ours", f"ours:{function}", settings | {"precision": precision})
         sides = [ours, replace(peer(CURRENT, **ours.settings), function=f"trainers:{function}")]
-        trials = [[contest([with_settings(side, microbatch=size)], 1)[0] for size in sizes] for side in sides]
+        trials = [[contest([with_settings(side, microbatch=size)], 1, False)[0] for size in sizes] for side in sides]
         best = [with_settings(min(some, key=lambda one: one.seconds)) for some in trials]
-        yield row(f"{work}, {precision}", *contest(best, 3), has_share=False)
+        yield row(f"{work}, {precision}", *contest(best, 2), has_share=False)
 
 
 def grpo() -> Iterator[Row]:
@@ -109,7 +109,7 @@ def top_blocks() -> Iterator[Row]:
 
 
 def dpo() -> Iterator[Row]:
-    yield from against_current("DPO step", "dpo", (4, 2, 1))
+    yield from against_current("DPO step", "dpo", (8, 4, 2))
 
 
 def chat_cloning() -> Iterator[Row]:

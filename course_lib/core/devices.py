@@ -18,12 +18,15 @@ def best_device() -> torch.device:
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
 
 
+def cpu_name() -> str:
+    return torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
+
+
 def has_native_bf16(device: torch.device) -> bool:
     """Only bf16 that is quicker than fp32 counts. It is slower when emulated, and on an Intel CPU without AMX."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    is_intel = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
-    is_quick = torch.cpu._is_amx_tile_supported() or not is_intel
+    is_quick = torch.cpu._is_amx_tile_supported() or "Intel" not in cpu_name()
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() and is_quick
 
 

@@ -22,9 +22,10 @@ from course_lib.core.errors import WorkbookError, first_line
 from course_lib.core.fast.frozen_blocks import shared_blocks
 from course_lib.core.fast.gradients import frozen_log_probs, losses_in_pieces, recomputed_log_probs
 from course_lib.core.fast.halves import matrix_layers
-from course_lib.core.fast.layers import blocks_of, computing_only, rounding_once, vocabulary_product
+from course_lib.core.fast.layers import blocks_of, computing_only
 from course_lib.core.fast.outputs import has_linear_output, own_logits
 from course_lib.core.fast.packing import can_pack, pack
+from course_lib.core.fast.products import rounding_once, vocabulary_product
 from course_lib.core.readers import CausalReader, Reader, Rereader
 from course_lib.core.templates import Template, tokenizing
 

@@ -17,7 +17,7 @@ from course_lib.core.devices import autocast
 from course_lib.core.episodes import Episodes, Tokens, build_episodes
 from course_lib.core.errors import WorkbookError
 from course_lib.core.fast.gradients import taken_and_total
-from course_lib.core.fast.layers import vocabulary_product
+from course_lib.core.fast.products import vocabulary_product
 from course_lib.core.heads import Standardise
 from course_lib.core.models import LanguageModel
 from course_lib.core.sampler import Choices, Step, kl_divergence, probabilities, sample, top_choices

@@ -1,6 +1,7 @@
 """Each fast path against the plain one, in values and gradients."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import textbook
@@ -9,10 +10,11 @@ import torch.nn.functional as F
 from accelerate import Accelerator
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.pytorch_utils import Conv1D
 
 from course_lib.core.devices import has_native_bf16
-from course_lib.core.fast import caches, gradients, layers, packing
+from course_lib.core.fast import attention, caches, gradients, layers, packing, products
 from course_lib.core.pretrained import load_language_model
 from course_lib.core.sampler import sample
 from course_lib.data.corpus import Corpus
@@ -29,7 +31,7 @@ from course_lib.runtime.updates import accumulate_gradients
 def shortcuts_even_for_tiny_models(monkeypatch):
     monkeypatch.setattr("course_lib.core.fast.WIDE", 0)
     monkeypatch.setattr(caches, "SPARE_POSITIONS", 2)
-    monkeypatch.setattr(layers, "LONG", 0)
+    monkeypatch.setattr(products, "LONG", 0)
 
 
 def scrambled(module):
@@ -58,7 +60,7 @@ def assert_same_gradients(ours, plain):
 def test_the_vocabulary_product(has_bias):
     layer, rows = torch.nn.Linear(3, 7, has_bias), torch.randn(5, 3)
     assert_same_gradients(
-        (layers.vocabulary_product(rows, layer.weight, layer.bias) ** 2, layer), (layer(rows) ** 2, layer)
+        (products.vocabulary_product(rows, layer.weight, layer.bias) ** 2, layer), (layer(rows) ** 2, layer)
     )
 
 
@@ -66,7 +68,51 @@ def test_the_vocabulary_product(has_bias):
 @pytest.mark.parametrize("layer", [torch.nn.Linear(8, 12), torch.nn.Linear(8, 12, bias=False), Conv1D(12, 8)])
 def test_the_product_for_a_few_rows(layer):
     inputs = torch.randn(3, 2, 8)
-    assert_close(layers.linear(scrambled(layer), inputs), layer(inputs))
+    assert_close(products.linear(scrambled(layer), inputs), layer(inputs))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("layer", [torch.nn.Linear(8, 12), torch.nn.Linear(8, 12, bias=False), Conv1D(12, 8)])
+@pytest.mark.parametrize("shape", [(8,), (5, 8), (3, 2, 8)])
+def test_products_by_onednn(layer, shape, monkeypatch):
+    monkeypatch.setattr(products, "PREFERS_ONEDNN", True)
+    monkeypatch.setattr(products, "LARGE", 0)
+    before, inputs = torch.nn.Linear(3, 8), torch.randn(*shape[:-1], 3)
+    both = scrambled(torch.nn.Sequential(before, layer))
+    ours = products.linear(layer, before(inputs))
+    assert "OneDnn" in ours.grad_fn.name()
+    assert_same_gradients((ours**2, both), (both(inputs) ** 2, both))
+    rows, matrix = torch.randn(4, 6), torch.randn(6, 10)
+    for laid_out in (matrix, matrix.T.contiguous().T, matrix[:, ::2]):
+        assert_close(products.product(rows, laid_out), rows @ laid_out)
+
+
+@pytest.mark.parametrize(("new", "has_mask"), [(5, False), (5, True), (1, False), (2, True)])
+@pytest.mark.parametrize("key_heads", [2, 6])
+def test_attention_in_bf16_is_nearly_that_of_transformers_in_fp32(new, has_mask, key_heads):
+    torch.manual_seed(0)
+    inputs = [torch.randn(3, *shape, 4, requires_grad=True) for shape in ((6, new), (key_heads, 5), (key_heads, 5))]
+    mask = (torch.rand(3, 1, new, 5) < 0.5).index_fill(3, torch.tensor(0), True) if has_mask else None
+    layer = SimpleNamespace(num_key_value_groups=6 // key_heads)
+    plain, _ = sdpa_attention_forward(layer, *inputs, mask, scaling=0.7)
+    with torch.autocast("cpu", torch.bfloat16), torch.profiler.profile() as profile:
+        ours, _ = attention.attend(layer, *inputs, mask, scaling=0.7)
+    assert not any("attention" in event.key for event in profile.key_averages())
+    found = [(one.float(), *torch.autograd.grad(one.float().square().sum(), inputs)) for one in (ours, plain)]
+    assert all((one - other).norm() < 0.02 * other.norm() for one, other in zip(*found, strict=True))
+
+
+def test_a_step_rounds_a_frozen_matrix_once_and_a_trained_one_every_time():
+    frozen, trained = torch.randn(2, 2), torch.randn(2, 2, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        with products.rounding_once(only_frozen=True):
+            with torch.no_grad(), products.rounding_once():
+                first = products.rounded(frozen)
+                assert products.rounded(trained).dtype == first.dtype == torch.bfloat16
+            assert products.rounded(frozen) is first
+            with torch.no_grad():
+                assert products.rounded(trained) is trained
+        assert products.rounded(frozen) is frozen
 
 
 def test_the_taken_score_and_the_total_with_illegal_tokens():

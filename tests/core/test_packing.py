@@ -98,6 +98,21 @@ def test_a_packing_has_a_token_for_each_distinct_beginning(seed):
     assert sorted(place_of.values()) == packing.places.flatten()[packing.sources].tolist() == [*range(len(place_of))]
     assert (packing.positions < lengths[packing.sources // 6]).all()
 
+    read_by_each_query = [
+        (int(query), keys[: column + 1] if call.mask is None else keys[call.mask[row, 0, column]])
+        for call in packing.calls
+        for row, keys in enumerate(call.keys)
+        for column, query in enumerate(call.queries[row])
+    ]
+    for beginning, place in place_of.items():
+        query, read = read_by_each_query[packing.outputs[place]]
+        assert (query, read.tolist()) == (place, [place_of[beginning[: n + 1]] for n in range(len(beginning))])
+
+
+def test_only_the_first_of_a_group_has_its_prompt_among_the_queries():
+    tokens = torch.tensor([[prompt] * 10 + [answer] * 2 for prompt in (1, 2) for answer in range(3, 7)])
+    assert [call.queries.shape for call in pack(tokens, torch.full((8,), 12)).calls] == [(2, 12), (6, 2)]
+
 
 @pytest.mark.parametrize("method", LEARNERS)
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from course_lib.core import fast
-from course_lib.core.fast.halves import widening_product
+from course_lib.core.fast.products import product
 
 ROWS_AT_ONCE = 192  # of logits, on a CPU: fewer multiply slowly, and more no longer stay in its cache
 
@@ -33,7 +33,7 @@ def frozen_log_probs(
             if not states.requires_grad:
                 return taken - total.log()
             probs = scores.div_(total[:, None]).to(model.output_dtype)
-            slope = matrix[actions].float() - widening_product(probs, matrix).float()
+            slope = matrix[actions].float() - product(probs, matrix).float()
         return taken - total.log() + ((states - states.detach()) * slope).sum(1)
 
     columns = (column.split(rows_at_once(states)) for column in (states, previous, actions))
@@ -74,7 +74,7 @@ def losses_in_pieces(
                 parts = [terms[name] * weight[rows] for name, weight in weighted if weight is not None]
                 (slope,) = torch.autograd.grad([part.sum() for part in parts or [terms["loss"]]], logits)
             pieces.append([terms[name].detach() for name in names])
-            of_states[rows] = widening_product(slope.to(model.output_dtype), matrix)
+            of_states[rows] = product(slope.to(model.output_dtype), matrix)
             if of_matrix is not None:
                 of_matrix.addmm_(slope.T, states[rows])
             if of_bias is not None:

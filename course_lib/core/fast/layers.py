@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -17,65 +16,10 @@ from transformers.pytorch_utils import Conv1D
 
 from course_lib.core import fast
 from course_lib.core.devices import best_device
-from course_lib.core.fast.halves import narrow_linear
 from course_lib.core.fast.packing import allow_packing
+from course_lib.core.fast.products import FEW, linear, rounded
 
-FEW = 16  # rows of input
-LONG = 4096  # rows of a matrix
 FEED_FORWARD = {"gpt2": "mlp", "gpt_neox": "mlp", "llama": "mlp", "t5": "layer.1.DenseReluDense"}
-
-_rounded: ContextVar[dict[Tensor, Tensor] | None] = ContextVar("rounded", default=None)
-
-
-@contextmanager
-def rounding_once() -> Iterator[None]:
-    """In this block and this thread, passes without gradients share one 16-bit copy of each matrix.
-
-    The weights themselves must not be swapped for it: a new dtype would cut them off from the exchange of gradients.
-    """
-    outer = _rounded.set({})
-    try:
-        yield
-    finally:
-        _rounded.reset(outer)
-
-
-def rounded(weight: Tensor) -> Tensor:
-    """What autocast would make of `weight` anew for every product."""
-    copies, kind = _rounded.get(), weight.device.type
-    if copies is None or torch.is_grad_enabled() or not torch.is_autocast_enabled(kind):
-        return weight
-    if weight not in copies:
-        copies[weight] = weight.to(torch.get_autocast_dtype(kind))
-    return copies[weight]
-
-
-def vocabulary_product(
-    rows: Float[Tensor, "n width"], matrix: Float[Tensor, "vocab width"], bias: Float[Tensor, "vocab"] | None = None
-) -> Float[Tensor, "n vocab"]:
-    """`F.linear`, perhaps stored by column. A CPU multiplies up to three times faster with the long side first."""
-    if matrix.dtype != rows.dtype:
-        return narrow_linear(rows, matrix, bias)
-    if rows.device.type != "cpu" or torch.is_autocast_enabled("cpu") or len(matrix) < LONG or not fast.is_on():
-        return F.linear(rows, matrix, bias)
-    return (matrix @ rows.T if bias is None else torch.addmm(bias[:, None], matrix, rows.T)).T
-
-
-def linear(layer: Any, inputs: Float[Tensor, "*n width"]) -> Float[Tensor, "*n out"]:
-    """What `layer` computes. For a few rows, as in sampling, a CPU's usual product reads the weights at half speed."""
-    is_by_input = isinstance(layer, Conv1D)
-    if layer.weight.itemsize == 2:
-        return narrow_linear(inputs, layer.weight.T if is_by_input else layer.weight, layer.bias)
-    weight = rounded(layer.weight)
-    is_plain_cpu = inputs.is_cpu and not torch.is_autocast_enabled("cpu") and not torch.is_grad_enabled()
-    if not is_plain_cpu or inputs.shape[:-1].numel() > FEW or weight.numel() < LONG * 64 or len(weight) % 4:
-        return F.linear(inputs, weight.T if is_by_input else weight, layer.bias)
-    rows = inputs.flatten(0, -2)
-    if is_by_input:  # a quarter of the weights for each of four products, which the threads share
-        output = torch.bmm(rows.unflatten(1, (4, -1)).transpose(0, 1), weight.unflatten(0, (4, -1))).sum(0)
-    else:
-        output = (weight @ rows.T).T.contiguous()
-    return (output if layer.bias is None else output.add_(layer.bias)).unflatten(0, inputs.shape[:-1])
 
 
 @contextmanager
@@ -104,7 +48,8 @@ def fused_lora(layer: Any, inputs: Float[Tensor, "*n width"]) -> Float[Tensor, "
     base = layer.base_layer
     if type(base) not in (nn.Linear, Conv1D) or base._forward_pre_hooks:  # quantised, or sharded
         return type(layer).forward(layer, inputs)
-    rows = inputs.flatten(0, -2)
+    rows, kind = inputs.flatten(0, -2), inputs.device.type
+    rows = rows.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else rows  # once for both parts
     output = linear(base, rows)
     low = layer.lora_A["default"](layer.lora_dropout["default"](rows).to(output.dtype))
     up = layer.lora_B["default"].weight.T.contiguous()  # laid out so, its gradient is several times quicker
@@ -179,7 +124,7 @@ def speed_up(network: Any) -> None:
         if weight.is_cpu and type(weight) is nn.Parameter and weight.itemsize == 4 and best_device().type == "cpu":
             weight.data = weight.data.clone()
     for module in network.modules():
-        if type(module) in (nn.Linear, Conv1D) and network.can_generate():
+        if type(module) in (nn.Linear, Conv1D):
             module.forward = partial(linear, module)
         if type(module).__name__ == "T5LayerCrossAttention":
             module.EncDecAttention.forward = partial(cross_attention, module.EncDecAttention)

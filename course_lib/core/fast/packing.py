@@ -14,11 +14,12 @@ import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from course_lib.core import fast
+from course_lib.core.fast.attention import attend
 
 ATTENTION = "sdpa_with_packing"
 # These have no recurrent layer, and take positions from `position_ids` alone. The tests cover each.
@@ -28,11 +29,21 @@ FAMILIES = (
 )
 
 
+class Rows(NamedTuple):
+    """What one call of attention lays out, as places among the packed tokens."""
+
+    queries: Int[Tensor, "rows new"]
+    keys: Int[Tensor, "rows time"]
+    mask: Bool[Tensor, "rows 1 new time"] | None  # None is causal
+
+
 class Packing(NamedTuple):
     tokens: Int[Tensor, "packed"]
     positions: Int[Tensor, "packed"]
     places: Int[Tensor, "batch time"]  # where each token of the batch is among the packed ones. Padding is anywhere
     sources: Int[Tensor, "packed"]  # where each packed token is in the flattened batch
+    outputs: Int[Tensor, "packed"]  # and where it is among the flattened queries of all the `calls`
+    calls: list[Rows]
 
     @property
     def is_shorter(self) -> bool:
@@ -60,8 +71,31 @@ def pack(tokens: Int[Tensor, "batch time"], lengths: Int[Tensor, "batch"]) -> Pa
     places = torch.where(is_new, is_new.flatten().cumsum(0).view_as(rows) - 1, 0).cummax(0).values
     row, positions = is_new.nonzero().T
     first_copy = which.new_full((len(rows),), len(which)).scatter_reduce(0, which, torch.arange(len(which)), "amin")
-    parts = (rows[is_new], positions, places[which], first_copy[row] * tokens.shape[1] + positions)
-    return Packing(*(part.to(tokens.device, non_blocking=tokens.is_cuda) for part in parts))
+    calls, outputs = _attention_calls(places, is_new)
+    sources = first_copy[row] * tokens.shape[1] + positions
+    packing = Packing(rows[is_new], positions, places[which], sources, outputs, calls)
+    return tree_map_only(Tensor, lambda part: part.to(tokens.device, non_blocking=tokens.is_cuda), packing)
+
+
+def _attention_calls(
+    places: Int[Tensor, "rows time"], is_new: Bool[Tensor, "rows time"]
+) -> tuple[list[Rows], Int[Tensor, "packed"]]:
+    """Rows that add few tokens, such as all but the first of a group, get a call in which only those are queries."""
+    (n_rows, width), n_new, starts = places.shape, is_new.sum(1), is_new.int().argmax(1)
+    limits, n_within = n_new.sort().values, torch.arange(1, n_rows + 1)
+    n_queries = n_within * limits + (n_rows - n_within) * width
+    few = int(limits[n_queries.argmin()]) if n_queries.min() < 0.7 * n_rows * width else 0
+
+    calls, outputs, done = [], torch.zeros_like(places), 0
+    for is_whole, rows in ((True, n_new > few), (False, (n_new <= few) & (n_new > 0))):
+        if rows.any():
+            keys = places[rows, : int((starts + n_new)[rows].max())]
+            first, time = starts[rows, None] * (not is_whole), torch.arange(keys.shape[1])
+            columns = (first + (time if is_whole else time[:few])).clamp(max=len(time) - 1)
+            calls.append(Rows(keys.gather(1, columns), keys, None if is_whole else time <= columns[:, None, :, None]))
+            outputs[rows] = done + torch.arange(len(keys))[:, None] * columns.shape[1] + torch.arange(width) - first
+            done += columns.numel()
+    return calls, outputs[is_new]
 
 
 def attention(
@@ -75,10 +109,12 @@ def attention(
 ) -> tuple[Float[Tensor, "batch time heads size"], None]:
     """The usual attention of `transformers`, but for a pass that is given a `packing`."""
     if packing is None:
-        return sdpa_attention_forward(layer, queries, keys, values, attention_mask, **options)
-    queries, keys, values = (as_rows(one, packing.places) for one in (queries, keys, values))
-    output, _ = sdpa_attention_forward(layer, queries, keys, values, None, **options)
-    return output.flatten(0, 1).index_select(0, packing.sources)[None], None
+        return attend(layer, queries, keys, values, attention_mask, **options)
+    outputs = []
+    for call in packing.calls:
+        rows = as_rows(queries, call.queries), as_rows(keys, call.keys), as_rows(values, call.keys)
+        outputs.append(attend(layer, *rows, call.mask, **options)[0].flatten(0, 1))
+    return torch.cat(outputs).index_select(0, packing.outputs)[None], None
 
 
 AttentionInterface.register(ATTENTION, attention)
