@@ -2,6 +2,8 @@
 
 python tools/store_notebooks.py [--listings] [LESSON ...]
 
+It prints each lesson's time and metrics, and its slow cells.
+
 `--listings` is for a change that moves no number. It runs at `smoke`, and renews only the cells' text and the outputs
 that show the package's own source. The code cells must be the same ones, in the same order.
 """
@@ -37,6 +39,9 @@ def store(name: str, only_listings: bool) -> None:
         raise failure
     results = read_record(output_folder(executed) / "results.json")
     print(name, f"{results['seconds']:.0f} s", "" if only_listings else results["metrics"], flush=True)
+    for cell in code_cells(executed):
+        if (seconds := cell.metadata.papermill.duration) >= 5:
+            print(f"{seconds:5.0f} s", cell.source.splitlines()[-1][:100], flush=True)
 
     # Only the outputs are taken over, without papermill's timestamps, so that a diff shows what really changed.
     full = jupytext.read(SHIPPED / f"{name}.ipynb") if only_listings else executed
