@@ -103,7 +103,7 @@ print("Some held-out openers:", " | ".join(held_out[:4]))
 # ## The data
 #
 # Offline RL needs episodes, both good and bad. The built-in ones are no real reviews: they are the model's own
-# continuations of the training openers, as the walks were the random walker's. Writing them takes a minute, once.
+# continuations of the training openers, as the walks were the random walker's. They are written once, and then cached.
 #
 # With `data`, the model first clones your texts, as in lesson 1. The episodes are then your texts, and the model's own
 # continuations of their openers. Values mean little far from the data, and a small model writes unlike any person.
@@ -189,10 +189,13 @@ from course_lib.policies.steering import FactoredQ, steer
 show_source(FactoredQ.forward)
 
 # %% [markdown]
-# It is a smaller model of $Q$, under the same loss. Two more choices make it fast.
+# It is a smaller model of $Q$, under the same loss. Three more choices make it fast.
 #
 # - We **freeze the trunk**. Hidden states then never change, so each is computed once, and the language-model term has
 #   nothing to do.
+# - We let the score **travel back sooner**. Lesson 2's target looks one token ahead, so the score needs twenty such hops
+#   to reach the first word. Ours is a blend of looking one, two, three or more ahead, each weighted `td_lambda` = 0.7
+#   times the one before. Half as many episodes are then enough.
 # - We **steer among the model's own top 20 tokens**. A wild $Q$ for an absurd token then does no harm, so we can drop
 #   the conservative term. The code below can steer first and then keep the top k, as in lesson 2, or keep the top k
 #   first, as we do here.
@@ -330,7 +333,7 @@ table(["β", "Sample"], [(f"{beta:g}", text) for beta in shown for text in sweep
 # |---|---|
 # | Real reviews | `data = "stanfordnlp/imdb"`, or a file of your own |
 # | Another model | `model = "EleutherAI/pythia-70m"` or `"HuggingFaceTB/SmolLM2-135M"` |
-# | Dense heads on a trainable trunk, as in the paper (they learn far more slowly) | `overrides = {"heads": "dense", "n_layers_unfrozen": 2, "n_q_heads": 1, "steps": 200, "alpha": 0.5}` |
+# | Dense heads on a trainable trunk, as in the paper (they learn far more slowly) | `overrides = {"heads": "dense", "n_layers_unfrozen": 2, "n_q_heads": 1, "steps": 200, "alpha": 0.5, "td_lambda": 0}` |
 #
 # The trained policy is saved in the run's folder. Any program can open it:
 #
@@ -341,8 +344,8 @@ table(["β", "Sample"], [(f"{beta:g}", text) for beta in shown for text in sweep
 #
 # ## How this differs from the paper
 #
-# - The factored heads, the frozen trunk and steering among the top k are ours. The paper trains whole transformers with
-#   dense heads and the conservative term.
+# - The factored heads, the frozen trunk, the blended targets and steering among the top k are ours. The paper trains
+#   whole transformers with dense heads, one-step targets and the conservative term.
 # - Sentiment is not among the paper's tasks. It is the customary first test of steering by reward.
 # - One classifier both trains and judges the policy here, which flatters it. A serious study needs a separate judge.
 #

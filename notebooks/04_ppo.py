@@ -413,7 +413,8 @@ labs.GAMED_REWARD.show(profile)
 # We train a **LoRA adapter** (*low-rank adaptation*) and not the whole model. Each weight matrix $W$ stays frozen, and
 # becomes $W + UD$, where
 # $U$ and $D$ are thin and $U$ starts at zero. That leaves under 1% of the weights to train, and the reference comes
-# free: it is the model without the adapter.
+# free: it is the model without the adapter. We adapt only the top two of the six blocks (`top_blocks`). Those below
+# need no backward pass, and read each text once for both the policy and the reference.
 #
 # And we sample from the whole vocabulary at temperature 1, with no top-k. The ratio and the penalty both assume that
 # the tokens really came from $\pi$.
@@ -469,6 +470,7 @@ table(
 #   *old* policy, as an alternative to clipping.
 # - We train a LoRA adapter, at a far higher learning rate and on far fewer episodes.
 #   `overrides = {"tuning": "full", "lr": 2e-5}` trains every weight.
+# - On text we make one pass over a batch, in four updates. Four passes are usual, since a large model's samples are dear.
 # - There is no entropy bonus, a reward for staying random. The KL penalty does its work.
 # - A text that is cut at the length limit is scored as if it had ended.
 #

@@ -94,7 +94,7 @@ Explorer(view_my_game, level=Slider("level", range(10), 0), actions=Keypad("acti
 
 # %% [markdown]
 # Notice what the prompt leaves out. Directions are relative to the agent, and whatever is behind it is not mentioned.
-# To keep prompts short we show only the latest observation, so the agent has no memory at all.
+# To keep prompts short we use few words, and show only the latest observation, so the agent has no memory at all.
 #
 # ## The expert
 #
@@ -146,7 +146,7 @@ choice_probabilities = kit.CHOICE_PROBABILITIES.check(my_choice_probabilities)
 choice_probabilities
 
 # %% [markdown]
-# The plain way is to run the model on six copies of the prompt. But the prompt is some forty times longer than an
+# The plain way is to run the model on six copies of the prompt. But the prompt is some twenty times longer than an
 # action, so the library reads it once, and branches only where the actions differ. Here are both ways, on the model
 # before any training.
 
@@ -397,7 +397,8 @@ kit.plot_paths(other, transfer["DAgger"][:4])
 # ## How this differs from the papers
 #
 # - Carta et al. clone 400,000 examples into `flan-t5-large`, with three observations and the list of actions in each
-#   prompt. That is our `full` profile. Their main subject is PPO in this game, with cloning for comparison.
+#   prompt, and in whole sentences: "You see a red ball 2 steps left". That is our `full` profile. Their main subject is
+#   PPO in this game, with cloning for comparison.
 # - We freeze the embeddings and half of the encoder, and begin with short prompts.
 # - Ross et al. train anew on the whole aggregate in each round, and may let the expert take a share of the moves. We go
 #   on from the last weights, give the new labels more weight, and let the agent take every move.

@@ -313,14 +313,15 @@ print(f"Over all {len(powers)} walks, the largest difference in probability is {
 # ## The same code, in English
 #
 # Now the scorer is `distilgpt2`, and $q$ is a LoRA adapter on it. The training text is the scorer's own continuations
-# of a few everyday openings, fresh at every step. English tokens vary far more in likelihood than moves do, so we use a
+# of a few everyday openings, each read once. English tokens vary far more in likelihood than moves do, so we use a
 # mild $T$, a short horizon, a clip, and a little of the KL term.
 #
-# Any fine-tuning might change the samples a little. So, as in lesson 6, we also train a **control**: in the same way,
+# Any fine-tuning might change the samples a little. So, as in lesson 6, we also train a **control**: on the same text,
 # but at $T = 1$, where every weight is 1.
 
 # %%
-options = {"prompts": kit.TRAINING_OPENINGS, "corpus": corpus, "seed": config.seed}
+text = corpus or kit.shared_samples(base, config.lhts, config.seed)
+options = {"prompts": kit.TRAINING_OPENINGS, "corpus": text, "seed": config.seed}
 control = MyLHTS(base, config.lhts.updated({"temperature": 1}), **options).fit(lesson.run, "control")
 
 curves = {

@@ -19,7 +19,7 @@
 # **You have a spreadsheet of rated texts, or a function that scores them. How do you get a steered model, and how do
 # you know that it worked?**
 #
-# The training is ILQL, as in lesson 3. What is new is where the reward comes from: a column of ratings, then a critic
+# The training is ILQL, as in lessons 2 and 3. What is new is where the reward comes from: a column of ratings, then a critic
 # that you instruct in English, and then a cell of your own.
 #
 # By the end you will be able to
@@ -76,7 +76,8 @@ rated = read_texts(source, Columns(config.text_column), config.rating_column, co
 check_varied(rated.ratings)
 if "stories" in lesson.tables:
     told = read_reviews(lesson.tables["stories"], config.story_column, config.n_stories, config.n_samples, config.seed)
-base, encoder = load_language_model(config.model, config.ratings.precision), SentenceEncoder(config.reward_model)
+base = load_language_model(config.model, config.ratings.precision)
+encoder = SentenceEncoder(config.reward_model, config.critic.precision)
 
 # %% [markdown]
 # ## Ratings, with no reward model

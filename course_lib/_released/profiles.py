@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from course_lib.classroom.lessons import kit_of
+from course_lib.runtime.identity import completed
 
 _STORED = json.loads(Path(__file__).with_suffix(".json").read_bytes())  # for smoke and full, where they differ
 
 
 def _released(lesson: str, name: str) -> dict[str, Any]:
     today, stored = kit_of(lesson).PROFILES, _STORED[name]
-    return {
-        profile: today[profile].updated(stored["laptop"] | stored[profile]) for profile in ("smoke", "laptop", "full")
-    }
+    laptop = dict(completed(stored["laptop"], today["laptop"].flat()))
+    return {profile: today[profile].updated(laptop | stored[profile]) for profile in ("smoke", "laptop", "full")}
 
 
 RANDOM_WALKS = _released("01", "RANDOM_WALKS")

@@ -213,12 +213,13 @@ def shown(model: LanguageModel, episodes: Episodes, count: int = 3) -> list[str]
 
 
 def whole_texts(model: LanguageModel, episodes: Episodes) -> list[str]:
-    return model.decode([row[:length].tolist() for row, length in zip(episodes.tokens, episodes.lengths, strict=True)])
+    rows = zip(episodes.tokens.tolist(), episodes.lengths.tolist(), strict=True)
+    return model.decode([row[:length] for row, length in rows])
 
 
 def prompt_texts(model: LanguageModel, episodes: Episodes) -> list[str]:
-    rows = zip(episodes.tokens, episodes.prompt_lengths, strict=True)
-    return model.decode([row[:length].tolist() for row, length in rows])
+    rows = zip(episodes.tokens.tolist(), episodes.prompt_lengths.tolist(), strict=True)
+    return model.decode([row[:length] for row, length in rows])
 
 
 def continuations(model: LanguageModel, episodes: Episodes) -> list[str]:

@@ -14,6 +14,7 @@ Losses see only the positions where the mask is 1, flattened in order into one a
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from itertools import compress
 from typing import Self
 
 import torch
@@ -104,7 +105,8 @@ class Episodes:
 
     @property
     def responses(self) -> list[list[int]]:
-        return [row[mask].tolist() for row, mask in zip(self.tokens[:, 1:], self.action_mask, strict=True)]
+        rows = zip(self.tokens[:, 1:].tolist(), self.action_mask.tolist(), strict=True)
+        return [list(compress(tokens, mask)) for tokens, mask in rows]
 
     def at_actions(self, values: Shaped[Tensor, "batch time-1 ..."]) -> Shaped[Tensor, "actions ..."]:
         if values.shape[:2] != self.action_mask.shape:

@@ -13,6 +13,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 from course_lib.core import ranks
 from course_lib.core.devices import autocast, has_native_bf16
 from course_lib.core.errors import WorkbookError
+from course_lib.core.fast.products import rounding_once
 from course_lib.core.messages import Row, with_usual_roles
 from course_lib.core.pretrained import DTYPES, PROBE, Precision, check_accuracy, load_pretrained
 from course_lib.core.templates import Template
@@ -29,8 +30,6 @@ class Classifier(Judge):
         super().__init__()
         self.network, self.tokenizer = load_pretrained(AutoModelForSequenceClassification, name, bits)
         self.positive = positive_label(self.network.config.id2label, name)
-        # Decoders are left in fp32, since some of them lose all accuracy in bf16.
-        is_safe = has_native_bf16(self.network.device) and "bert" in self.network.config.model_type and bits is None
         self.dtype = torch.float32
         self.limit = min(self.tokenizer.model_max_length, getattr(self.network.config, "max_position_embeddings", 512))
         self.tokenizer.truncation_side = "left"  # what is being judged comes last
@@ -38,7 +37,7 @@ class Classifier(Judge):
         probe = ["ok", PROBE]
         exact = torch.cat([self._judge([text]) for text in probe])
         self.can_pad = self._choose_padding(probe, exact)
-        self.dtype = DTYPES.get(precision, torch.bfloat16 if is_safe else torch.float32)
+        self.dtype = _dtype_for(self.network, precision)
         if precision in ("bf16", "fp16"):
             check_accuracy(float((self._judge(probe[1:]) - exact[1:]).abs()), name, precision)
 
@@ -46,9 +45,9 @@ class Classifier(Judge):
     def log_odds(self, texts: Sequence[str], label: str | None = None) -> Float[Tensor, "texts"]:
         """log(P(positive) / P(anything else)), or a reward model's one output."""
         texts = list(texts)
-        by_length = torch.tensor([len(text) for text in texts]).argsort(stable=True)  # for little padding
-        size = 32 if self.can_pad else 1
-        return ranks.shared(lambda rows: self._judge([texts[row] for row in rows]), by_length, size, label)
+        order, size = _by_length(self.tokenizer, texts), 32 if self.can_pad else 1
+        with rounding_once():
+            return ranks.shared(lambda rows: self._judge([texts[row] for row in rows]), order, size, label)
 
     def probability(self, texts: Sequence[str], label: str | None = None) -> Float[Tensor, "texts"]:
         return self.log_odds(texts, label).sigmoid()
@@ -91,6 +90,18 @@ class Classifier(Judge):
         return False
 
 
+def _dtype_for(network: Any, precision: Precision) -> torch.dtype:
+    """Unless told otherwise, decoders are left in fp32, since some of them lose all accuracy in bf16."""
+    is_whole = network.dtype == torch.float32 and not hasattr(network, "hf_quantizer")
+    is_safe = "bert" in network.config.model_type and is_whole
+    return DTYPES.get(precision, torch.bfloat16 if is_safe and has_native_bf16(network.device) else torch.float32)
+
+
+def _by_length(tokenizer: Any, texts: list[str]) -> ranks.Rows:
+    """An order in which batches need little padding."""
+    return torch.tensor([len(tokenizer(text, verbose=False).input_ids) for text in texts]).argsort(stable=True)
+
+
 def positive_label(labels: dict[int, str], name: object) -> int:
     for index, label in labels.items():
         if label.lower() in ("positive", "pos") or len(labels) == 1:
@@ -106,9 +117,10 @@ def positive_label(labels: dict[int, str], name: object) -> int:
 class SentenceEncoder(Judge):
     """The mean of a BERT-like model's last states, scaled to length 1, as sentence-transformers models are trained."""
 
-    def __init__(self, name: str | Path) -> None:
+    def __init__(self, name: str | Path, precision: Precision = "fp32") -> None:
         super().__init__()
         self.network, self.tokenizer = load_pretrained(AutoModel, name)
+        self.dtype = _dtype_for(self.network, precision)
         self.limit = min(self.tokenizer.model_max_length, self.network.config.max_position_embeddings)
         self.tokenizer.padding_side = "right"  # padding on the left would shift a short text's positions
 
@@ -119,9 +131,9 @@ class SentenceEncoder(Judge):
         def encode(rows: ranks.Rows) -> Float[Tensor, "rows width"]:
             batch = [texts[row] for row in rows]
             inputs = self.tokenizer(batch, padding=True, truncation=True, max_length=self.limit, return_tensors="pt")
-            states = self.network(**inputs.to(self.network.device)).last_hidden_state
+            with autocast(self.network.device, self.dtype):
+                states = self.network(**inputs.to(self.network.device)).last_hidden_state.float()
             return F.normalize((states * inputs.attention_mask[..., None]).sum(1), dim=1)
 
-        by_length = torch.tensor([len(text) for text in texts]).argsort(stable=True)  # for little padding
-        vectors = ranks.shared(encode, by_length, 64, "Encoding" if len(texts) > 1000 else None)
+        vectors = ranks.shared(encode, _by_length(self.tokenizer, texts), 64, "Encoding" if len(texts) > 1000 else None)
         return vectors.view(len(texts), self.network.config.hidden_size)

@@ -231,10 +231,11 @@ class LanguageModel(nn.Module):
         both = work(join_episodes([pairs.chosen, pairs.rejected]))
         return both[: len(pairs)], both[len(pairs) :]
 
-    def reading_order(self, episodes: Episodes) -> Int[Tensor, "batch"] | None:
+    def reading_order(self, episodes: Episodes) -> Int[Tensor, "batch"]:
         """Where padding is not computed, rows that begin alike belong in one batch. Else those of like length do."""
-        is_packed = can_pack(self, episodes.tokens.shape[1])
-        return episodes.tokens.cpu().unique(dim=0, return_inverse=True)[1].argsort(stable=True) if is_packed else None
+        if can_pack(self, episodes.tokens.shape[1]):
+            return episodes.tokens.cpu().unique(dim=0, return_inverse=True)[1].argsort(stable=True)
+        return episodes.lengths.cpu().argsort(stable=True)
 
     def logits(self, hidden: Float[Tensor, "n width"], previous: Int[Tensor, "n"]) -> Float[Tensor, "n vocab"]:
         """Next-token scores for states whose latest token is `previous`."""

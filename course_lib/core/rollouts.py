@@ -74,7 +74,7 @@ def rollout(
     def observe(step: Step, choices: Choices, taken: Int[Tensor, "rows"]) -> dict[str, Tensor]:
         if not trusts_sampler:
             return {}
-        log_probs = step.logits.gather(1, taken[:, None])[:, 0] - step.logits.logsumexp(1)
+        log_probs = step.log_probs(taken[:, None])[:, 0]
         return {"log_prob": log_probs} | ({} if critic is None else {"value": critic.head(step.hidden)})
 
     contexts, turns = dict(enumerate(world.reset(starts))), list[tuple[list[int], Episodes]]()

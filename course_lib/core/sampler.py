@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from course_lib.core import ranks
@@ -34,6 +34,10 @@ class Step:
     logits: Float[Tensor, "rows vocab"]
     previous: Int[Tensor, "rows"]
 
+    def log_probs(self, tokens: Int[Tensor, "rows k"]) -> Float[Tensor, "rows k"]:
+        """Under the language model's whole softmax."""
+        return self.logits.log_softmax(1).gather(1, tokens)
+
 
 Reshape = Callable[[Step, int | None], Choices]  # is given top_k
 Observe = Callable[[Step, Choices, Int[Tensor, "rows"]], dict[str, Shaped[Tensor, "rows ..."]]]  # and the tokens taken
@@ -50,7 +54,7 @@ def probabilities(scores: Float[Tensor, "rows k"], temperature: float) -> Float[
     """The softmax at this temperature. At 0 the best score takes it all."""
     if temperature == 0:
         return torch.zeros_like(scores).scatter_(1, scores.argmax(1, keepdim=True), 1.0)
-    return (scores / temperature).softmax(1)
+    return (scores if temperature == 1 else scores / temperature).softmax(1)
 
 
 def draw(probs: Float[Tensor, "rows k"], uniform: Float[Tensor, "rows"]) -> Int[Tensor, "rows"]:
@@ -153,7 +157,7 @@ def _decode(
         tokens = choices.tokens.gather(1, column[:, None])[:, 0]
         yield rows[:0] if has_finished else rows, step, choices, tokens
 
-        keep = (tokens[:, None] != stops).all(1).nonzero()[:, 0]
+        keep = _filling_gaps((tokens[:, None] != stops).all(1))
         has_finished = has_finished or len(keep) == 0 or index == uniforms.shape[1] - 1
         # Sharded weights need every process in every pass, so one that has finished idles along with the others.
         if not (ranks.anyone(not has_finished) if model.is_sharded else not has_finished):
@@ -162,3 +166,10 @@ def _decode(
             rows, tokens = rows[keep], tokens[keep]
             reader.keep(keep)
         reader.advance(tokens)
+
+
+def _filling_gaps(goes_on: Bool[Tensor, "rows"]) -> Int[Tensor, "kept"]:
+    """The rows that go on. The last of them take the others' places, so that a cache need not move the rest."""
+    count = int(goes_on.sum())
+    places = torch.arange(count, device=goes_on.device)
+    return places.masked_scatter(~goes_on[:count], goes_on[count:].nonzero()[:, 0] + count)

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from course_lib.core.chat import continuations, openings
 from course_lib.core.episodes import Episodes, Tokens, per_action, shorten
-from course_lib.core.fast.gradients import rows_at_once
+from course_lib.core.fast.frozen_blocks import sharing_blocks
+from course_lib.core.fast.gradients import cloning_and_kl, rows_at_once
 from course_lib.core.models import LanguageModel
 from course_lib.core.rewards import Reward, score
-from course_lib.core.sampler import kl_divergence
 from course_lib.policies.steering import ILQLPolicy
 from course_lib.policies.text_policy import TextPolicy
 
@@ -74,17 +74,19 @@ def with_kl(episodes: Episodes, model: LanguageModel, reference: LanguageModel) 
 
     def measure(batch: Episodes) -> Float[Tensor, "actions 2"]:
         batch = batch.to(model.device)
-        states, previous, actions = reference.states(batch), batch.previous, batch.actions
-        own_states = None if model is reference else model.states(batch)
+        with sharing_blocks(model, reference):
+            states, previous, actions = reference.states(batch), batch.previous, batch.actions
+            own_states = None if model is reference else model.states(batch)
         kl, log_prob = states.new_zeros(2, len(states))
         for some in torch.arange(len(states)).split(rows_at_once(states)):
             logits = reference.logits(states[some], previous[some])
             log_prob[some] = logits.log_softmax(1).gather(1, actions[some, None])[:, 0]
             if own_states is not None:
-                kl[some] = kl_divergence(model.logits(own_states[some], previous[some]), logits)
+                kl[some] = cloning_and_kl(model.logits(own_states[some], previous[some]), logits, actions[some])[1]
         return torch.stack([kl, log_prob], dim=1)
 
-    kl, log_prob = per_action(measure, episodes, 32).unbind(2)
+    with reference.rounded_weights():
+        kl, log_prob = per_action(measure, episodes, 32, reference.reading_order(episodes)).unbind(2)
     return episodes.with_notes(kl=kl, log_prob=log_prob)
 
 

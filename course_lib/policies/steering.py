@@ -240,15 +240,16 @@ class ILQLPolicy(TextPolicy):
             return steer(step.logits, partial(self.advantage, step.hidden), beta, top_k, order)
 
         def observe(step: Step, choices: Choices, taken: Int[Tensor, "rows"]) -> dict[str, Tensor]:
+            log_probs = step.log_probs(torch.cat([choices.tokens, taken[:, None]], dim=1))
             unsteered = step.logits.gather(1, choices.tokens)
-            kl, log_total = kl_divergence(choices.scores, unsteered), step.logits.logsumexp(1)
-            whole_kl = kl + log_total - unsteered.logsumexp(1)
+            kl = kl_divergence(choices.scores, unsteered)
+            whole_kl = kl - log_probs[:, :-1].logsumexp(1)
             if order == "steer_first":  # it may choose tokens that the β = 0 policy never would
                 lowest = top_choices(step.logits, settings["top_k"]).scores.amin(1)
                 kl = kl.masked_fill(unsteered.amin(1) < lowest, torch.inf)
             return {
                 "advantage": self.advantage(step.hidden, taken[:, None])[:, 0],
-                "log_prob": step.logits.gather(1, taken[:, None])[:, 0] - log_total,
+                "log_prob": log_probs[:, -1],
                 "kl": kl,
                 "whole_kl": whole_kl,
             }

@@ -93,7 +93,7 @@ def fit(learner: Trainee, checkpoints: Checkpoints, log: MetricLog, report: rank
 def shortcuts_of_a_step(learner: Trainee) -> Iterator[None]:
     keeps_copies = learner.model.device.type == "cpu" and not learner.config.is_sharded  # a GPU has less room than time
     with (
-        sharing_blocks(learner.model, getattr(learner, "reference", None)),
+        sharing_blocks(learner.model, *learner.modules()),
         rounding_once(only_frozen=True) if keeps_copies else nullcontext(),
     ):
         yield

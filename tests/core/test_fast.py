@@ -102,6 +102,20 @@ def test_attention_in_bf16_is_nearly_that_of_transformers_in_fp32(new, has_mask,
     assert all((one - other).norm() < 0.02 * other.norm() for one, other in zip(*found, strict=True))
 
 
+@pytest.mark.parametrize("few", [1, 100])
+def test_t5_in_bf16_needs_no_fused_attention_for_nearly_the_gradient_of_fp32(tiny, episodes, monkeypatch, few):
+    monkeypatch.setattr(layers, "FEW", few)
+    found = []
+    for precision in ("fp32", "bf16"):
+        monkeypatch.setenv("WORKBOOK_FAST", str(int(precision == "bf16")))
+        model = load_language_model(tiny / "t5", precision, seq2seq=True).requires_grad_(True)
+        with torch.profiler.profile() as profile:
+            log_probs = model.log_probs(episodes)
+        assert any("attention" in event.key for event in profile.key_averages()) == (precision == "fp32")
+        found.append([log_probs, *torch.autograd.grad(log_probs.sum(), list(model.parameters()))])
+    assert all((ours - plain).norm() < 0.1 * plain.norm() for plain, ours in zip(*found, strict=True))
+
+
 def test_a_step_rounds_a_frozen_matrix_once_and_a_trained_one_every_time():
     frozen, trained = torch.randn(2, 2), torch.randn(2, 2, requires_grad=True)
     with torch.autocast("cpu", torch.bfloat16):
@@ -167,9 +181,9 @@ def test_a_cache_that_outgrows_its_room_and_loses_rows(any_model):
     texts = [[5, 6, 7], [8], [5, 6, 7], [9, 10]]
     reader = any_model.read(texts)
     for token in range(20, 29):
-        if token in (21, 25):
-            reader.keep(torch.tensor([2, 1, 1]))
-            texts = [texts[row] for row in (2, 1, 1)]
+        if rows := {21: [2, 1, 1], 23: [0, 2, 1, 0], 25: [0, 3, 2], 27: [1, 0]}.get(token):
+            reader.keep(torch.tensor(rows))
+            texts = [texts[row] for row in rows]
         reader.advance(token + torch.arange(len(texts)))
         texts = [[*text, token + row] for row, text in enumerate(texts)]
         plain = [any_model.network.base_model(torch.tensor([text])).last_hidden_state[0, -1] for text in texts]

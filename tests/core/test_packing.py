@@ -172,6 +172,18 @@ def test_frozen_blocks_read_a_batch_once_for_the_reference_and_every_epoch(any_m
     assert top[len(lower) :] == 3 * lower[-1:]
 
 
+def test_frozen_blocks_also_serve_a_critic_and_a_reward_model(tiny, monkeypatch):
+    def make():
+        base = load_language_model(tiny / "gpt2", "fp32")
+        reward = BradleyTerry(base, PAIRS, batch_size=3, top_blocks=1, steps=3, lr=0.01).fit()
+        return PPO(base, PROMPTS, reward, batch_size=6, response_length=(2, 5), top_blocks=1, value="adapter")
+
+    ours, plain = fast_and_plain(monkeypatch, make)
+    assert (ours.gradients - plain.gradients).norm() < 1e-3 * plain.gradients.norm()
+    lower, top = ours.read
+    assert len(top) == len(lower) + 3 + 2 * 4  # after the reward model: policy, critic, reference, and 4 epochs
+
+
 def test_adapters_on_the_top_blocks_only(either_kind):
     names = adapted_layers(add_adapter(either_kind, Lora(top_blocks=1)))
     assert names

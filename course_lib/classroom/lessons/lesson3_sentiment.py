@@ -36,10 +36,10 @@ class SentimentLesson(LessonConfig):
     data: str | None = None  # None is the model's own samples
     text_column: str = "text"
     precision: Precision = "auto"
-    n_episodes: Count = 4096
+    n_episodes: Count = 2048
     n_samples: Annotated[int, Range(2)] = 512  # behind each reported figure
     n_sweep_samples: Annotated[int, Range(2)] = 128  # behind each point of the β sweep
-    ilql: ILQLConfig = ILQLRecipe.ilql.updated({"td_lambda": 0, "steps": 2400, "log_every": 40, "eval_every": 200})
+    ilql: ILQLConfig = ILQLRecipe.ilql.updated({"td_lambda": 0.7, "steps": 1200, "log_every": 20, "eval_every": 100})
     steering: Steering = Steering(max_new_tokens=20, top_k=20, beta=2.2, order="top_k_first")
     cloning: CloningConfig = CloningConfig(steps=96, lr=3e-4, n_layers_unfrozen=2, log_every=4)  # only with `data`
 
@@ -68,6 +68,7 @@ PROFILES = {
             "ilql": {"heads": "dense", "n_layers_unfrozen": None, "cql_scale": 0.1, "steps": 2000, "batch_size": 128},
             "ilql.lr": 1e-4,
             "ilql.tau": 0.7,
+            "ilql.td_lambda": 0,
             "ilql.weight_decay": 0.1,
             "ilql.microbatch_size": 32,
             "cloning": {"steps": 800, "lr": 1e-4, "n_layers_unfrozen": None},

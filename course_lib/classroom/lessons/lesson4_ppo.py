@@ -32,7 +32,9 @@ class PPOLesson(LessonConfig):
     data: str | None = None  # texts whose first words are the prompts; None is the built-in openers
     text_column: str = "text"
     n_samples: Annotated[int, Range(2)] = 512  # behind each reported figure
-    ppo: PPOConfig = PPORecipe.ppo.updated({"kl_control": "fixed"})
+    ppo: PPOConfig = PPORecipe.ppo.updated(
+        {"kl_control": "fixed", "top_blocks": 2, "epochs": 1, "minibatch_size": 16, "lr": 2e-3}
+    )
     loading: Loading = Loading()
     walks: PPOConfig = PPOConfig(
         steps=40,
@@ -70,6 +72,7 @@ PROFILES = {
             "n_samples": 1024,
             "ppo": {"steps": 200, "batch_size": 256, "minibatch_size": 64, "epochs": 4, "lr": 1e-4},
             "ppo.response_length": (24, 48),
+            "ppo.lora.top_blocks": None,
         }
     ),
 }

@@ -47,7 +47,7 @@ class BabyAILesson(LessonConfig):
     n_levels: Annotated[int, Range(2)] = 300  # behind the reported figures
     n_hopeless_levels: Annotated[int, Range(2)] = 30  # for players that mostly use up the step limit, which is slow
     temperature: NonNegative = 1.0  # at which the final agent plays, and is saved
-    game: Game = Game(history=1, list_actions=False)
+    game: Game = Game(history=1, list_actions=False, terse=True)
     cloning: CloningConfig = CloningConfig(
         steps=800, lr=3e-4, encoder_lr=1e-3, short_first=0.25, eval_every=160, **SHARED
     )
@@ -95,7 +95,7 @@ PROFILES = {
             "n_held_out": 2000,
             "n_levels": 1000,
             "n_hopeless_levels": 300,
-            "game": {"history": 3, "list_actions": True},
+            "game": {"history": 3, "list_actions": True, "terse": False},
             "cloning": PUBLISHED | {"steps": 6250, "lr": 5e-4, "short_first": 0},
             "dagger": PUBLISHED | {"steps": 300, "lr": 1e-4, "labels_per_round": 10_000},
         }

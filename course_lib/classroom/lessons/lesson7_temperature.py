@@ -13,13 +13,16 @@ from course_lib.classroom.checker import Exercise
 from course_lib.classroom.lesson import LessonConfig
 from course_lib.classroom.plots import BLUE, EXACT, GREEN, GREY, ORANGE, panels
 from course_lib.classroom.text import Html, table
-from course_lib.core.episodes import returns_to_go
+from course_lib.core.episodes import Episodes, returns_to_go
 from course_lib.core.errors import WorkbookError
+from course_lib.core.models import LanguageModel
 from course_lib.core.pretrained import Precision
 from course_lib.methods.cloning import CloningConfig
 from course_lib.methods.evaluation import Samples
 from course_lib.methods.lhts import LHTSConfig, importance_weights, suffix_sums
+from course_lib.policies.text_policy import Sampling
 from course_lib.runtime.config import Count, OpenShare, Positive, Range
+from course_lib.tasks.sentiment import own_samples, repeat_to
 from course_lib.tasks.walks.language import TransformerConfig
 from course_lib.tasks.walks.solver import Policy, tempered_policy
 from course_lib.tasks.walks.tempering import AllWalks, per_token_temperature
@@ -88,6 +91,15 @@ PROFILES = {
         }
     ),
 }
+
+
+def shared_samples(scorer: LanguageModel, config: LHTSConfig, seed: int) -> Episodes | None:
+    """As many as a run reads, so that two runs need only one writing. None if the settings ask for another source."""
+    if (config.source, config.sample_from) != ("auto", "scorer"):
+        return None
+    room = config.context - max(map(len, scorer.encode_prompts(TRAINING_OPENINGS)))
+    prompts = repeat_to(TRAINING_OPENINGS, config.steps * config.batch_size)
+    return own_samples(scorer, prompts, Sampling(room, seed=seed))
 
 
 def _one_of(options: list[float | None]) -> float | None:

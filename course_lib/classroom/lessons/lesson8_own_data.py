@@ -24,7 +24,7 @@ from course_lib.recipes.from_texts import ILQLRecipe
 from course_lib.runtime.config import Count, Range
 from course_lib.tasks.ratings import rank_correlation, ridge
 
-ONE_STEP = ILQLRecipe().updated({"td_lambda": 0})  # the targets that lessons 2 and 3 teach
+ONE_STEP = ILQLRecipe().updated({"td_lambda": 0})  # the targets of lesson 2, for which dense rewards matter most
 
 
 @dataclass(frozen=True)

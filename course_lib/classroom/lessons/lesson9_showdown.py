@@ -26,6 +26,7 @@ from course_lib.methods.dpo import DPOConfig, dpo_loss
 from course_lib.methods.grpo import GRPOConfig, group_advantages
 from course_lib.methods.ilql import ILQLConfig
 from course_lib.methods.ppo import PPOConfig
+from course_lib.policies.adapters import Lora
 from course_lib.policies.steering import Steering
 from course_lib.runtime.config import Config, Count, OpenShare, Positive, Range
 from course_lib.runtime.identity import changes
@@ -37,6 +38,7 @@ from course_lib.tasks.walks.language import TransformerConfig
 
 QUIET: dict[str, Any] = {"log_every": 50, "eval_every": 1000, "checkpoint_every": 1000}
 ONLINE: dict[str, Any] = QUIET | {"steps": 18, "batch_size": 304, "minibatch_size": 152, "epochs": 2, "tuning": "full"}
+TEXT: dict[str, Any] = {"lr": 3e-3, "schedule": "linear", "lora": Lora(top_blocks=2)}
 
 
 @dataclass(frozen=True)
@@ -69,9 +71,9 @@ class ShowdownLesson(LessonConfig):
     n_samples: Annotated[int, Range(8)] = 192  # behind each point
     kept_share: OpenShare = 0.2
     n_episodes: Count = SentimentLesson.n_episodes  # for ILQL
-    cloning: CloningConfig = CloningConfig(steps=16, lr=1e-3, tuning="lora", schedule="linear", log_every=4)
-    dpo: DPOConfig = DPOConfig(steps=32, batch_size=16, lr=1e-3, kl_coef=0.5, schedule="linear", log_every=2)
-    grpo: GRPOConfig = GRPOConfig(steps=16, minibatch_size=32, lr=1e-3, schedule="linear")
+    cloning: CloningConfig = CloningConfig(steps=16, tuning="lora", log_every=4, **TEXT)
+    dpo: DPOConfig = DPOConfig(steps=32, batch_size=16, kl_coef=0.5, log_every=2, **TEXT)
+    grpo: GRPOConfig = GRPOConfig(steps=16, minibatch_size=32, **TEXT)
     ilql: ILQLConfig = SentimentLesson.ilql
     steering: Steering = SentimentLesson.steering
     ppo: PPOConfig = lesson4_ppo.PROFILES["laptop"].ppo
@@ -115,6 +117,7 @@ PROFILES = {
             "cloning": {"steps": 400, "lr": 3e-4},
             "dpo": {"steps": 400, "batch_size": 32, "lr": 3e-4},
             "grpo": {"steps": 200, "batch_size": 256, "minibatch_size": 64, "lr": 1e-4, "max_new_tokens": 50},
+            **{f"{method}.lora.top_blocks": None for method in ("cloning", "dpo", "grpo")},
         }
     ),
 }

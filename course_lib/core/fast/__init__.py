@@ -6,7 +6,7 @@ With the environment variable WORKBOOK_FAST=0, set before a model is loaded, eac
 import os
 from typing import Any
 
-WIDE = 128  # in a narrower model, skipping tokens costs more than it saves
+WIDE = 64  # in a narrower model, skipping tokens costs more than it saves
 
 
 def is_on() -> bool:

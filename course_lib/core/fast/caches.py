@@ -50,7 +50,12 @@ class RoomyLayer(DynamicLayer):
         if not self._room:
             super().reorder_cache(rows)
             return
-        length, self._room = self.get_seq_length(), [room.index_select(0, rows) for room in self._room]
+        length = self.get_seq_length()
+        if rows.is_cpu and len(rows) <= len(self.keys):  # a GPU copies them all sooner than it says which ones move
+            moved = (rows != torch.arange(len(rows))).nonzero()[:, 0]
+            self._room = [room.index_copy_(0, moved, room[rows[moved]])[: len(rows)] for room in self._room]
+        else:
+            self._room = [room.index_select(0, rows) for room in self._room]
         self.keys, self.values = (room[:, :, :length] for room in self._room)
 
 
@@ -72,9 +77,10 @@ class FrozenStates:
         def states_of(rows: ranks.Rows) -> Float[Tensor, "some width"]:
             return model.states(episodes[rows]).half().cpu()
 
-        by_length = episodes.lengths.argsort(stable=True)
-        for rows, states in ranks.each_shared(states_of, by_length, 64, "Caching hidden states"):
-            self._cache[self.episodes.notes["cache_row"][rows][episodes.action_mask[rows]]] = states
+        order = model.reading_order(episodes)
+        with model.rounded_weights():
+            for rows, states in ranks.each_shared(states_of, order, 64, "Caching hidden states"):
+                self._cache[self.episodes.notes["cache_row"][rows][episodes.action_mask[rows]]] = states
 
     def __call__(self, batch: Episodes) -> Float[Tensor, "actions width"]:
         if "cache_row" not in batch.notes:

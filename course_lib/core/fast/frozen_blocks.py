@@ -1,4 +1,6 @@
-"""Below the lowest adapter, a policy is its reference. Those blocks read an episode once a step, for both models."""
+"""Below the lowest adapter, a policy, its reference, its critic and its reward model are one. Those blocks read an
+episode once a step, for them all.
+"""
 
 import copy
 import itertools
@@ -18,7 +20,7 @@ from course_lib.core.fast.packing import Packing, can_pack
 
 @dataclass
 class SharedBlocks:
-    models: tuple[Any, Any]
+    models: list[Any]
     count: int
     outputs: dict[tuple[int, ...], Float[Tensor, "time width"]] = field(default_factory=dict)  # by the tokens read
 
@@ -31,7 +33,9 @@ class SharedBlocks:
 
         def noting(*inputs: Any, **options: Any) -> Float[Tensor, "1 packed width"]:
             output = original[self.count - 1](*inputs, **options)
-            self.outputs |= {row: output[0, at[: len(row)]] for row, at in zip(rows, packing.places, strict=True)}
+            for row, places in zip(rows, packing.places, strict=True):
+                self.outputs[row] = states = output[0, places[: len(row)]]
+                self.outputs[row[:-1]] = states[:-1]  # a reward model reads the last token, and a policy does not
             return output
 
         if all(row in self.outputs for row in rows):
@@ -53,10 +57,11 @@ def shared_blocks(model: Any) -> SharedBlocks | None:
 
 
 @contextmanager
-def sharing_blocks(policy: Any, reference: Any) -> Iterator[None]:
+def sharing_blocks(policy: Any, *others: Any) -> Iterator[None]:
     """What is noted is dropped at the end, so the block should be one step."""
-    count = _count_shared(policy, reference) if type(policy) is type(reference) and can_pack(policy) else 0
-    outer = _shared.set(SharedBlocks((policy, reference), count) if count else None)
+    alike = [other for other in others if other is not policy and type(other) is type(policy) and can_pack(policy)]
+    counts = {other: count for other in alike if (count := _count_shared(policy, other))}
+    outer = _shared.set(SharedBlocks([policy, *counts], min(counts.values())) if counts else None)
     try:
         yield
     finally:

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import transformers
 from jaxtyping import Float, Int
 from torch import Tensor, nn
@@ -16,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from course_lib.core import fast
 from course_lib.core.devices import best_device
+from course_lib.core.fast.attention import attend
 from course_lib.core.fast.packing import allow_packing
 from course_lib.core.fast.products import FEW, linear, rounded
 
@@ -69,8 +69,9 @@ def cross_attention(layer: Any, states: Float[Tensor, "batch new width"], **inpu
     queries = layer.q(states).unflatten(2, heads)  # first, as in T5: ZeRO-2 needs one order of gradients everywhere
     to_keys, to_values = (rounded(part.weight).unflatten(0, heads) for part in (layer.k, layer.v))
     queries = torch.einsum("bnhk,hkw->bnhw", queries, to_keys)
-    mask = None if mask is None else mask[:, :, :1]  # of the prompt's padding, which is the same for every query
-    means = F.scaled_dot_product_attention(queries.flatten(1, 2)[:, None], memory, memory, mask, scale=1.0)
+    # The mask is of the prompt's padding, which is the same for every query.
+    mask = torch.ones(1, 1, 1, memory.shape[2], dtype=torch.bool) if mask is None else mask[:, :, :1]
+    means, _ = attend(layer, queries.flatten(1, 2)[:, None], memory, memory, mask, scaling=1.0)
     return layer.o(torch.einsum("bnhw,hkw->bnhk", means.reshape(queries.shape), to_values).flatten(2)), None, None
 
 

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.masking_utils import sdpa_mask
 
 from course_lib.core import fast
@@ -128,15 +128,18 @@ def as_rows(
 
 
 def allow_packing(network: Any) -> None:
-    if network.config.model_type in FAMILIES and network.config._attn_implementation == "sdpa":
-        network.config._attn_implementation = ATTENTION
+    """T5 is never packed, but has the same use for `attend`."""
+    if network.config.model_type in (*FAMILIES, "t5") and network.config._attn_implementation == "sdpa":
+        for part in network.modules():
+            if isinstance(part, PreTrainedModel):
+                part.config._attn_implementation = ATTENTION
 
 
 def can_pack(model: Any, n_tokens: int = 1) -> bool:
     """Rows of this length, that is. A sliding window that is shorter would need a mask."""
     config = model.network.config
     is_in_view = n_tokens <= (getattr(config, "sliding_window", None) or n_tokens)
-    return fast.pays_for(model) and config._attn_implementation == ATTENTION and is_in_view
+    return fast.pays_for(model) and model.is_causal and config._attn_implementation == ATTENTION and is_in_view
 
 
 def read_prompts(

@@ -21,6 +21,7 @@ from course_lib.tasks.babyai.environment import ACTIONS, Game
 from course_lib.tasks.babyai.play import BOT, Remembering, level_seeds, play
 
 MISSION = re.compile(r"Goal of the agent: (.*)")
+TERSE_PLACE = re.compile(r"\d (left|right|forward),")
 
 Labels = Callable[[list[str], list[int], list[int | None]], list[tuple[str, int]]]  # of one episode
 
@@ -89,7 +90,9 @@ def game_like(game: Game, examples: Sequence[Example]) -> Game:
     if max(turns) == 0:
         warnings.warn("These prompts are not in BabyAI-Text's format, in which the agent will play.", stacklevel=2)
         return game
-    return game.updated({"history": max(turns), "list_actions": examples[0].input.startswith("Possible action")})
+    list_actions = examples[0].input.startswith("Possible action")
+    terse = any(TERSE_PLACE.search(example.input) for example in examples)
+    return game.updated({"history": max(turns), "list_actions": list_actions, "terse": terse})
 
 
 def _with_episodes(examples: Sequence[Example]) -> list[Example]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import string
 from collections import deque
 from collections.abc import Sequence
@@ -20,9 +21,10 @@ from course_lib.runtime.config import Config, Count
 ACTIONS = ("turn left", "turn right", "go forward", "pick up", "drop", "toggle")  # in minigrid's order
 DOOR_STATES = {index: state for state, index in STATE_TO_IDX.items()}
 NOTHING = ("unseen", "empty")
+FILLER = re.compile(r"You see an? | steps?| and")  # they tell nothing, and are half of a sentence's tokens
 
 
-def describe(view: UInt8[np.ndarray, "across deep 3"]) -> list[str]:
+def describe(view: UInt8[np.ndarray, "across deep 3"], terse: bool = False) -> list[str]:
     """A cell of the view is (kind, colour, state). The agent is in the middle of the last row, and faces the first."""
     size = len(view)
     middle, last = size // 2, size - 1
@@ -38,7 +40,7 @@ def describe(view: UInt8[np.ndarray, "across deep 3"]) -> list[str]:
         if first in walls:
             sentences.append(f"You see a wall {_place(*first)}")
     objects = [f"You see {_name(*cell)} {_place(*place)}" for place, cell in things.items() if place not in walls]
-    return sentences + objects
+    return [FILLER.sub("", sentence) if terse else sentence for sentence in sentences + objects]
 
 
 def write_prompt(
@@ -76,12 +78,12 @@ class BabyAIText(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
     `info` has the `mission`, and the latest observation's sentences as `descriptions`.
     """
 
-    def __init__(self, env: gymnasium.Env, history: int = 3, list_actions: bool = True) -> None:
-        gymnasium.utils.RecordConstructorArgs.__init__(self, history=history, list_actions=list_actions)
+    def __init__(self, env: gymnasium.Env, history: int = 3, list_actions: bool = True, terse: bool = False) -> None:
+        gymnasium.utils.RecordConstructorArgs.__init__(self, history=history, list_actions=list_actions, terse=terse)
         gymnasium.Wrapper.__init__(self, env)
         self.action_space = gymnasium.spaces.Discrete(len(ACTIONS))
         self.observation_space = gymnasium.spaces.Text(history * LONGEST_OBSERVATION, charset=string.printable)
-        self.list_actions = list_actions
+        self.list_actions, self.terse = list_actions, terse
         self._seen: deque[list[str]] = deque(maxlen=history)
         self._taken: deque[int] = deque(maxlen=history - 1)
 
@@ -105,7 +107,7 @@ class BabyAIText(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
         return self.get_wrapper_attr("get_frame")(highlight=True, tile_size=tile_size)
 
     def _observe(self, observation: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-        self._seen.append(describe(observation["image"]))
+        self._seen.append(describe(observation["image"], self.terse))
         prompt = write_prompt(observation["mission"], self._seen, self._taken, self.list_actions)
         return prompt, {"mission": observation["mission"], "descriptions": list(self._seen[-1])}
 
@@ -118,6 +120,7 @@ class Game(Config):
     history: Count = 3  # observations in a prompt
     list_actions: bool = True  # whether a prompt opens with the six actions
     max_steps: Count | None = None  # None is the level's usual limit
+    terse: bool = False  # "red ball 2 left 1 forward" for "You see a red ball 2 steps left and 1 step forward"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -132,6 +135,5 @@ class Game(Config):
 
     def make(self) -> BabyAIText:
         limit = {"max_steps": self.max_steps} if self.max_steps else {}
-        return BabyAIText(
-            gymnasium.make(self.level, disable_env_checker=True, **limit), self.history, self.list_actions
-        )
+        level = gymnasium.make(self.level, disable_env_checker=True, **limit)
+        return BabyAIText(level, self.history, self.list_actions, self.terse)

@@ -12,6 +12,7 @@ from course_lib.core import ranks
 from course_lib.core.devices import best_device
 from course_lib.core.episodes import Episodes
 from course_lib.core.errors import WorkbookError
+from course_lib.core.fast.layers import speed_up
 from course_lib.core.models import LanguageModel
 from course_lib.core.seeding import seeded
 from course_lib.runtime.config import Config, Count
@@ -52,6 +53,7 @@ def walk_transformer(graph: Graph, config: TransformerConfig, seed: int = 0) -> 
         # walk's luck by heart. Large ones make it look first at where it stands and how many moves are left.
         for embedding in (network.transformer.wte, network.transformer.wpe):
             torch.nn.init.normal_(embedding.weight)
+    speed_up(network)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words)  # the goal is EOS, but is written out like any node
     return LanguageModel(network, tokenizer, allowed=graph.edges.clone()).to(best_device())
 
