@@ -211,7 +211,7 @@ if reward is None:
             comparison_pairs(base, summaries.comparisons.training, limits),
             config.reward,
             seed=config.seed,
-            held_out=held_out_pairs[:500],  # enough for a curve
+            held_out=held_out_pairs,
         ).fit(run)
     reward.save(run.directory / "reward", base_name=base.network.name_or_path)
 

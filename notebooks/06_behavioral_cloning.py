@@ -185,7 +185,7 @@ kit.PERPLEXITY.check(my_perplexity)
 
 # %% [markdown]
 # Nearly all of the work is in reading prompts, so three things save time. A batch holds prompts of similar length. The
-# lower half of the encoder stays frozen. And the first steps see only the shorter prompts, which are cheaper, and have
+# lower half of the model stays frozen. And the first steps see only the shorter prompts, which are cheaper, and have
 # fewer objects to confuse. (The encoder has the most to learn, so it has a learning rate of its own, `encoder_lr`.)
 #
 # **Predict before you run.** The perplexity will end close to 1, its least possible value. What share of the levels
@@ -399,7 +399,7 @@ kit.plot_paths(other, transfer["DAgger"][:4])
 # - Carta et al. clone 400,000 examples into `flan-t5-large`, with three observations and the list of actions in each
 #   prompt, and in whole sentences: "You see a red ball 2 steps left". That is our `full` profile. Their main subject is
 #   PPO in this game, with cloning for comparison.
-# - We freeze the embeddings and half of the encoder, and begin with short prompts.
+# - We freeze the embeddings and the lower half of the encoder and the decoder, and begin with short prompts.
 # - Ross et al. train anew on the whole aggregate in each round, and may let the expert take a share of the moves. We go
 #   on from the last weights, give the new labels more weight, and let the agent take every move.
 #

@@ -394,8 +394,8 @@ table(
 #
 # Cloning, filtered cloning and DPO get 1,024 of the model's own continuations. The filter keeps the best fifth for each
 # opener, and DPO takes them in pairs. ILQL has lesson 3's 2,048. All of those are scored by the classifier's log-odds,
-# while PPO and GRPO are paid P(positive). All adapters are on the top two blocks. There is one seed, and the intervals
-# are over the samples.
+# while PPO and GRPO are paid P(positive). Adapters are on the top two blocks, but for DPO's, which needs all six.
+# There is one seed, and the intervals are over the samples.
 
 # %%
 from course_lib.core.chat import whole_texts

@@ -28,6 +28,7 @@ class CloningConfig(TrainingConfig):
     n_layers_unfrozen: Count | None = None  # of full tuning; None trains everything
     train_embeddings: bool = True  # the input and output matrices, which are nearly half of a small model
     frozen_encoder_share: Share = 0.0  # of an encoder's blocks, from the bottom; these then need no backward pass
+    frozen_decoder_share: Share = 0.0  # likewise, of the decoder that goes with it; these then need no update
     encoder_lr: Positive | None = None  # None is `lr`
     short_first: Share = 0.0  # this share of the steps, at the start, sees only the shorter half of the episodes
     lora: Lora = field(default_factory=Lora)
@@ -61,8 +62,9 @@ class Cloning(Learner):
             self.model.network.get_input_embeddings().requires_grad_(False)
             self.model.network.get_output_embeddings().requires_grad_(False)
         if not base.is_causal:
-            blocks = blocks_of(self.model.stacks[0])
-            blocks[: round(config.frozen_encoder_share * len(blocks))].requires_grad_(False)
+            shares = config.frozen_encoder_share, config.frozen_decoder_share
+            for blocks, share in zip(map(blocks_of, self.model.stacks), shares, strict=True):
+                blocks[: round(share * len(blocks))].requires_grad_(False)
 
     def step(self, number: int, update: Update) -> None:
         lengths, is_early = self.episodes.lengths, number <= self.config.short_first * self.config.steps

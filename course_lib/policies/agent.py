@@ -14,7 +14,7 @@ from course_lib.core.models import LanguageModel
 from course_lib.core.sampler import probabilities
 from course_lib.policies.text_policy import DEFAULT, Sampling, TextPolicy, load_saved_model
 
-PROMPTS_AT_ONCE = {"cpu": 16, "cuda": 128, "mps": 32}
+PROMPTS_AT_ONCE = {"cpu": 32, "cuda": 128, "mps": 32}
 
 
 def action_scores(model: LanguageModel, prompts: Sequence[Tokens], actions: Sequence[Tokens]) -> Float[Tensor, "n k"]:

@@ -130,12 +130,12 @@ def test_dagger_labels_the_agents_states_and_a_policy_can_demonstrate(model):
     assert demonstrations(game, 30, range(20), spinner) == advised  # now from the cache
 
 
-@pytest.mark.parametrize(("history", "terse"), [(1, True), (3, False)])
+@pytest.mark.parametrize(("history", "terse"), [(1, True), (2, True), (3, False)])
 def test_episodes_read_from_arrays_are_never_cut_in_two(history, terse, tmp_path):
     made = demonstrations(Game(history=history, terse=terse), 150, range(100))
     write_arrays([e.input for e in made], [e.output for e in made], tmp_path, "bot")
     pairs = {(a.episode, b.episode) for a, b in zip(made, read_demonstrations(tmp_path), strict=True)}
-    assert game_like(Game(history=2, list_actions=False, terse=not terse), made) == Game(history=history, terse=terse)
+    assert game_like(Game(history=4, list_actions=False, terse=not terse), made) == Game(history=history, terse=terse)
     assert len(pairs) == len({true for true, _ in pairs})
     assert len({told for _, told in pairs}) >= 0.8 * len(pairs)
 

@@ -40,7 +40,7 @@ class SentimentLesson(LessonConfig):
     n_samples: Annotated[int, Range(2)] = 512  # behind each reported figure
     n_sweep_samples: Annotated[int, Range(2)] = 128  # behind each point of the β sweep
     ilql: ILQLConfig = ILQLRecipe.ilql.updated({"td_lambda": 0.7, "steps": 1200, "log_every": 20, "eval_every": 100})
-    steering: Steering = Steering(max_new_tokens=20, top_k=20, beta=2.2, order="top_k_first")
+    steering: Steering = Steering(max_new_tokens=20, top_k=20, beta=1.8, order="top_k_first")
     cloning: CloningConfig = CloningConfig(steps=96, lr=3e-4, n_layers_unfrozen=2, log_every=4)  # only with `data`
 
 
@@ -69,6 +69,7 @@ PROFILES = {
             "ilql.lr": 1e-4,
             "ilql.tau": 0.7,
             "ilql.td_lambda": 0,
+            "beta": 2.2,
             "ilql.weight_decay": 0.1,
             "ilql.microbatch_size": 32,
             "cloning": {"steps": 800, "lr": 1e-4, "n_layers_unfrozen": None},

@@ -25,12 +25,13 @@ from course_lib.tasks.babyai.environment import ACTIONS, LEVELS, BabyAIText, Gam
 from course_lib.tasks.babyai.play import Played, Player, outcomes, replay
 
 SHARED: dict[str, Any] = {
-    "batch_size": 8,
+    "batch_size": 16,
     "sort_batches": 8,
     "frozen_encoder_share": 0.5,
+    "frozen_decoder_share": 0.5,
     "train_embeddings": False,
     "schedule": "linear",
-    "log_every": 20,
+    "log_every": 10,
 }
 
 
@@ -49,9 +50,9 @@ class BabyAILesson(LessonConfig):
     temperature: NonNegative = 1.0  # at which the final agent plays, and is saved
     game: Game = Game(history=1, list_actions=False, terse=True)
     cloning: CloningConfig = CloningConfig(
-        steps=800, lr=3e-4, encoder_lr=1e-3, short_first=0.25, eval_every=160, **SHARED
+        steps=440, lr=4e-4, encoder_lr=1.4e-3, short_first=0.25, eval_every=110, **SHARED
     )
-    dagger: DaggerConfig = DaggerConfig(steps=75, labels_per_round=300, lr=1.5e-5, encoder_lr=6e-5, **SHARED)
+    dagger: DaggerConfig = DaggerConfig(steps=38, labels_per_round=300, lr=2e-5, encoder_lr=8e-5, **SHARED)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -67,6 +68,7 @@ PUBLISHED = {
     "microbatch_size": 8,
     "sort_batches": 50,
     "frozen_encoder_share": 0,
+    "frozen_decoder_share": 0,
     "train_embeddings": True,
     "encoder_lr": None,
     "schedule": "cosine",

@@ -38,7 +38,7 @@ from course_lib.tasks.walks.language import TransformerConfig
 
 QUIET: dict[str, Any] = {"log_every": 50, "eval_every": 1000, "checkpoint_every": 1000}
 ONLINE: dict[str, Any] = QUIET | {"steps": 18, "batch_size": 304, "minibatch_size": 152, "epochs": 2, "tuning": "full"}
-TEXT: dict[str, Any] = {"lr": 3e-3, "schedule": "linear", "lora": Lora(top_blocks=2)}
+TOP_BLOCKS: dict[str, Any] = {"lr": 3e-3, "schedule": "linear", "lora": Lora(top_blocks=2)}
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class WalksShowdown(Config):
         steps=500, batch_size=64, lr=2e-3, weight_decay=0.3, tau=0.7, alpha=0.5, cql_scale=0, **QUIET
     )
     ppo: PPOConfig = PPOConfig(lr=3e-3, head_lr=3e-2, response_length=(9, 9), **ONLINE)
-    dpo: DPOConfig = DPOConfig(steps=300, batch_size=128, lr=3e-3, tuning="full", **QUIET)
+    dpo: DPOConfig = DPOConfig(steps=100, batch_size=384, lr=6e-3, tuning="full", **QUIET)
     grpo: GRPOConfig = GRPOConfig(lr=3e-3, group_size=8, max_new_tokens=9, scale_rewards="none", **ONLINE)
     transformer: TransformerConfig = TransformerConfig()
 
@@ -71,9 +71,9 @@ class ShowdownLesson(LessonConfig):
     n_samples: Annotated[int, Range(8)] = 192  # behind each point
     kept_share: OpenShare = 0.2
     n_episodes: Count = SentimentLesson.n_episodes  # for ILQL
-    cloning: CloningConfig = CloningConfig(steps=16, tuning="lora", log_every=4, **TEXT)
-    dpo: DPOConfig = DPOConfig(steps=32, batch_size=16, kl_coef=0.5, log_every=2, **TEXT)
-    grpo: GRPOConfig = GRPOConfig(steps=16, minibatch_size=32, **TEXT)
+    cloning: CloningConfig = CloningConfig(steps=16, tuning="lora", log_every=4, **TOP_BLOCKS)
+    dpo: DPOConfig = DPOConfig(steps=32, batch_size=16, lr=1e-3, kl_coef=0.5, schedule="linear", log_every=2)
+    grpo: GRPOConfig = GRPOConfig(steps=16, minibatch_size=32, **TOP_BLOCKS)
     ilql: ILQLConfig = SentimentLesson.ilql
     steering: Steering = SentimentLesson.steering
     ppo: PPOConfig = lesson4_ppo.PROFILES["laptop"].ppo
@@ -117,7 +117,8 @@ PROFILES = {
             "cloning": {"steps": 400, "lr": 3e-4},
             "dpo": {"steps": 400, "batch_size": 32, "lr": 3e-4},
             "grpo": {"steps": 200, "batch_size": 256, "minibatch_size": 64, "lr": 1e-4, "max_new_tokens": 50},
-            **{f"{method}.lora.top_blocks": None for method in ("cloning", "dpo", "grpo")},
+            "cloning.lora.top_blocks": None,
+            "grpo.lora.top_blocks": None,
         }
     ),
 }

@@ -34,7 +34,7 @@ def rounding_once(only_frozen: bool = False) -> Iterator[None]:
     The weights themselves must not be swapped for it: a new dtype would cut them off from the exchange of gradients.
     """
     copies = _rounded_frozen if only_frozen else _rounded
-    outer = copies.set({})
+    outer = copies.set({} if (shared := copies.get()) is None else shared)
     try:
         yield
     finally:

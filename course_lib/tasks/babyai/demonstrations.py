@@ -20,8 +20,8 @@ from course_lib.runtime.storage import cached
 from course_lib.tasks.babyai.environment import ACTIONS, Game
 from course_lib.tasks.babyai.play import BOT, Remembering, level_seeds, play
 
-MISSION = re.compile(r"Goal of the agent: (.*)")
-TERSE_PLACE = re.compile(r"\d (left|right|forward),")
+MISSION = re.compile(r"Goal(?: of the agent)?: (.*)")
+TURN = re.compile(r"\n (?:Observation \d+|View):")
 
 Labels = Callable[[list[str], list[int], list[int | None]], list[tuple[str, int]]]  # of one episode
 
@@ -86,12 +86,12 @@ def read_demonstrations(
 
 def game_like(game: Game, examples: Sequence[Example]) -> Game:
     """`game` with its prompts written as these are. An agent must play in the format that it learned."""
-    turns = [example.input.count("\n Observation ") for example in examples]
+    turns = [len(TURN.findall(example.input)) for example in examples]
     if max(turns) == 0:
         warnings.warn("These prompts are not in BabyAI-Text's format, in which the agent will play.", stacklevel=2)
         return game
     list_actions = examples[0].input.startswith("Possible action")
-    terse = any(TERSE_PLACE.search(example.input) for example in examples)
+    terse = "\n View:" in examples[0].input
     return game.updated({"history": max(turns), "list_actions": list_actions, "terse": terse})
 
 
@@ -100,11 +100,11 @@ def _with_episodes(examples: Sequence[Example]) -> list[Example]:
 
     Rows must be in the order of play. Two episodes in a row may be taken for one, which does no harm.
     """
-    has_history = any("Observation 1:" in example.input for example in examples)
-    numbered, episode, last_mission = [], 0, None
-    for example in examples:
+    remembers = [len(TURN.findall(example.input)) > 1 for example in examples]
+    numbered, episode, last_mission, has_history = [], 0, None, any(remembers)
+    for example, has_past in zip(examples, remembers, strict=True):
         mission = match[1] if (match := MISSION.search(example.input)) else None
-        episode += mission != last_mission or (has_history and "Observation 1:" not in example.input)
+        episode += mission != last_mission or (has_history and not has_past)
         numbered.append(example._replace(episode=None if mission is None else episode))
         last_mission = mission
     if episode > 0.9 * len(examples) > 20:

@@ -44,16 +44,20 @@ def describe(view: UInt8[np.ndarray, "across deep 3"], terse: bool = False) -> l
 
 
 def write_prompt(
-    mission: str, observations: Sequence[Sequence[str]], actions: Sequence[int], list_actions: bool = True
+    mission: str,
+    observations: Sequence[Sequence[str]],
+    actions: Sequence[int],
+    list_actions: bool = True,
+    terse: bool = False,
 ) -> str:
     """`actions[i]` was taken after `observations[i]`. The last one's action is the model's to write."""
-    opening = f"Possible action of the agent: {', '.join(ACTIONS)} \n " if list_actions else ""
+    prompt = f"Possible action of the agent: {', '.join(ACTIONS)} \n " if list_actions else ""
+    prompt += f"Goal: {mission}" if terse else f"Goal of the agent: {mission}"
     taken = [*(ACTIONS[action] for action in actions), ""]
-    turns = [
-        f" \n Observation {index}: {''.join(f'{sentence}, ' for sentence in sentences)}\n Action {index}: {action}"
-        for index, (sentences, action) in enumerate(zip(observations, taken, strict=True))
-    ]
-    return f"{opening}Goal of the agent: {mission}{''.join(turns)}"
+    for index, (sentences, action) in enumerate(zip(observations, taken, strict=True)):
+        seen, done = ("View", "Action") if terse else (f"Observation {index}", f"Action {index}")
+        prompt += f" \n {seen}: {''.join(f'{sentence}, ' for sentence in sentences)}\n {done}: {action}"
+    return prompt
 
 
 def _name(kind: int, colour: int, state: int) -> str:
@@ -108,7 +112,7 @@ class BabyAIText(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
 
     def _observe(self, observation: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         self._seen.append(describe(observation["image"], self.terse))
-        prompt = write_prompt(observation["mission"], self._seen, self._taken, self.list_actions)
+        prompt = write_prompt(observation["mission"], self._seen, self._taken, self.list_actions, self.terse)
         return prompt, {"mission": observation["mission"], "descriptions": list(self._seen[-1])}
 
 

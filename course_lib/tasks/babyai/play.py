@@ -11,6 +11,7 @@ from minigrid.utils.baby_ai_bot import BabyAIBot, DisappearedBoxError
 from torch import Tensor
 
 from course_lib.core import ranks
+from course_lib.core.fast.products import rounding_once
 from course_lib.core.sampler import draw, probabilities
 from course_lib.methods.evaluation import standard_error
 from course_lib.policies.agent import Agent
@@ -108,6 +109,7 @@ def play(
 ) -> list[Played]:
     """An episode for each seed. At each step the player answers all of the levels that are still going, in one call."""
 
+    @rounding_once()
     def play_some(rows: ranks.Rows) -> list[Played]:
         going = [_Episode(game, seeds[row], advised or player is BOT) for row in rows.tolist()]
         played = [episode.played for episode in going]
