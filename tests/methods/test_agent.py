@@ -104,6 +104,13 @@ def test_a_frozen_encoder_share_its_own_rate_and_short_episodes_first(tiny):
     assert [moved[name] for name in names] == pytest.approx([0, 0, 0.1, 0.001, 0.001], rel=0.01)  # Adam's first step
 
 
+def test_a_frozen_decoder_share(tiny):
+    base = load_language_model(tiny / "t5", "fp32", seq2seq=True)
+    network = Cloning(base, example_episodes(base, examples(("a", "b"))), frozen_decoder_share=0.5).model.network
+    frozen = {name.split(".layer.")[0] for name, weight in network.named_parameters() if not weight.requires_grad}
+    assert frozen == {"decoder.block.0"}
+
+
 def test_only_the_top_blocks_of_both_stacks_train(tiny):
     model = load_language_model(tiny / "t5", "fp32", seq2seq=True)
     model.unfreeze(1)
