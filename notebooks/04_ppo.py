@@ -28,8 +28,8 @@
 # - say exactly which policy PPO should converge to, and check that it does;
 # - read a PPO dashboard, and tell a healthy run from a sick one.
 #
-# Running it all takes about 9 minutes on two cores (5 with bf16), and 3 GB. It uses the models of lesson 3. Reading, with
-# the exercises, takes about 90 minutes.
+# Running it all takes about 3 minutes on two cores with bf16 (longer without), and 3 GB. It uses the models of lesson 3.
+# Reading, with the exercises, takes about 90 minutes.
 
 # %% tags=["parameters"]
 profile = "laptop"  # "smoke" only checks that every cell runs; "full" needs a GPU

@@ -28,7 +28,7 @@
 # - explain why a low loss does not promise success, and measure how mistakes compound;
 # - have the expert label the agent's own mistakes (DAgger), and compare that fairly with more of the same data.
 #
-# Running it all takes about 18 minutes on two cores without bf16, which speeds up most of the work, and 3 GB. It
+# Running it all takes about 7 minutes on two cores with bf16 (longer without), and 3 GB. It
 # downloads `google/flan-t5-small`. Reading, with the exercises, takes about an hour.
 
 # %% tags=["parameters"]

@@ -28,7 +28,7 @@
 # - derive LHTS as weighted cloning, and say what its baseline, horizon and clip each cost;
 # - judge a sampler by likelihood *and* diversity, with intervals.
 #
-# Running it all takes about 7 minutes on two cores without bf16, and 3 GB. It uses `distilgpt2`, from lesson 3.
+# Running it all takes about 3 minutes on two cores with bf16 (longer without), and 3 GB. It uses `distilgpt2`.
 # Reading, with the exercises, takes about an hour.
 
 # %% tags=["parameters"]
@@ -320,7 +320,7 @@ print(f"Over all {len(powers)} walks, the largest difference in probability is {
 # but at $T = 1$, where every weight is 1.
 
 # %%
-text = corpus or kit.shared_samples(base, config.lhts, config.seed)
+text = corpus or kit.shared_samples(base, config)
 options = {"prompts": kit.TRAINING_OPENINGS, "corpus": text, "seed": config.seed}
 control = MyLHTS(base, config.lhts.updated({"temperature": 1}), **options).fit(lesson.run, "control")
 

@@ -28,8 +28,8 @@
 # - spread a score over a text's tokens, and see which of them earned it;
 # - go from a file to a saved policy in one call.
 #
-# Running it all takes about 7 minutes on two cores without bf16, and 2 GB. It uses `distilgpt2`, and downloads
-# `all-MiniLM-L6-v2`. Reading, with the exercises, takes about an hour.
+# Running it all takes about 4 minutes on two cores with bf16 (longer without), and 2 GB. It uses `distilgpt2`, and
+# downloads `all-MiniLM-L6-v2`. Reading, with the exercises, takes about an hour.
 
 # %% tags=["parameters"]
 profile = "laptop"  # "smoke" only checks that every cell runs; "full" needs a GPU

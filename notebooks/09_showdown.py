@@ -28,8 +28,8 @@
 # - read a chart of reward against KL, and say why a method falls short of the frontier;
 # - choose a method from the data, the reward and the time that you have.
 #
-# Running it all takes about 12 minutes on two cores without bf16, and 3 GB, if you have run lessons 3 and 4 from this
-# folder. If not, their policies are trained here first. Reading, with the exercises, takes about 90 minutes.
+# Running it all takes about 7 minutes on two cores with bf16 (longer without), and 3 GB, if you have run lessons 3 and 4
+# from this folder. If not, their policies are trained here first. Reading, with the exercises, takes about 90 minutes.
 
 # %% tags=["parameters"]
 profile = "laptop"  # "smoke" only checks that every cell runs; "full" needs a GPU
@@ -394,8 +394,8 @@ table(
 #
 # Cloning, filtered cloning and DPO get 1,024 of the model's own continuations. The filter keeps the best fifth for each
 # opener, and DPO takes them in pairs. ILQL has lesson 3's 2,048. All of those are scored by the classifier's log-odds,
-# while PPO and GRPO are paid P(positive). Adapters are on the top two blocks, but for DPO's, which needs all six.
-# There is one seed, and the intervals are over the samples.
+# while PPO and GRPO are paid P(positive). All adapters are on the top two blocks. There is one seed, and the intervals
+# are over the samples.
 
 # %%
 from course_lib.core.chat import whole_texts

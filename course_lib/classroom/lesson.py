@@ -1,7 +1,7 @@
 """A lesson's first and last cells: its parameters checked, and its claims and results."""
 
 import ast
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from html import escape
 from os import PathLike
@@ -21,8 +21,9 @@ from course_lib.data.tables import fingerprint, has_text_files, with_encoding
 from course_lib.methods.ppo import PPOConfig
 from course_lib.policies.text_policy import TextPolicy
 from course_lib.runtime.config import Config, Count, Whole, parse
+from course_lib.runtime.identity import changes, completed
 from course_lib.runtime.launch import check_processes
-from course_lib.runtime.run import Run
+from course_lib.runtime.run import Run, stored_run
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ def check_tuning(ppo: PPOConfig, loading: Loading) -> None:
 
 C = TypeVar("C", bound=LessonConfig)
 
+DEFAULTS = 2  # to be raised by a release that changes a profile. The first stored no such number
 COMMON_PARAMETERS = ("profile", "seed", "num_processes", "output_dir", "resume", "overrides")
 TABLES = ("data", "comparisons", "stories")  # settings that name a table; a notebook may also give the table itself
 
@@ -91,7 +93,9 @@ class Lesson(Generic[C]):
         named = {key: "a table in memory" if key in in_memory else str(value) for key, value in given.items()}
         overrides = profiles[profile].resolved(parse_overrides(overrides))
         seeds = {key: seed for key in profiles[profile].flat() if key.rpartition(".")[2] == "seed"}
-        self.config: C = profiles[profile].updated(seeds | named).updated(overrides)
+        folder = None if _is_none(output_dir) else str(output_dir)
+        kept = _earlier_defaults(folder, name, profile, profiles[profile].flat().keys() - choices.keys())
+        self.config: C = profiles[profile].updated(kept | seeds | named).updated(overrides)
         self.config.warn_of_idle(overrides, profiles[profile])
         self.is_default = self.config == profiles["laptop"]
 
@@ -102,15 +106,14 @@ class Lesson(Generic[C]):
                 raise WorkbookError(f"encoding is {encoding!r}, but this lesson was given no text file.")
             self.tables |= {key: with_encoding(source, encoding) for key, source in files.items()}
         digests = {f"{key}_digest": fingerprint(source) for key, source in self.tables.items()}
-        folder = None if _is_none(output_dir) else str(output_dir)
-        resume = parse(resume, bool, "resume")
-        self.run = Run(
-            name, {"profile": profile, **settings, **digests}, folder, resume=bool(resume), num_processes=processes
-        )
+        options = {"resume": parse(resume, bool, "resume"), "notes": {} if kept else {"defaults": DEFAULTS}}
+        self.run = Run(name, {"profile": profile, **settings, **digests}, folder, num_processes=processes, **options)
         self.run.lend_workers()
         self.run.warn = lambda symptom: display(Html(f"<b>Warning.</b> {escape(symptom)}", f"Warning. {symptom}"))
         use_style()
         self._announce(f"Profile {profile}, seed {self.config.seed}, on {processes} × {best_device().type}.")
+        if differing := changes(settings, profiles[profile].updated(seeds | named).updated(overrides).flat()):
+            print(f"The run in {folder} keeps its own {', '.join(differing)}. Another output_dir gets today's.")
 
     def finish(self, metrics: Mapping[str, float], claims: Mapping[str, bool], policy: TextPolicy) -> None:
         """Store the policy and the results. A claim that fails is an error only at the default settings."""
@@ -129,6 +132,15 @@ class Lesson(Generic[C]):
         folder = str(self.run.directory)
         shown = {"text/plain": f"{text} Output folder: {folder}".strip()}
         display(shown, raw=True, metadata={"workbook": {"output_dir": folder}})
+
+
+def _earlier_defaults(folder: str | None, lesson: str, profile: str, names: Collection[str]) -> dict[str, Any]:
+    """A run that was stored when the profiles were different goes on with its own settings."""
+    stored = stored_run(Path(folder).expanduser()) if folder else None
+    if not stored or stored.get("defaults") == DEFAULTS:
+        return {}
+    is_ours = (stored["lesson"], stored["config"].get("profile")) == (lesson, profile)
+    return {name: value for name, value in completed(stored["config"], names).items() if is_ours and name in names}
 
 
 def parse_overrides(overrides: Any) -> Mapping[str, Any]:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 # A run that was stored before these settings existed had these values.
-ADDED = {"td_lambda": 0.0, "top_blocks": None, "terse": False, "frozen_decoder_share": 0.0}
+ADDED = {"td_lambda": 0.0, "top_blocks": None, "terse": False, "frozen_decoder_share": 0.0, "shares_samples": False}
 # Settings that count only when they are set, so that a run which was stored without them is still found.
 OPTIONAL = (
     *("keep_every", "sharding", "deepspeed_config", "gradient_checkpointing", "encoding"),

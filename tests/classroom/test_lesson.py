@@ -3,10 +3,14 @@ import json
 import pytest
 
 from course_lib import WorkbookError, load_table
+from course_lib._released import profiles as released
 from course_lib.classroom.lesson import Lesson
+from course_lib.classroom.lessons import kit_of
 from course_lib.classroom.lessons.lesson2_ilql import PROFILES as ILQL
 from course_lib.classroom.lessons.lesson3_sentiment import PROFILES as SENTIMENT
 from course_lib.policies.text_policy import TextPolicy
+from course_lib.runtime.digests import ADDED
+from course_lib.runtime.run import Run
 
 
 @pytest.fixture(autouse=True)
@@ -69,3 +73,23 @@ def test_an_encoding_reaches_the_lessons_tables(tmp_path):
 def test_an_override_with_no_effect_is_named():
     with pytest.warns(UserWarning, match="ilql.rank has no effect, since heads is 'dense'"):
         Lesson("a", ILQL, overrides={"rank": 4})
+
+
+@pytest.mark.parametrize(
+    ("lesson", "name"),
+    [("03", "SENTIMENT"), ("04", "PPO"), ("06", "BABYAI"), ("07", "TEMPERATURE"), ("09", "SHOWDOWN")],
+)
+def test_a_released_lessons_folder_keeps_its_settings_and_a_new_one_does_not(tmp_path, capsys, lesson, name):
+    today = kit_of(lesson).PROFILES
+    then = getattr(released, name)
+    settings = {key: value for key, value in then["laptop"].flat().items() if key.split(".")[-1] not in ADDED}
+    Run(lesson, {"profile": "laptop", **settings}, tmp_path / "old")
+    (tmp_path / "old" / "results.json").write_text("{}")
+    for _ in range(2):
+        assert Lesson(lesson, today, output_dir=tmp_path / "old").config == then["laptop"] != today["laptop"]
+        assert "keeps its own" in capsys.readouterr().out
+
+    Lesson(lesson, then, output_dir=tmp_path / "new")
+    (tmp_path / "new" / "results.json").write_text("{}")
+    with pytest.raises(WorkbookError, match="different run"):
+        Lesson(lesson, today, output_dir=tmp_path / "new")

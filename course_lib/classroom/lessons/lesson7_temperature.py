@@ -39,6 +39,7 @@ class TemperatureLesson(LessonConfig):
     token_temperatures: tuple[OpenShare, ...] = (0.9, 0.8, 0.7)  # per token, beside 1
     other_walk_temperatures: tuple[Positive, ...] = (0.75, 2.0)  # trained for, beside walks.temperature
     n_walks: Count = 2000
+    shares_samples: bool = True  # LHTS and its control train on samples that are written once, beforehand
     lhts: LHTSConfig = LHTSConfig(steps=20, batch_size=32, lr=1e-3, schedule="linear", context=28, log_every=1)
     walks: LHTSConfig = LHTSConfig(
         steps=150,
@@ -93,13 +94,14 @@ PROFILES = {
 }
 
 
-def shared_samples(scorer: LanguageModel, config: LHTSConfig, seed: int) -> Episodes | None:
+def shared_samples(scorer: LanguageModel, lesson: TemperatureLesson) -> Episodes | None:
     """As many as a run reads, so that two runs need only one writing. None if the settings ask for another source."""
-    if (config.source, config.sample_from) != ("auto", "scorer"):
+    config = lesson.lhts
+    if not lesson.shares_samples or (config.source, config.sample_from) != ("auto", "scorer"):
         return None
     room = config.context - max(map(len, scorer.encode_prompts(TRAINING_OPENINGS)))
     prompts = repeat_to(TRAINING_OPENINGS, config.steps * config.batch_size)
-    return own_samples(scorer, prompts, Sampling(room, seed=seed))
+    return own_samples(scorer, prompts, Sampling(room, seed=lesson.seed))
 
 
 def _one_of(options: list[float | None]) -> float | None:

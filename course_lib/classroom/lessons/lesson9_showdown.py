@@ -72,7 +72,7 @@ class ShowdownLesson(LessonConfig):
     kept_share: OpenShare = 0.2
     n_episodes: Count = SentimentLesson.n_episodes  # for ILQL
     cloning: CloningConfig = CloningConfig(steps=16, tuning="lora", log_every=4, **TOP_BLOCKS)
-    dpo: DPOConfig = DPOConfig(steps=32, batch_size=16, lr=1e-3, kl_coef=0.5, schedule="linear", log_every=2)
+    dpo: DPOConfig = DPOConfig(steps=32, batch_size=16, kl_coef=0.2, log_every=2, **TOP_BLOCKS)
     grpo: GRPOConfig = GRPOConfig(steps=16, minibatch_size=32, **TOP_BLOCKS)
     ilql: ILQLConfig = SentimentLesson.ilql
     steering: Steering = SentimentLesson.steering
@@ -117,8 +117,7 @@ PROFILES = {
             "cloning": {"steps": 400, "lr": 3e-4},
             "dpo": {"steps": 400, "batch_size": 32, "lr": 3e-4},
             "grpo": {"steps": 200, "batch_size": 256, "minibatch_size": 64, "lr": 1e-4, "max_new_tokens": 50},
-            "cloning.lora.top_blocks": None,
-            "grpo.lora.top_blocks": None,
+            **{f"{method}.lora.top_blocks": None for method in ("cloning", "dpo", "grpo")},
         }
     ),
 }
