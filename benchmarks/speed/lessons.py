@@ -13,7 +13,7 @@ import tempfile
 import jupytext
 import nbformat
 
-from course_lib.cli.notebooks import choose
+from course_lib.cli.notebooks import SHIPPED, choose
 from course_lib.cli.running import execute, output_folder
 from course_lib.runtime.storage import read_record
 
@@ -29,7 +29,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         os.environ["WORKBOOK_CACHE"] = scratch
         for path in paths:
-            notebook = jupytext.read(path)
+            notebook = jupytext.read(SHIPPED / f"{path.stem}.py")
             notebook.cells[:0] = [nbformat.v4.new_code_cell(WITHOUT_BF16)] * arguments.fp32
             executed, failure = execute(notebook, {})
             if failure is not None:
