@@ -45,7 +45,7 @@ def tiny(tmp_path_factory):
         vocab_size=257, d_model=16, d_kv=8, d_ff=32, num_layers=2, num_heads=2, eos_token_id=0, decoder_start_token_id=0
     )
     networks["t5"] = transformers.T5ForConditionalGeneration(t5)
-    wide = LAYERS | SHAPE | {"hidden_size": fast.WIDE, "num_key_value_heads": 1, "initializer_range": 0.1}
+    wide = LAYERS | SHAPE | {"hidden_size": 2 * fast.WIDE, "num_key_value_heads": 1, "initializer_range": 0.1}
     networks["wide"] = transformers.LlamaForCausalLM(transformers.LlamaConfig(**wide))  # enough to have its rows packed
     for name, network in networks.items():
         network.save_pretrained(folder / name)

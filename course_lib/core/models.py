@@ -205,7 +205,7 @@ class LanguageModel(nn.Module):
         self, tokens: Int[Tensor, "batch time"], lengths: Int[Tensor, "batch"], wanted: Int[Tensor, "n"]
     ) -> Float[Tensor, "n width"]:
         """The states after some tokens of rows that are padded on the right. `wanted` indexes the flattened batch."""
-        if can_pack(self, tokens.shape[1]):
+        if can_pack(self, tokens.shape[1]) and fast.pays_for(self, tokens.numel()):
             packing, shared = pack(tokens, lengths), shared_blocks(self)
             if packing.is_shorter or shared:
                 trunk = shared.trunk_for(self.trunk, packing, tokens, lengths) if shared else None

@@ -147,7 +147,7 @@ def speed_up_adapter(model: nn.Module, config: Any) -> None:
 def computing_only(model: Any, blocks: Iterable[nn.Module], places: Int[Tensor, "some"], total: int) -> ExitStack:
     """The feed-forward layers of these blocks skip all but some `places` among the `total` of the flattened batch."""
     skipping, feed_forward = ExitStack(), FEED_FORWARD.get(model.network.config.model_type)
-    if fast.pays_for(model) and feed_forward and len(places) < 0.95 * total:
+    if fast.pays_for(model, total) and feed_forward and len(places) < 0.95 * total:
         for block in blocks:
             if "forward" not in vars(block):  # if it is recomputed, its second pass would not know what to skip
                 skipping.enter_context(only_at(block.get_submodule(feed_forward), places))
