@@ -109,16 +109,16 @@ def play(
 ) -> list[Played]:
     """An episode for each seed. At each step the player answers all of the levels that are still going, in one call."""
 
-    @rounding_once()
     def play_some(rows: ranks.Rows) -> list[Played]:
         going = [_Episode(game, seeds[row], advised or player is BOT) for row in rows.tolist()]
         played = [episode.played for episode in going]
-        while going:
-            answers = None if player is BOT else player([episode.prompt for episode in going])
-            for row, episode in enumerate(going):
-                episode.step(None if answers is None else answers[row])
-            ranks.tick(sum(episode.is_over for episode in going))
-            going = [episode for episode in going if not episode.is_over]
+        with rounding_once():
+            while going:
+                answers = None if player is BOT else player([episode.prompt for episode in going])
+                for row, episode in enumerate(going):
+                    episode.step(None if answers is None else answers[row])
+                ranks.tick(sum(episode.is_over for episode in going))
+                going = [episode for episode in going if not episode.is_over]
         return played
 
     results: dict[int, Played] = {}
