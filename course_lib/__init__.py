@@ -5,15 +5,11 @@ import sys
 from importlib import import_module
 from typing import Any
 
-from course_lib._released import Finder
-
 __version__ = "0.1.0"
 
 if sys.platform == "linux":
     # Large tensors on huge pages, which are ten times quicker to get. torch reads this when it makes its first tensor.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-
-sys.meta_path.insert(0, Finder())  # for the import paths of earlier releases
 
 _MODULES = {
     "Episodes": "core.episodes",

@@ -97,7 +97,7 @@ class Lesson(Generic[C]):
         folder = None if _is_none(output_dir) else str(output_dir)
         kept = _earlier_defaults(folder, name, profile, profiles[profile].flat().keys() - choices.keys())
         self.config: C = profiles[profile].updated(kept | seeds | named).updated(overrides)
-        self.config.warn_of_idle(overrides, profiles[profile])
+        self.config.warn_of_unused(overrides, profiles[profile])
         self.is_default = self.config == profiles["laptop"]
 
         settings = self.config.flat()

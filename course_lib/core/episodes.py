@@ -193,14 +193,14 @@ def per_action(
     work: Callable[[Episodes], Shaped[Tensor, "actions ..."]],
     episodes: Episodes,
     size: int | None,
-    order: ranks.Rows | None = None,
+    order: ranks.Indices | None = None,
 ) -> Shaped[Tensor, "batch time-1 ..."]:
     """`work` of all the episodes, done `size` at a time and shared among the processes. It is 0 at other positions.
 
     They are batched in this `order`, by default that of their lengths.
     """
 
-    def padded(rows: ranks.Rows) -> Tensor:
+    def padded(rows: ranks.Indices) -> Tensor:
         values = work(episodes[rows]).cpu()
         result = values.new_zeros(len(rows), episodes.action_mask.shape[1], *values.shape[1:])
         result[episodes.action_mask[rows].cpu()] = values

@@ -97,7 +97,7 @@ def _dtype_for(network: Any, precision: Precision) -> torch.dtype:
     return DTYPES.get(precision, torch.bfloat16 if is_safe and has_native_bf16(network.device) else torch.float32)
 
 
-def _by_length(tokenizer: Any, texts: list[str]) -> ranks.Rows:
+def _by_length(tokenizer: Any, texts: list[str]) -> ranks.Indices:
     """An order in which batches need little padding."""
     return torch.tensor([len(tokenizer(text, verbose=False).input_ids) for text in texts]).argsort(stable=True)
 
@@ -128,7 +128,7 @@ class SentenceEncoder(Judge):
     def forward(self, texts: Sequence[str]) -> Float[Tensor, "texts width"]:
         texts = list(texts)
 
-        def encode(rows: ranks.Rows) -> Float[Tensor, "rows width"]:
+        def encode(rows: ranks.Indices) -> Float[Tensor, "rows width"]:
             batch = [texts[row] for row in rows]
             inputs = self.tokenizer(batch, padding=True, truncation=True, max_length=self.limit, return_tensors="pt")
             with autocast(self.network.device, self.dtype):

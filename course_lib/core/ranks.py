@@ -20,7 +20,7 @@ from course_lib.core.devices import within_memory
 from course_lib.core.seeding import apart
 
 T = TypeVar("T")
-Rows = Int[Tensor, "rows"]
+Indices = Int[Tensor, "rows"]
 Report = Callable[[int], None]  # is told how much is done
 
 ROWS_WORTH_A_LAUNCH = 256
@@ -71,7 +71,7 @@ def is_lost_peer(error: BaseException) -> bool:
     return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "/gloo/" in str(error))
 
 
-def deal(rows: Rows, size: int | None) -> list[tuple[Rows, bool]]:
+def deal(rows: Indices, size: int | None) -> list[tuple[Indices, bool]]:
     """This process's batches, and whether each counts.
 
     Gradients and sharded weights are exchanged in every pass, so all processes must make as many passes. One that has
@@ -83,8 +83,8 @@ def deal(rows: Rows, size: int | None) -> list[tuple[Rows, bool]]:
 
 
 def each_shared(
-    work: Callable[[Rows], T], rows: Rows, size: int | None, label: str | None = None, is_cheap: bool = False
-) -> Iterator[tuple[Rows, T]]:
+    work: Callable[[Indices], T], rows: Indices, size: int | None, label: str | None = None, is_cheap: bool = False
+) -> Iterator[tuple[Indices, T]]:
     """Each batch of at most `size` rows, with `work` of it, whichever process did that. `label` names a progress bar.
 
     A kernel that has workers hands them the job, unless it is short or `is_cheap`.
@@ -109,7 +109,7 @@ def each_shared(
 
 
 def shared(
-    work: Callable[[Rows], Shaped[Tensor, "rows ..."]], rows: Rows, size: int | None, label: str | None = None
+    work: Callable[[Indices], Shaped[Tensor, "rows ..."]], rows: Indices, size: int | None, label: str | None = None
 ) -> Shaped[Tensor, "all ..."]:
     """`work`'s result for rows 0, 1, 2..., on the CPU. `rows` holds each of them once, in the order to batch them."""
     results = torch.empty(0)
@@ -127,7 +127,7 @@ def tick(n_rows: int) -> None:
 
 
 @torch.no_grad()
-def _collect(work: Callable[[Rows], T], rows: Rows, size: int | None, report: Report) -> list[tuple[Rows, T]]:
+def _collect(work: Callable[[Indices], T], rows: Indices, size: int | None, report: Report) -> list[tuple[Indices, T]]:
     """Whole batches are dealt, if there are several: a score's last digit then does not depend on the processes."""
     batches = rows.split(size) if size and len(rows) > size else rows.tensor_split(count())
     results = []

@@ -40,7 +40,7 @@ class Written(NamedTuple):
 
 
 def call_in_pieces(reward: Callable[..., Any], written: list[Written], may_pass: bool = False) -> Scores:
-    def call(rows: ranks.Rows) -> dict[str, list[float]]:
+    def call(rows: ranks.Indices) -> dict[str, list[float]]:
         return _checked_call(reward, [written[row] for row in rows.tolist()], may_pass)
 
     scores: Scores = defaultdict(partial(torch.full, (len(written),), torch.nan))

@@ -23,7 +23,7 @@ from course_lib.core.messages import holds_messages
 from course_lib.core.models import LanguageModel
 from course_lib.core.rewards import Reward, scores_apart
 from course_lib.core.sampler import Choices, Step, sample
-from course_lib.core.turns import as_episodes, play
+from course_lib.core.turns import play, transcript_episodes
 
 
 @torch.no_grad()
@@ -75,7 +75,7 @@ def rollout(
     else:
         check_environment(environment)
         played = play(model, write, environment, as_starts(starts), limits.tolist(), max_turns, seeds)
-        episodes = as_episodes(model, played)
+        episodes = transcript_episodes(model, played)
 
     if not trusts_sampler:
         episodes = episodes.with_notes(**_measured(model, critic, episodes, batch_size))

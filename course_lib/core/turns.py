@@ -54,7 +54,7 @@ def play(
         raise WorkbookError("An encoder-decoder cannot play turn by turn. Choose a causal model.")
     longest = max(limits)
 
-    def play_share(rows: ranks.Rows) -> list[Transcript]:
+    def play_share(rows: ranks.Indices) -> list[Transcript]:
         """A game stays on one process, with its environment and its keys and values."""
         games, contexts, played = {}, {}, {}
         for row in rows.tolist():
@@ -106,7 +106,7 @@ def n_cut_turns(model: LanguageModel, episodes: Episodes) -> int:
     return 0 if model.chat_format == "bare" else int(episodes.notes["turn"].amax(1).sum()) - n_stopped
 
 
-def as_episodes(model: LanguageModel, played: Sequence[Transcript]) -> Episodes:
+def transcript_episodes(model: LanguageModel, played: Sequence[Transcript]) -> Episodes:
     """A turn's reward is on its last action. The note `turn` counts the agent's turns from 1."""
     episodes = turn_episodes(model, [one.marked for one in played], model.context)
     lengths = torch.tensor([length for one in played for length in one.turn_lengths])

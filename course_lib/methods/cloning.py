@@ -33,9 +33,9 @@ class CloningConfig(TrainingConfig):
     short_first: Share = 0.0  # this share of the steps, at the start, sees only the shorter half of the episodes
     lora: Lora = field(default_factory=Lora)
 
-    def idle(self) -> dict[str, str]:
+    def unused_settings(self) -> dict[str, str]:
         unused = ("lora",) if self.tuning == "full" else ("n_layers_unfrozen", "train_embeddings")
-        return super().idle() | dict.fromkeys(unused, f"tuning is {self.tuning!r}")
+        return super().unused_settings() | dict.fromkeys(unused, f"tuning is {self.tuning!r}")
 
 
 def cloning_loss(logits: Float[Tensor, "actions vocab"], actions: Int[Tensor, "actions"]) -> Float[Tensor, "actions"]:

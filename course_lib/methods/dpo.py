@@ -26,8 +26,8 @@ class DPOConfig(TrainingConfig):
     tuning: Tuning = "lora"
     lora: Lora = field(default_factory=Lora)
 
-    def idle(self) -> dict[str, str]:
-        return super().idle() | ({"lora": "tuning is 'full'"} if self.tuning == "full" else {})
+    def unused_settings(self) -> dict[str, str]:
+        return super().unused_settings() | ({"lora": "tuning is 'full'"} if self.tuning == "full" else {})
 
 
 def dpo_loss(

@@ -54,7 +54,7 @@ class GRPOConfig(OnlineConfig):
             if size and self.batch_size % size:
                 raise WorkbookError(f"{name} ({size}) must divide batch_size ({self.batch_size}).")
 
-    def following(self, given: Mapping[str, Any]) -> dict[str, Any]:
+    def dependent_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return fitting_sizes(self, given, {"group_size": 2, "minibatch_size": 1})
 
     @property
@@ -70,7 +70,7 @@ class GRPOConfig(OnlineConfig):
         """A score less the mean of the others is a multiple of that score less the mean of all."""
         return self.group_size / (self.group_size - 1) if VARIANTS[self.loss_type].advantage == "leave one out" else 1
 
-    def idle(self) -> dict[str, str]:
+    def unused_settings(self) -> dict[str, str]:
         unused = {"lora": "tuning is 'full'"} if self.tuning == "full" else {}
         if VARIANTS[self.loss_type].advantage != "standardised":
             unused["scale_rewards"] = f"{self.loss_type} never scales them"
@@ -78,7 +78,7 @@ class GRPOConfig(OnlineConfig):
             unused["kl_estimator"] = "the loss has no KL term"
         if self.updates_once:
             unused["clip_high"] = "with one update a step the ratio is always 1"
-        return super().idle() | unused
+        return super().unused_settings() | unused
 
 
 def is_tied(scores: Float[Tensor, "prompts group"]) -> Bool[Tensor, "prompts 1"]:

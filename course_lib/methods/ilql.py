@@ -42,9 +42,9 @@ class ILQLConfig(TrainingConfig):
     n_layers_unfrozen: Whole | None = None  # 0 freezes the trunk, and None trains all of it
     trunk_lr: Positive | None = None  # None is `lr`; a pretrained trunk needs far less than new heads do
 
-    def idle(self) -> dict[str, str]:
+    def unused_settings(self) -> dict[str, str]:
         frozen = dict.fromkeys(("trunk_lr", "awac_scale") * (self.n_layers_unfrozen == 0), "n_layers_unfrozen is 0")
-        return super().idle() | frozen | ({"rank": "heads is 'dense'"} if self.heads == "dense" else {})
+        return super().unused_settings() | frozen | ({"rank": "heads is 'dense'"} if self.heads == "dense" else {})
 
 
 def q_targets(

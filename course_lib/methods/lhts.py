@@ -46,12 +46,16 @@ class LHTSConfig(TrainingConfig):
     tuning: Tuning = "lora"
     lora: Lora = field(default_factory=Lora)
 
-    def idle(self) -> dict[str, str]:
+    def unused_settings(self) -> dict[str, str]:
         unused = {"sort_batches": "each batch is made anew"}
         unused |= {"lora": "tuning is 'full'"} if self.tuning == "full" else {}
         unused |= {"sample_every": "source is not 'mix'"} if self.source != "mix" else {}
         unused |= {"sample_from": "source is 'corpus'"} if self.source == "corpus" else {}
-        return super().idle() | unused | ({"baseline_decay": "baseline is 'none'"} if self.baseline == "none" else {})
+        return (
+            super().unused_settings()
+            | unused
+            | ({"baseline_decay": "baseline is 'none'"} if self.baseline == "none" else {})
+        )
 
 
 Mean = Callable[[Float[Tensor, "batch time"], Bool[Tensor, "batch time"]], Float[Tensor, "time"]]

@@ -36,9 +36,9 @@ class OnlineConfig(TrainingConfig):
     checkpoint_every: Count = 10
     max_turns: Count = field(default=MAX_TURNS, kw_only=True)  # of the agent, in an environment
 
-    def idle(self) -> dict[str, str]:
+    def unused_settings(self) -> dict[str, str]:
         unused = {"sort_batches": "each batch is sampled anew", "lora.dropout": "it would spoil the ratio"}
-        return super().idle() | unused
+        return super().unused_settings() | unused
 
 
 class OnlineLearner(Learner):

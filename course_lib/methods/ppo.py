@@ -64,14 +64,14 @@ class PPOConfig(OnlineConfig):
         if self.kl_control == "adaptive" and self.kl_coef == 0:
             raise WorkbookError("Adaptive control multiplies kl_coef, so it cannot start from 0. Raise kl_coef.")
 
-    def following(self, given: Mapping[str, Any]) -> dict[str, Any]:
+    def dependent_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return fitting_sizes(self, given, {"minibatch_size": 1})
 
-    def idle(self) -> dict[str, str]:
+    def unused_settings(self) -> dict[str, str]:
         unused = {"fixed": ("kl_goal", "kl_horizon"), "rising": ("kl_horizon",), "adaptive": ()}[self.kl_control]
         fixed = dict.fromkeys(unused, f"kl_control is {self.kl_control!r}")
         has_adapter = self.tuning == "lora" or self.value == "adapter"
-        return super().idle() | fixed | ({} if has_adapter else {"lora": "tuning is 'full'"})
+        return super().unused_settings() | fixed | ({} if has_adapter else {"lora": "tuning is 'full'"})
 
 
 def kl_rewards(

@@ -66,7 +66,7 @@ class Agent(TextPolicy):
         for index, prompt in enumerate(encoded):
             self.model.check_length(len(prompt), max(map(len, self._tokens)), f"Prompt {index}")
 
-        def score(rows: ranks.Rows) -> Float[Tensor, "rows actions"]:
+        def score(rows: ranks.Indices) -> Float[Tensor, "rows actions"]:
             return action_scores(self.model, [encoded[row] for row in rows], self._tokens)
 
         by_length = torch.tensor([len(prompt) for prompt in encoded]).argsort(stable=True)  # for little padding

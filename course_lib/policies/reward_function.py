@@ -112,7 +112,7 @@ class RewardFunction(Judge):
         model = self.reward.model
         if model.string_prompt != "text" and not all(as_read(model, row).is_chat for row in rows):
             warnings.warn("This reward model was trained on conversations, but is given plain text.", stacklevel=2)
-        return self.reward.score(as_episodes(model, rows, self.max_tokens)).tolist() if len(rows) else []
+        return self.reward.score(encode_for_scoring(model, rows, self.max_tokens)).tolist() if len(rows) else []
 
 
 def holds_reward_function(folder: Path) -> bool:
@@ -128,7 +128,7 @@ def load_reward_function(output_dir: str | Path) -> RewardFunction:
     return RewardFunction(RewardModel.load(folder / "reward", base), config.get("max_tokens", base.context))
 
 
-def as_episodes(model: LanguageModel, rows: Sequence[Row | str], max_tokens: int) -> Episodes:
+def encode_for_scoring(model: LanguageModel, rows: Sequence[Row | str], max_tokens: int) -> Episodes:
     """A long text loses its middle: two responses to one prompt differ at the end."""
     limit = max(min(max_tokens, model.context), 2)
     wholes = [_whole(model, as_read(model, row) if isinstance(row, Row) else Row("", row)) for row in rows]

@@ -38,8 +38,8 @@ class Steering(Sampling):
     tilt: Literal["linear", "saturating"] = "linear"  # what β multiplies: see `tilt_of`
     threshold: Annotated[float, Range(-1e6, 1e6)] = 0.0  # the Q at which a saturating tilt rates success an even chance
 
-    def idle(self) -> dict[str, str]:
-        return super().idle() | ({"threshold": "tilt is 'linear'"} if self.tilt == "linear" else {})
+    def unused_settings(self) -> dict[str, str]:
+        return super().unused_settings() | ({"threshold": "tilt is 'linear'"} if self.tilt == "linear" else {})
 
 
 class DenseQ(nn.Module):
@@ -247,7 +247,7 @@ class ILQLPolicy(TextPolicy):
     def predicted_scores(self, episodes: Episodes) -> Float[Tensor, "batch"]:
         """Q̄ of each episode's last action: the reward that it expects a finished text to get."""
 
-        def predict(rows: ranks.Rows) -> Float[Tensor, "rows"]:
+        def predict(rows: ranks.Indices) -> Float[Tensor, "rows"]:
             batch = episodes[rows].to(self.model.device)
             states, actions = self.model.states(batch)[batch.is_last], batch.actions[batch.is_last]
             return self.heads.target_q(states, self.model.embeddings, actions[:, None])[:, 0]

@@ -108,7 +108,7 @@ class Call(Generic[R]):
         home = None if self.output_dir is not None else self._default_folder(source | fresh.flat(), n_rows)
         self.recipe = fresh.updated(self._kept()).updated(self.given)
         if len(self.given) < len(fresh.flat()) - len(Recipe().flat()):  # a whole recipe is bound to hold idle settings
-            self.recipe.warn_of_idle(self.given, self.defaults)
+            self.recipe.warn_of_unused(self.given, self.defaults)
 
         self.named, stored = set(self.given), self.stored or {}
         if stored:

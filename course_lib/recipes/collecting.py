@@ -14,7 +14,7 @@ from course_lib.core.environments import MAX_TURNS, LiveEpisode, MakeEnvironment
 from course_lib.core.errors import WorkbookError, first_line
 from course_lib.core.messages import Message
 from course_lib.core.seeding import seeded
-from course_lib.core.turns import as_episodes, n_cut_turns, play
+from course_lib.core.turns import n_cut_turns, play, transcript_episodes
 from course_lib.data.starts import read_starts
 from course_lib.data.tables import with_encoding
 from course_lib.policies.loading import ModelSource, playing_policy
@@ -51,7 +51,7 @@ def collect(
         limits = [own.sampling.updated(sampling).max_new_tokens] * len(starts)
         write = partial(own.continued, **sampling, seed=seed)
         played = play(own.model, write, environment, starts, limits, max_turns, [seed], "Playing")
-        if n_cut := n_cut_turns(own.model, as_episodes(own.model, played)):
+        if n_cut := n_cut_turns(own.model, transcript_episodes(own.model, played)):
             cause = f"{n_cut} of the agent's turns were cut at {limits[0]} tokens"
             warnings.warn(f"{cause}, and played as they stood. max_new_tokens allows more.", stacklevel=2)
         outcomes = [(one.messages, one.rewards, one.ended) for one in played]

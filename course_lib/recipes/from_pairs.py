@@ -20,7 +20,7 @@ from course_lib.methods.dpo import DPO, DPOConfig
 from course_lib.methods.reward_model import BradleyTerry, RewardConfig
 from course_lib.policies.adapters import without_adapter
 from course_lib.policies.loading import ModelSource
-from course_lib.policies.reward_function import RewardFunction, as_episodes
+from course_lib.policies.reward_function import RewardFunction, encode_for_scoring
 from course_lib.policies.text_policy import Sampling, TextPolicy
 from course_lib.recipes.calls import Call, write_results
 from course_lib.recipes.held_out import of_dpo, of_reward_model
@@ -192,7 +192,7 @@ def train_reward_model(
             )
 
         def as_pairs(rows: Comparisons) -> Pairs:
-            return Pairs(*(as_episodes(base, side, limit) for side in zip(*rows, strict=True)))
+            return Pairs(*(encode_for_scoring(base, side, limit) for side in zip(*rows, strict=True)))
 
         pairs, held_out, unseen = as_pairs(training), *(as_pairs(rows) if rows else None for rows in (watched, others))
         n_pairs, n_watched = (len((one and one.distinct()) or ()) for one in (pairs, held_out))

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from course_lib.core.chat import marked_tokens, with_turn_rewards
 from course_lib.core.episodes import Episodes
 from course_lib.core.errors import WorkbookError, unknown
-from course_lib.core.fast.caches import check_room
+from course_lib.core.fast.caches import check_disk_space
 from course_lib.core.messages import Row, through_last_reply
 from course_lib.core.models import LanguageModel
 from course_lib.core.rewards import scores_apart, with_dense_rewards
@@ -60,8 +60,8 @@ class CloningRecipe(TextRecipe):
         steps = {"steps": steps_for(n_rows, self.cloning.batch_size, 2, 30, 5000)}
         return super().sized_for(n_rows) | steps | ({"tuning": "lora"} if self.frozen_weights else {})
 
-    def idle(self) -> dict[str, str]:
-        return super().idle() | {"drop_unrated": "cloning reads no ratings"}
+    def unused_settings(self) -> dict[str, str]:
+        return super().unused_settings() | {"drop_unrated": "cloning reads no ratings"}
 
 
 def train_bc(
@@ -156,8 +156,8 @@ class ILQLRecipe(TextRecipe):
             "cloning.steps": steps_for(n_rows, self.cloning.batch_size, 1, 10, 100),
         }
 
-    def idle(self) -> dict[str, str]:
-        return super().idle() | ({} if self.clone_first else {"cloning": "clone_first is false"})
+    def unused_settings(self) -> dict[str, str]:
+        return super().unused_settings() | ({} if self.clone_first else {"cloning": "clone_first is false"})
 
 
 @dataclass(frozen=True)
@@ -285,7 +285,7 @@ def rewarded_episodes(
 ) -> tuple[Episodes, dict[str, Any]]:
     """A function scores a text as it is after any cut. The disk must have room for `n_caches` of states."""
     episodes, report = _episodes(model, texts, recipe.max_tokens)
-    check_room(model, episodes, n_caches, cache_folder())
+    check_disk_space(model, episodes, n_caches, cache_folder())
     if isinstance(reward, str):
         return episodes, report
     if recipe.dense:

@@ -125,23 +125,25 @@ class Config:
                 sections.setdefault(first, {})[rest] = value
             else:
                 own[first] = value
-        own = self.following(own) | own
+        own = self.dependent_defaults(own) | own
         return replace(self, **own, **{name: getattr(self, name).updated(new) for name, new in sections.items()})
 
-    def following(self, given: Mapping[str, Any]) -> dict[str, Any]:
+    def dependent_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """New values for settings that would otherwise clash with those `given`."""
         return {}
 
-    def idle(self) -> dict[str, str]:
+    def unused_settings(self) -> dict[str, str]:
         """The settings and sections that have no effect, and why."""
         sections = {name: value for name, value in vars(self).items() if isinstance(value, Config)}
-        return {f"{name}.{key}": why for name, section in sections.items() for key, why in section.idle().items()}
+        return {
+            f"{name}.{key}": why for name, section in sections.items() for key, why in section.unused_settings().items()
+        }
 
-    def warn_of_idle(self, given: Mapping[str, Any], defaults: "Config") -> None:
+    def warn_of_unused(self, given: Mapping[str, Any], defaults: "Config") -> None:
         """Not an error, since a sweep or a program may well hold a setting that only some of its runs use."""
         values, usual = self.flat(), defaults.flat()
         for name in defaults.resolved(given):
-            reasons = [why for idle, why in self.idle().items() if f"{name}.".startswith(f"{idle}.")]
+            reasons = [why for idle, why in self.unused_settings().items() if f"{name}.".startswith(f"{idle}.")]
             if reasons and values[name] != usual[name]:
                 warnings.warn(f"{name} has no effect, since {reasons[0]}.", stacklevel=4)
 
@@ -193,8 +195,10 @@ class TrainingConfig(Config):
         if self.uses_deepspeed:
             zero_settings(self)
 
-    def idle(self) -> dict[str, str]:
-        return super().idle() | ({"adam_betas": "optimizer is 'adafactor'"} if self.optimizer == "adafactor" else {})
+    def unused_settings(self) -> dict[str, str]:
+        return super().unused_settings() | (
+            {"adam_betas": "optimizer is 'adafactor'"} if self.optimizer == "adafactor" else {}
+        )
 
     @property
     def uses_deepspeed(self) -> bool:

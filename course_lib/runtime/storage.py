@@ -13,8 +13,9 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from course_lib.core.errors import WorkbookError, first_line
+from course_lib.runtime.migration import migrate_record
 
-FORMAT = 1
+FORMAT = 2
 # What a saved model or policy consists of. Any other file in its folder is the user's.
 MODEL_FILES = (
     *("model*.safetensors*", "adapter_model.safetensors", "heads.safetensors", "policy.json", "reward.json"),
@@ -75,7 +76,7 @@ def read_record(path: Path) -> dict[str, Any]:
         raise WorkbookError(f"Cannot read {path}: it is missing or damaged ({first_line(error)}).") from error
     if is_newer:
         raise LaterFormatError(f"{path} has format {record['format']}, from a later release. Upgrade to open it.")
-    return record
+    return migrate_record(path, record) if record["format"] == 1 else record
 
 
 def is_sound(folder: Path, pattern: str) -> bool:

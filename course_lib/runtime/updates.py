@@ -114,7 +114,7 @@ def accumulate_gradients(engine: Engine, batch: Batch) -> Seen:
     return dict(seen)
 
 
-def _rows_with_loss(batch: Any) -> ranks.Rows:
+def _rows_with_loss(batch: Any) -> ranks.Indices:
     """Not those whose note `has_zero_loss` says that every term is 0. If that is all, one still gives a gradient: 0."""
     if "has_zero_loss" not in getattr(batch, "notes", {}):
         return torch.arange(len(batch))

@@ -20,13 +20,13 @@ CUE = "TL;DR:"
 SUMMARY_COLUMNS = ("label", "summary", "completion")  # each is in use
 HELD_OUT_SHARE = 0.15
 
-Rows = list[tuple[str, ...]]  # a prompt, and its one or two responses
+Posts = list[tuple[str, ...]]  # a prompt, and its one or two responses
 
 
 @dataclass(frozen=True)
 class Split:
-    training: Rows
-    held_out: Rows
+    training: Posts
+    held_out: Posts
     dropped: int = 0  # rows with an empty cell
 
 
@@ -48,8 +48,8 @@ def _read(table: Any, columns: list[str], strip_prompts: bool, name: str) -> Spl
     except WorkbookError as error:
         raise WorkbookError(f"{name} needs the columns {', '.join(columns)}. {error}") from error
     marks = read_table(table, ["split"])["split"][:] if has_all(table.column_names, ["split"]) else [None] * len(table)
-    training: Rows = []
-    held_out: Rows = []
+    training: Posts = []
+    held_out: Posts = []
     for mark, prompt, *responses in zip(marks, *cells, strict=True):
         if not all(isinstance(text, str) and text.strip() for text in (prompt, *responses)):
             continue
@@ -67,19 +67,19 @@ def _read(table: Any, columns: list[str], strip_prompts: bool, name: str) -> Spl
     return Split(training, held_out, len(table) - len(training) - len(held_out))
 
 
-def some_of(rows: Rows, count: int, seed: int) -> Rows:
+def some_of(rows: Posts, count: int, seed: int) -> Posts:
     """In a random order, since tables are often sorted."""
     return random.Random(seed).sample(rows, min(count, len(rows)))
 
 
-def fitted_prompts(model: LanguageModel, rows: Rows, max_tokens: int) -> list[str]:
+def fitted_prompts(model: LanguageModel, rows: Posts, max_tokens: int) -> list[str]:
     """Each row's prompt. A long one loses its middle, and keeps its title and its cue."""
     prompts = [row[0] for row in rows]
     pairs = zip(prompts, model.encode(prompts), strict=True)
     return [text if len(ids) <= max_tokens else model.decode([shorten(ids, max_tokens)])[0] for text, ids in pairs]
 
 
-def response_episodes(model: LanguageModel, rows: Rows, limits: Sequence[int], column: int = 1) -> Episodes:
+def response_episodes(model: LanguageModel, rows: Posts, limits: Sequence[int], column: int = 1) -> Episodes:
     """`limits` are the most tokens of a prompt and of a response. A response that is cut gets no EOS."""
     prompts = fitted_prompts(model, rows, limits[0])
     # A word's token carries the space before it, so that space belongs to the response.
@@ -88,11 +88,11 @@ def response_episodes(model: LanguageModel, rows: Rows, limits: Sequence[int], c
     return build_episodes(model.encode_prompts(prompts), responses, model.eos_id)
 
 
-def comparison_pairs(model: LanguageModel, rows: Rows, limits: Sequence[int]) -> Pairs:
+def comparison_pairs(model: LanguageModel, rows: Posts, limits: Sequence[int]) -> Pairs:
     return Pairs(response_episodes(model, rows, limits, 1), response_episodes(model, rows, limits, 2))
 
 
-def longer_one_accuracy(rows: Rows) -> float:
+def longer_one_accuracy(rows: Posts) -> float:
     """Of always picking the longer response, which a reward model should beat. A tie counts as a half."""
     gaps = [len(chosen.strip()) - len(rejected.strip()) for _, chosen, rejected in rows]
     return sum(0.5 if gap == 0 else gap > 0 for gap in gaps) / len(gaps)

@@ -1,9 +1,9 @@
 import json
 
 import pytest
+from course_lib._released import profiles as released
 
 from course_lib import WorkbookError, load_table
-from course_lib._released import profiles as released
 from course_lib.classroom.lesson import Lesson
 from course_lib.classroom.lessons import kit_of
 from course_lib.classroom.lessons.lesson2_ilql import PROFILES as ILQL

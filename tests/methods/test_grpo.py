@@ -154,9 +154,9 @@ def test_each_variant_learns_through_the_public_call(loss_type, tiny, tmp_path):
 )
 def test_a_setting_that_does_nothing_says_so(settings, said):
     with pytest.warns(UserWarning, match=said):
-        GRPOConfig(**settings).warn_of_idle(settings, GRPOConfig())
+        GRPOConfig(**settings).warn_of_unused(settings, GRPOConfig())
     with warnings.catch_warnings(action="error"):
-        GRPOConfig(clip_high=0.28, epochs=2).warn_of_idle({"clip_high": 0.28}, GRPOConfig())
+        GRPOConfig(clip_high=0.28, epochs=2).warn_of_unused({"clip_high": 0.28}, GRPOConfig())
 
 
 def test_a_cold_start_is_a_symptom_and_a_solved_task_is_not():

@@ -1,6 +1,6 @@
-"""A program written against release 9ff62da. `runs.tar.xz` holds what it stored there. Change neither.
+"""The program that made each release's archive of runs: `python calls.py RELEASE.tar.xz`, with that release installed.
 
-That archive was made by `python calls.py runs.tar.xz`, with that release installed, on Python 3.11.
+Never make an archive again. The calls in `LATER_CALLS` need release 8fdee43.
 """
 
 import json
@@ -47,6 +47,28 @@ CALLS = {
     "grpo_other_reward": call("train_grpo", "chat_model", WORDS, brevity, **SMALL),
     "dpo": call("train_dpo", "chat_model", "pairs.jsonl"),
     "lhts": call("train_lhts", "model", "corpus.txt"),
+}
+
+
+class Counting:
+    def reset(self, word):
+        self.turns = 0
+        return word
+
+    def step(self, action):
+        self.turns += 1
+        return "more", len(action) / 10, self.turns == 2
+
+
+GAMES = [
+    {"messages": [*CHAT, {"role": "assistant", "content": word}], "rewards": [word.count("b")]} for word in WORDS
+]
+QUICK_ILQL = {"rank": 2, "steps": 2, "cloning": {"steps": 2}}
+LATER_CALLS = {
+    "chained": call("train_dpo", "named/conversation", "pairs.jsonl", steps=2, as_chat=True, eval_data="pairs.jsonl"),
+    "ilql_games": call("train_ilql", "chat_model", GAMES, "rewards", **QUICK_ILQL),
+    "grpo_environment": call("train_grpo", "chat_model", [{"word": "x"}], environment=Counting, **SMALL),
+    "bf16_weights": call("train_bc", "chat_model", "chats.jsonl", steps=2, frozen_weights="bf16", lr=0.01),
 }
 
 
@@ -105,12 +127,9 @@ def store(archive):
     make_models()
     make_data()
     expected = {}
-    for name, train in CALLS.items():
-        before = set(Path().glob("runs/*/*/results.json"))
-        result = train(output_dir=f"named/{name}")
-        assert behaviour(train()) == behaviour(result)
-        (found,) = set(Path().glob("runs/*/*/results.json")) - before
-        expected[name] = {"default_folder": found.parent.as_posix(), "behaviour": behaviour(result)}
+    for name, train in (CALLS | (LATER_CALLS if hasattr(course_lib, "collect") else {})).items():
+        expected[name] = {"behaviour": behaviour(train(output_dir=f"named/{name}"))}
+    CALLS["conversation_briefly"]()  # and one in its default folder
     Path("expected.json").write_text(json.dumps(expected, indent=1))
     with tarfile.open(archive, "w:xz") as file:
         for path in sorted(Path().iterdir()):

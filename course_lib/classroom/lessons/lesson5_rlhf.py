@@ -30,8 +30,8 @@ from course_lib.runtime.config import Count, NonNegative, Positive, Range, Whole
 from course_lib.runtime.metrics import Record
 from course_lib.runtime.storage import atomic_folder, read_record, saving
 from course_lib.tasks.summaries import (
+    Posts,
     RougeJudge,
-    Rows,
     Split,
     fitted_prompts,
     generated_comparisons,
@@ -179,9 +179,9 @@ ADAPTED_KL_COEF = Exercise(
 
 @dataclass(frozen=True)
 class SummaryData:
-    posts: Rows  # to fine-tune on, and whose prompts PPO answers
-    watched: Rows  # held out, and judged every so many steps of PPO
-    fresh: Rows  # held out, and judged only at the end
+    posts: Posts  # to fine-tune on, and whose prompts PPO answers
+    watched: Posts  # held out, and judged every so many steps of PPO
+    fresh: Posts  # held out, and judged only at the end
     comparisons: Split
     report: list[tuple[str, str, int, int, int]]  # each table, its source, and its rows: trained on, held out, dropped
 

@@ -19,11 +19,11 @@ from course_lib.core.models import LanguageModel
 from course_lib.policies.steering import ILQLPolicy, Steering, ValueHeads, perceptron
 from course_lib.tasks.walks.graph import GOAL, Graph
 
-Rows = Int[Tensor, "batch time"]  # of tokens
+TokenIds = Int[Tensor, "batch time"]  # of tokens
 Mask = Bool[Tensor, "batch time-1"]  # position t is true if token t + 1 is an action
 PerAction = Float[Tensor, "batch time-1"]
 PerState = Float[Tensor, "batch time"]
-NextLogits = Callable[[Rows], Float[Tensor, "batch vocab"]]
+NextLogits = Callable[[TokenIds], Float[Tensor, "batch vocab"]]
 Batch = dict[str, Tensor]  # each has a row for each episode
 
 
@@ -31,23 +31,23 @@ Batch = dict[str, Tensor]  # each has a row for each episode
 class Task:
     """Prompts to continue, and a reward for the result."""
 
-    all_prompts: Rows
-    reward: Callable[[Rows, Mask], Float[Tensor, "batch"]]
+    all_prompts: TokenIds
+    reward: Callable[[TokenIds, Mask], Float[Tensor, "batch"]]
     eos: int
     max_new_tokens: int
     mean_scores: list[float] = field(default_factory=list)  # of each batch that was scored, for a training curve
 
-    def prompts(self, count: int) -> Rows:
+    def prompts(self, count: int) -> TokenIds:
         return self.all_prompts[torch.randint(len(self.all_prompts), (count,))]
 
-    def score(self, tokens: Rows, mask: Mask) -> Float[Tensor, "batch"]:
+    def score(self, tokens: TokenIds, mask: Mask) -> Float[Tensor, "batch"]:
         scores = self.reward(tokens, mask)
         self.mean_scores.append(float(scores.mean()))
         return scores
 
 
 def walk_task(graph: Graph) -> Task:
-    def returns(tokens: Rows, mask: Mask) -> Float[Tensor, "batch"]:
+    def returns(tokens: TokenIds, mask: Mask) -> Float[Tensor, "batch"]:
         return -mask.sum(1) - (tokens != GOAL).all(1).float()
 
     return Task(torch.arange(1, graph.n_nodes)[:, None], returns, GOAL, graph.max_moves)
@@ -58,7 +58,7 @@ def review_task(model: LanguageModel, classifier: Classifier, openings: Sequence
     encoded = model.encode_prompts(openings)
     length = mode(map(len, encoded))
 
-    def positive(tokens: Rows, mask: Mask) -> Float[Tensor, "batch"]:
+    def positive(tokens: TokenIds, mask: Mask) -> Float[Tensor, "batch"]:
         return classifier.probability(model.decode(tokens.tolist()))  # decoding leaves out the padding, which is EOS
 
     return Task(torch.tensor([row for row in encoded if len(row) == length]), positive, model.eos_id, max_new_tokens)
@@ -75,14 +75,14 @@ class Actor(nn.Module):
         super().__init__()
         self.model = model.cpu()
 
-    def forward(self, tokens: Rows) -> Any:
+    def forward(self, tokens: TokenIds) -> Any:
         return self._logits(self.model.hidden(tokens, None), tokens)
 
-    def next_logits(self, tokens: Rows) -> Float[Tensor, "batch vocab"]:
+    def next_logits(self, tokens: TokenIds) -> Float[Tensor, "batch vocab"]:
         """Those at the last position alone, which is far quicker with a large vocabulary."""
         return self.model.logits(self.model.hidden(tokens, None)[:, -1], tokens[:, -1])
 
-    def _logits(self, hidden: Float[Tensor, "batch time width"], tokens: Rows) -> Float[Tensor, "batch time vocab"]:
+    def _logits(self, hidden: Float[Tensor, "batch time width"], tokens: TokenIds) -> Float[Tensor, "batch time vocab"]:
         return self.model.logits(hidden.flatten(0, 1), tokens.flatten()).unflatten(0, tokens.shape)
 
 
@@ -96,7 +96,7 @@ class ActorWithCritic(Actor):
         with torch.no_grad():
             self.scale.calibrate(model.hidden(task.all_prompts, None).flatten(0, 1))
 
-    def forward(self, tokens: Rows) -> tuple[Float[Tensor, "batch time vocab"], PerState]:
+    def forward(self, tokens: TokenIds) -> tuple[Float[Tensor, "batch time vocab"], PerState]:
         hidden = self.model.hidden(tokens, None)
         return self._logits(hidden, tokens), self.value_head(self.scale(hidden.detach()))[..., 0]
 
@@ -112,7 +112,7 @@ class _FrozenTrunk:
         return self
 
     @torch.no_grad()
-    def __call__(self, tokens: Rows) -> Float[Tensor, "batch time width"]:
+    def __call__(self, tokens: TokenIds) -> Float[Tensor, "batch time width"]:
         rows = list(map(tuple, tokens.tolist()))
         if new := [row for row in rows if row not in self._states]:
             self._states.update(zip(new, self.model.hidden(torch.tensor(new), None), strict=True))
@@ -130,14 +130,14 @@ class QCritic(nn.Module):
         states = some.at_actions(self.trunk(some.tokens)[:, :-1])
         self.heads.calibrate(states, model.embeddings, examples.at_actions(returns_to_go(examples.rewards)))
 
-    def forward(self, tokens: Rows) -> tuple[PerAction, PerState]:
+    def forward(self, tokens: TokenIds) -> tuple[PerAction, PerState]:
         """Q of each action that was taken, and V of the state after each token."""
         hidden, actions = self.trunk(tokens), tokens[:, 1:]
         q = self.heads.q(hidden[:, :-1].flatten(0, 1), self.trunk.model.embeddings, actions.reshape(-1, 1))
         return q.view(actions.shape), self.heads.value(hidden.flatten(0, 1)).view(tokens.shape)
 
     @torch.no_grad()
-    def next_q(self, tokens: Rows) -> Float[Tensor, "batch vocab"]:
+    def next_q(self, tokens: TokenIds) -> Float[Tensor, "batch vocab"]:
         """Q of every token that could come next."""
         model = self.trunk.model
         return self.heads.q(model.hidden(tokens, None)[:, -1], model.embeddings)[0]

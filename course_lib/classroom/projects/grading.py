@@ -13,7 +13,7 @@ from course_lib.classroom import plots
 from course_lib.classroom.checker import Function, Mistake, Verdict
 from course_lib.classroom.lesson import LessonConfig
 from course_lib.classroom.lessons.lesson3_sentiment import SentimentLesson
-from course_lib.classroom.projects.given import NextLogits, Rows, Task
+from course_lib.classroom.projects.given import NextLogits, Task, TokenIds
 from course_lib.classroom.text import Html, table
 from course_lib.core.models import LanguageModel
 from course_lib.core.pretrained import Precision
@@ -82,7 +82,7 @@ def reviewed(
     """Samples of `policy`, with their KL from `reference`. Every call draws the same prompts."""
     kls = []
 
-    def measured(tokens: Rows) -> Float[Tensor, "batch vocab"]:
+    def measured(tokens: TokenIds) -> Float[Tensor, "batch vocab"]:
         logits = policy(tokens)
         kls.append(kl_divergence(logits, reference(tokens)) if reference else torch.zeros(len(tokens)))
         return logits

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from course_lib.classroom.checker import Function
-from course_lib.classroom.projects.given import Batch, Mask, Rows, Task
+from course_lib.classroom.projects.given import Batch, Mask, Task, TokenIds
 from course_lib.classroom.projects.ppo_solution import action_log_probs
 from course_lib.classroom.projects.probes import (
     F,
@@ -33,16 +33,16 @@ class Bigrams(nn.Module):
         self.logits, self.values = nn.Parameter(logits), None if values is None else nn.Parameter(values)
         self.trained_on: list[list[int]] = []  # the first tokens of each pass that had gradients
 
-    def forward(self, tokens: Rows) -> Any:
+    def forward(self, tokens: TokenIds) -> Any:
         if torch.is_grad_enabled():
             self.trained_on.append(tokens[:, 0].tolist())
         rows = tokens % len(self.logits)
         return self.logits[rows] if self.values is None else (self.logits[rows], self.values[rows])
 
-    def next_logits(self, tokens: Rows) -> Float[Tensor, "batch vocab"]:
+    def next_logits(self, tokens: TokenIds) -> Float[Tensor, "batch vocab"]:
         return self.logits[tokens[:, -1] % len(self.logits)]
 
-    def log_probs(self, tokens: Rows) -> Tensor:
+    def log_probs(self, tokens: TokenIds) -> Tensor:
         return action_log_probs(self.logits.detach()[tokens], tokens)
 
 
@@ -52,7 +52,7 @@ def two_networks(has_critic: bool) -> tuple[Bigrams, Bigrams]:
     return Bigrams(own, torch.randn(5) if has_critic else None), Bigrams(other, torch.randn(5) if has_critic else None)
 
 
-def prompted_task(reward: Callable[[Rows, Mask], Tensor]) -> Task:
+def prompted_task(reward: Callable[[TokenIds, Mask], Tensor]) -> Task:
     """Prompts of three tokens, and responses of one to four."""
     return Task(torch.randint(4, (50, 3)), reward, eos=3, max_new_tokens=4)
 

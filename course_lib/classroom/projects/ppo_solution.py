@@ -14,8 +14,8 @@ from course_lib.classroom.projects.given import (
     NextLogits,
     PerAction,
     PerState,
-    Rows,
     Task,
+    TokenIds,
 )
 from course_lib.runtime.config import Config, Count, NonNegative, Positive, Share
 
@@ -35,7 +35,7 @@ class PPOSettings(Config):
 
 
 @torch.no_grad()
-def rollout(next_logits: NextLogits, prompts: Rows, eos: int, max_new_tokens: int) -> tuple[Rows, Mask]:
+def rollout(next_logits: NextLogits, prompts: TokenIds, eos: int, max_new_tokens: int) -> tuple[TokenIds, Mask]:
     tokens, mask = prompts, torch.zeros_like(prompts[:, 1:], dtype=torch.bool)
     is_going = torch.ones(len(prompts), 1, dtype=torch.bool)
     for _ in range(max_new_tokens):
@@ -46,7 +46,7 @@ def rollout(next_logits: NextLogits, prompts: Rows, eos: int, max_new_tokens: in
     return tokens, mask
 
 
-def action_log_probs(logits: Float[Tensor, "batch time vocab"], tokens: Rows) -> PerAction:
+def action_log_probs(logits: Float[Tensor, "batch time vocab"], tokens: TokenIds) -> PerAction:
     return logits[:, :-1].log_softmax(-1).gather(-1, tokens[:, 1:, None])[..., 0]
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from course_lib.classroom.checker import Checked, Function, Mistake
-from course_lib.classroom.projects.given import Batch, Mask, Rows
+from course_lib.classroom.projects.given import Batch, Mask, TokenIds
 from course_lib.core.seeding import seeded
 
 T, F = True, False  # for masks that are written out
@@ -117,7 +117,7 @@ class FixedOutputs(nn.Module):
         super().__init__()
         self.outputs = nn.ParameterList(nn.Parameter(torch.as_tensor(one, dtype=torch.float32)) for one in outputs)
 
-    def forward(self, tokens: Rows) -> Any:
+    def forward(self, tokens: TokenIds) -> Any:
         outputs = tuple(output.clone() for output in self.outputs)
         return outputs if len(outputs) > 1 else outputs[0]
 

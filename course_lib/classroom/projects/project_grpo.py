@@ -8,7 +8,7 @@ from torch import Tensor
 
 from course_lib.classroom.checker import Function, between, one_of
 from course_lib.classroom.projects import grpo_solution as solution
-from course_lib.classroom.projects.given import Actor, Batch, Mask, Rows, walk_task
+from course_lib.classroom.projects.given import Actor, Batch, Mask, TokenIds, walk_task
 from course_lib.classroom.projects.grading import EXAM_GRAPH, ProjectConfig, exact_score, passed, policy_of
 from course_lib.classroom.projects.grpo_solution import GRPOSettings
 from course_lib.classroom.projects.online_checks import (
@@ -146,7 +146,7 @@ KL_TERM = ProjectStage(
 
 
 def _collect_probes(attempt: Function) -> None:
-    def by_prompt_and_length(tokens: Rows, mask: Mask) -> Tensor:
+    def by_prompt_and_length(tokens: TokenIds, mask: Mask) -> Tensor:
         return 10.0 * tokens[:, 0] + 3 * mask.sum(1)
 
     networks = two_networks(has_critic=False)

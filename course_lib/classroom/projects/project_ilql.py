@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from course_lib.classroom.checker import Function, between, one_of
 from course_lib.classroom.projects import ilql_solution as solution
-from course_lib.classroom.projects.given import Actor, Batch, QCritic, Rows, as_batch
+from course_lib.classroom.projects.given import Actor, Batch, QCritic, TokenIds, as_batch
 from course_lib.classroom.projects.grading import EXAM_GRAPH, ProjectConfig, exact_score, passed, policy_of
 from course_lib.classroom.projects.ilql_solution import ILQLSettings
 from course_lib.classroom.projects.probes import (
@@ -299,7 +299,7 @@ class _ByPosition(nn.Module):
         self.q, self.v = nn.Parameter(torch.zeros(2)), nn.Parameter(torch.zeros(3))
         self.trained_on: list[list[int]] = []
 
-    def forward(self, tokens: Rows) -> tuple[Tensor, Tensor]:
+    def forward(self, tokens: TokenIds) -> tuple[Tensor, Tensor]:
         if torch.is_grad_enabled():
             self.trained_on.append(tokens[:, 0].tolist())
         return self.q.repeat(len(tokens), 1), self.v.repeat(len(tokens), 1)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from course_lib.classroom.checker import Function, between, one_of
 from course_lib.classroom.projects import ppo_solution as solution
-from course_lib.classroom.projects.given import ActorWithCritic, Batch, Mask, Rows, walk_task
+from course_lib.classroom.projects.given import ActorWithCritic, Batch, Mask, TokenIds, walk_task
 from course_lib.classroom.projects.grading import EXAM_GRAPH, ProjectConfig, exact_score, passed, policy_of
 from course_lib.classroom.projects.online_checks import (
     clipping_probes,
@@ -156,7 +156,7 @@ GAE = ProjectStage(
 
 
 def _collect_probes(attempt: Function) -> None:
-    def by_length(tokens: Rows, mask: Mask) -> Tensor:
+    def by_length(tokens: TokenIds, mask: Mask) -> Tensor:
         return mask.sum(1).float()
 
     networks = network, reference = two_networks(has_critic=True)

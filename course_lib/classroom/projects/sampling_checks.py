@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from course_lib.classroom.checker import Function
-from course_lib.classroom.projects.given import Mask, NextLogits, Rows
+from course_lib.classroom.projects.given import Mask, NextLogits, TokenIds
 from course_lib.classroom.projects.ppo_solution import action_log_probs, rollout
 from course_lib.classroom.projects.probes import (
     F,
@@ -29,12 +29,12 @@ def _certain_of(next_tokens: Tensor) -> Tensor:
     return one_hot(next_tokens % 10, 10).float().log() + 3
 
 
-def _counting(tokens: Rows) -> Tensor:
+def _counting(tokens: TokenIds) -> Tensor:
     return _certain_of(tokens[:, -1] + 1)
 
 
 def _rollout_probes(attempt: Function) -> None:
-    def sampled(model: NextLogits, prompts: list[list[int]], limit: int) -> tuple[Rows, Mask]:
+    def sampled(model: NextLogits, prompts: list[list[int]], limit: int) -> tuple[TokenIds, Mask]:
         tokens, mask = two(called(attempt, model, prompts, EOS, limit), "the tokens, and the mask")
         require(tokens.ndim == mask.ndim == 2, "The tokens and the mask each need the axes [batch, time].")
         require(tokens.dtype == torch.long, f"The tokens must be of type torch.long, not {tokens.dtype}.")

@@ -72,11 +72,11 @@ class FrozenStates:
         self.model, self.episodes = model, episodes
         if not fast.is_on():
             return
-        check_room(model, episodes, int(os.environ.get("LOCAL_WORLD_SIZE", 1)), folder)
+        check_disk_space(model, episodes, int(os.environ.get("LOCAL_WORLD_SIZE", 1)), folder)
         self.episodes = episodes.with_notes(cache_row=episodes.at_positions(torch.arange(episodes.n_actions)))
         self._cache = _empty(episodes.n_actions, model.embeddings.shape[1], folder)
 
-        def states_of(rows: ranks.Rows) -> Float[Tensor, "some width"]:
+        def states_of(rows: ranks.Indices) -> Float[Tensor, "some width"]:
             return model.states(episodes[rows]).half().cpu()
 
         order = model.reading_order(episodes)
@@ -121,7 +121,7 @@ class ScoredStates:
         return self._states[batch.note("state_row")] if "state_row" in batch.notes else self.model.states(batch)
 
 
-def check_room(model: Any, episodes: Episodes, n_processes: int, folder: Path) -> None:
+def check_disk_space(model: Any, episodes: Episodes, n_processes: int, folder: Path) -> None:
     """Each process of a machine has a cache of its own. Writing to a mapped file on a full disk kills the process."""
     size = 2 * episodes.n_actions * model.embeddings.shape[1]
     if size <= MAX_BYTES_IN_MEMORY or not fast.is_on():

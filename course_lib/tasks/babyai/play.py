@@ -109,7 +109,7 @@ def play(
 ) -> list[Played]:
     """An episode for each seed. At each step the player answers all of the levels that are still going, in one call."""
 
-    def play_some(rows: ranks.Rows) -> list[Played]:
+    def play_some(rows: ranks.Indices) -> list[Played]:
         going = [_Episode(game, seeds[row], advised or player is BOT) for row in rows.tolist()]
         played = [episode.played for episode in going]
         with rounding_once():

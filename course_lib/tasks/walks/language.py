@@ -40,7 +40,7 @@ def history_hidden(model: LanguageModel, graph: Graph) -> Float[Tensor, "histori
     tree = graph.histories
     hidden = torch.empty(len(tree), model.embeddings.shape[1], device=model.device)
 
-    def read(rows: ranks.Rows) -> Float[Tensor, "tokens width"]:
+    def read(rows: ranks.Indices) -> Float[Tensor, "tokens width"]:
         tokens = tree.tokens[rows].to(model.device)
         return model.hidden(tokens, tokens != GOAL)[tokens != GOAL].cpu()
 
