@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run lab test test-all lint digests notebooks bench book address colab
+.PHONY: run lab test test-all lint notebooks bench book address colab
 
 run: .venv/ready  ## run lessons 1 to 3 headless; ARGS="--profile smoke" adds options
 	$(BIN)/workbook run 01 02 03 $(ARGS)
@@ -13,11 +13,8 @@ lab: .venv/ready  ## open your copies of the lessons, in my_lessons/, in Jupyter
 test: .venv/dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
-test-all: .venv/dev  ## also every mix of method, precision and engine, and all nine released notebooks
+test-all: .venv/dev  ## also every mix of method, precision and engine, and the other long tests
 	$(MAKE) test ARGS='-m "" $(ARGS)'
-
-digests: .venv/ready  ## declare the code in course_lib/methods/ to be the package's own, and no user's edit
-	$(BIN)/python -m course_lib.runtime.shipped
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -43,8 +40,8 @@ colab:  ## install beside Colab's versions, see that they are left alone, and ru
 	build/colab/bin/pip freeze --all > build/colab/before.txt
 	build/colab/bin/pip install --quiet --editable .
 	build/colab/bin/pip freeze --all > build/colab/after.txt
-	! grep -vxFf build/colab/after.txt build/colab/before.txt | grep -vE '^(chardet|peft)=='
-	cd build/colab && PATH="$$PWD/bin:$$PATH" workbook run --profile smoke -p resume false $(ARGS)
+	! grep -vxFf build/colab/after.txt build/colab/before.txt | grep -vE '^peft=='
+	cd build/colab && PATH="$$PWD/bin:$$PATH" workbook run --profile smoke $(ARGS)
 
 .venv/ready: pyproject.toml tested-versions.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'

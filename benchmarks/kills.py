@@ -27,12 +27,12 @@ FORK = multiprocessing.get_context("fork")  # this process does no work in torch
 
 
 def be_a_kernel(methods: list[str], folder: Path, n_processes: int, steps: int) -> None:
-    """As a user would: after a failure, the same call again."""
+    """As a user would: after a failure, the same call again, with resume=True."""
     torch.set_num_threads(1)
     for method in methods:
         for name in ("alone", "killed"):
             while True:
-                run = Run("kills", {}, folder / method / name, num_processes=n_processes)
+                run = Run("kills", {}, folder / method / name, resume=True, num_processes=n_processes)
                 try:
                     train(method, run, is_noisy=True, steps=steps, checkpoint_every=2, log_every=2)
                     break

@@ -17,7 +17,7 @@ _MODULES = {
     "WorkbookError": "core.errors",
     "collect": "recipes.collecting",
     "compare_runs": "classroom.comparing",
-    "load_model": "core.pretrained",
+    "load_model": "policies.loading",
     "load_policy": "policies.loading",
     "load_table": "data.tables",
     "rollout": "core.rollouts",

@@ -21,8 +21,6 @@ import sys
 if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwise this cell does nothing
     package = "git+https://github.com/YOUR_ACCOUNT/rl-workbook"
     subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", package], check=True)
-    for module in [name for name in sys.modules if name.startswith("chardet")]:
-        del sys.modules[module]  # the kernel may have loaded an older one
 
 # %% [markdown]
 # # 1. Random walks: writing as a series of decisions
@@ -48,8 +46,8 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 profile = "laptop"  # "smoke" only checks that every cell runs; "full" is a larger transformer
 seed = 0  # chooses the graph, the walks and the initial weights
 num_processes = 1
-output_dir = None  # None is a folder under runs/, named after the settings
-resume = True  # False trains again, even if this run exists
+output_dir = None  # None is a new folder under runs/
+resume = None  # True goes on with the latest run of these settings, or loads it
 overrides = {}  # any setting, such as {"steps": 1000}
 
 # %%
@@ -62,7 +60,10 @@ from course_lib.classroom.text import show_source, table
 from course_lib.classroom.widgets import Explorer, Slider
 from course_lib.tasks.walks import solver
 
-lesson = Lesson("01_random_walks", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides)
+lesson = Lesson(
+    "01_random_walks", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
+    edition=2,
+)  # fmt: skip
 config = lesson.config
 
 # %% [markdown]

@@ -21,8 +21,6 @@ import sys
 if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwise this cell does nothing
     package = "git+https://github.com/YOUR_ACCOUNT/rl-workbook"
     subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", package], check=True)
-    for module in [name for name in sys.modules if name.startswith("chardet")]:
-        del sys.modules[module]  # the kernel may have loaded an older one
 
 # %% [markdown]
 # # 2. ILQL: doing better than the data
@@ -48,8 +46,8 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 profile = "laptop"  # "smoke" only checks that every cell runs; "full" is a larger transformer
 seed = 0  # chooses the graph, the walks and the initial weights
 num_processes = 1
-output_dir = None  # None is a folder under runs/, named after the settings
-resume = True  # False trains again, even if this run exists
+output_dir = None  # None is a new folder under runs/
+resume = None  # True goes on with the latest run of these settings, or loads it
 overrides = {}  # any setting, such as {"tau": 0.7}
 
 # %%
@@ -64,7 +62,10 @@ from course_lib.classroom.widgets import Explorer, Slider
 from course_lib.tasks.walks import solver
 from course_lib.tasks.walks.graph import random_graph
 
-lesson = Lesson("02_ilql", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides)
+lesson = Lesson(
+    "02_ilql", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
+    edition=2,
+)  # fmt: skip
 config = lesson.config
 tau, gamma = config.ilql.tau, config.ilql.gamma
 

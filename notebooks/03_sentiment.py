@@ -21,8 +21,6 @@ import sys
 if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwise this cell does nothing
     package = "git+https://github.com/YOUR_ACCOUNT/rl-workbook"
     subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", package], check=True)
-    for module in [name for name in sys.modules if name.startswith("chardet")]:
-        del sys.modules[module]  # the kernel may have loaded an older one
 
 # %% [markdown]
 # # 3. Steering a language model toward praise
@@ -47,8 +45,8 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 profile = "laptop"  # "smoke" only checks that every cell runs; "full" needs a GPU
 seed = 0
 num_processes = 1
-output_dir = None  # None is a folder under runs/, named after the settings
-resume = True  # False trains again, even if this run exists
+output_dir = None  # None is a new folder under runs/
+resume = None  # True goes on with the latest run of these settings, or loads it
 overrides = {}  # any setting, such as {"beta": 1.5} or {"text_column": "review"}
 model = None  # a Hub id or a folder; None is the profile's, distilbert/distilgpt2
 reward_model = None  # a sentiment classifier; None is the profile's, DistilBERT fine-tuned on SST-2
@@ -69,7 +67,7 @@ from course_lib.classroom.widgets import Explorer, Slider, TextBox
 
 lesson = Lesson(
     "03_sentiment", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
-    model=model, reward_model=reward_model, data=data, encoding=encoding,
+    edition=2, model=model, reward_model=reward_model, data=data, encoding=encoding,
 )  # fmt: skip
 config, steering = lesson.config, lesson.config.steering
 

@@ -21,8 +21,6 @@ import sys
 if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwise this cell does nothing
     package = "git+https://github.com/YOUR_ACCOUNT/rl-workbook"
     subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", package], check=True)
-    for module in [name for name in sys.modules if name.startswith("chardet")]:
-        del sys.modules[module]  # the kernel may have loaded an older one
 
 # %% [markdown]
 # # 5. RLHF: a learned reward, and how it gets exploited
@@ -54,8 +52,8 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 profile = "laptop"  # "smoke" only checks that every cell runs; "full" needs a GPU
 seed = 0
 num_processes = 1
-output_dir = None  # None is a folder under runs/, named after the settings
-resume = True  # False trains again, even if this run exists
+output_dir = None  # None is a new folder under runs/
+resume = None  # True goes on with the latest run of these settings, or loads it
 overrides = {}  # any setting, such as {"kl_coef": 0.05} or {"reward.steps": 100}
 model = None  # a Hub id or a folder; None is the profile's, EleutherAI/pythia-14m
 data = None  # real posts, with the columns "prompt" and "label"; None is generated posts
@@ -77,7 +75,7 @@ from course_lib.classroom.widgets import Explorer, Slider
 
 lesson = Lesson(
     "05_rlhf_summaries", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
-    model=model, data=data, comparisons=comparisons, sft_model=sft_model, reward_model=reward_model,
+    edition=2, model=model, data=data, comparisons=comparisons, sft_model=sft_model, reward_model=reward_model,
     gold_model=gold_model, saved_policy=saved_policy, encoding=encoding,
 )  # fmt: skip
 config, run = lesson.config, lesson.run

@@ -21,8 +21,6 @@ import sys
 if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwise this cell does nothing
     package = "git+https://github.com/YOUR_ACCOUNT/rl-workbook"
     subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", package], check=True)
-    for module in [name for name in sys.modules if name.startswith("chardet")]:
-        del sys.modules[module]  # the kernel may have loaded an older one
 
 # %% [markdown]
 # # 6. Behavioral cloning: an agent that learns by watching
@@ -48,8 +46,8 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 profile = "laptop"  # "smoke" only checks that every cell runs; "full" needs a GPU
 seed = 0
 num_processes = 1
-output_dir = None  # None is a folder under runs/, named after the settings
-resume = True  # False trains again, even if this run exists
+output_dir = None  # None is a new folder under runs/
+resume = None  # True goes on with the latest run of these settings, or loads it
 overrides = {}  # such as {"level": "BabyAI-PickupLoc-v0"}, {"history": 3} or {"dagger.rounds": 4}
 model = None  # a Hub id or a folder, encoder-decoder or causal; None is the profile's, google/flan-t5-small
 data = None  # .npy pairs, or a table of prompts and actions; None is the bot's demonstrations
@@ -74,7 +72,7 @@ from course_lib.tasks.babyai.play import BOT, Remembering, at_random, level_seed
 
 lesson = Lesson(
     "06_behavioral_cloning", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
-    model=model, data=data, encoding=encoding,
+    edition=2, model=model, data=data, encoding=encoding,
 )  # fmt: skip
 config, game = lesson.config, lesson.config.game
 if "data" in lesson.tables:

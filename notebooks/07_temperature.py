@@ -21,8 +21,6 @@ import sys
 if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwise this cell does nothing
     package = "git+https://github.com/YOUR_ACCOUNT/rl-workbook"
     subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", package], check=True)
-    for module in [name for name in sys.modules if name.startswith("chardet")]:
-        del sys.modules[module]  # the kernel may have loaded an older one
 
 # %% [markdown]
 # # 7. Temperature: likely words, or likely texts?
@@ -48,8 +46,8 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 profile = "laptop"  # "smoke" only checks that every cell runs; "full" needs a GPU
 seed = 0
 num_processes = 1
-output_dir = None  # None is a folder under runs/, named after the settings
-resume = True  # False trains again, even if this run exists
+output_dir = None  # None is a new folder under runs/
+resume = None  # True goes on with the latest run of these settings, or loads it
 overrides = {}  # such as {"temperature": 0.8, "horizon": 4} for the text, or {"walks.clip": 1} for the walks
 model = None  # a Hub id or a folder; None is the profile's, distilbert/distilgpt2
 data = None  # a corpus: a file, folder or Hub id with a "text" column; None is the model's own samples
@@ -72,7 +70,7 @@ from course_lib.methods.lhts import LHTS, check_lhts
 
 lesson = Lesson(
     "07_temperature", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
-    model=model, data=data, encoding=encoding,
+    edition=2, model=model, data=data, encoding=encoding,
 )  # fmt: skip
 config = lesson.config
 

@@ -21,8 +21,6 @@ import sys
 if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwise this cell does nothing
     package = "git+https://github.com/YOUR_ACCOUNT/rl-workbook"
     subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", package], check=True)
-    for module in [name for name in sys.modules if name.startswith("chardet")]:
-        del sys.modules[module]  # the kernel may have loaded an older one
 
 # %% [markdown]
 # # 8. Your own data, and your own reward
@@ -48,8 +46,8 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 profile = "laptop"  # "smoke" only checks that every cell runs; "full" needs a GPU
 seed = 0
 num_processes = 1
-output_dir = None  # None is a folder under runs/, named after the settings
-resume = True  # False trains again, even if this run exists
+output_dir = None  # None is a new folder under runs/
+resume = None  # True goes on with the latest run of these settings, or loads it
 overrides = {}  # such as {"rating_column": "stars"} or {"critic.steering.beta": 8}
 model = None  # a Hub id or a folder; None is the profile's, distilbert/distilgpt2
 reward_model = None  # a sentence encoder; None is the profile's, sentence-transformers/all-MiniLM-L6-v2
@@ -79,7 +77,7 @@ from course_lib.tasks.sentiment import read_reviews, repeat_to
 
 lesson = Lesson(
     "08_your_own_data", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
-    model=model, reward_model=reward_model, data=data, stories=stories, review=review, encoding=encoding,
+    edition=2, model=model, reward_model=reward_model, data=data, stories=stories, review=review, encoding=encoding,
 )  # fmt: skip
 config = lesson.config
 
@@ -348,11 +346,14 @@ Explorer(
 # save the model's stories as one. For your own, change the last two lines, and remove their `#`.
 
 # %%
+import tempfile
+from pathlib import Path
+
 import pandas as pd
 
 from course_lib.core.chat import whole_texts
 
-my_file, my_column = lesson.run.directory / "stories.csv", "text"
+my_file, my_column = Path(tempfile.mkdtemp(), "stories.csv"), "text"
 pd.DataFrame({"text": whole_texts(teller, written)}).to_csv(my_file, index=False)
 my_recipe = config.mine  # short texts, and no cloning, since these are the model's own
 
@@ -384,13 +385,9 @@ display(*kit.data_report(my_episodes, my_report))
 
 # %%
 import course_lib
-from course_lib.data.tables import fingerprint
-from course_lib.runtime.digests import digest
 
-my_folder = lesson.run.directory / f"mine-{digest(my_episodes, my_recipe, fingerprint(my_file))}"  # new, if anything is
 mine = course_lib.train_ilql(
-    config.model, data=my_file, text=my_column, reward=my_reward, output_dir=my_folder,
-    num_processes=lesson.run.num_processes, resume=lesson.run.resume, **my_recipe.flat(),
+    config.model, data=my_file, text=my_column, reward=my_reward, output_dir=lesson.stage("mine"), **my_recipe.flat()
 )  # fmt: skip
 
 # %% [markdown]
@@ -433,10 +430,11 @@ import sys
 
 program = """
 import json, sys, course_lib
-print(json.dumps(course_lib.load_policy(sys.argv[1]).generate(["Once upon a time"], beta=4)))
+print(json.dumps(course_lib.load_policy(sys.argv[1]).generate(["Once upon a time"], beta=4, seed=0)))
 """
-output = subprocess.run([sys.executable, "-c", program, my_folder], capture_output=True, text=True, check=True).stdout
-there, here = json.loads(output.splitlines()[-1]), mine.generate(["Once upon a time"], beta=4)
+command = [sys.executable, "-c", program, lesson.stage("mine")]
+output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+there, here = json.loads(output.splitlines()[-1]), mine.generate(["Once upon a time"], beta=4, seed=0)
 table(["In the new process", "Here"], zip(there, here, strict=True))
 
 # %% [markdown]

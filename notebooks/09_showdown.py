@@ -21,8 +21,6 @@ import sys
 if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwise this cell does nothing
     package = "git+https://github.com/YOUR_ACCOUNT/rl-workbook"
     subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", package], check=True)
-    for module in [name for name in sys.modules if name.startswith("chardet")]:
-        del sys.modules[module]  # the kernel may have loaded an older one
 
 # %% [markdown]
 # # 9. Showdown: which method, when?
@@ -49,8 +47,8 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 profile = "laptop"  # "smoke" only checks that every cell runs; "full" needs a GPU
 seed = 0  # chooses the graph, and the seeds of the runs on it
 num_processes = 1
-output_dir = None  # None is a folder under runs/, named after the settings
-resume = True  # False trains again, even if this run exists
+output_dir = None  # None is a new folder under runs/
+resume = None  # True goes on with the latest run of these settings, or loads it
 overrides = {}  # such as {"walks.n_pairs": 1000}, or {"dpo.kl_coef": 0.1} for the text
 model = None  # a Hub id or a folder; None is the profile's, distilbert/distilgpt2
 reward_model = None  # a sentiment classifier; None is the profile's, DistilBERT fine-tuned on SST-2
@@ -71,7 +69,7 @@ from course_lib.core.pretrained import load_language_model
 
 lesson = Lesson(
     "09_showdown", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
-    model=model, reward_model=reward_model,
+    edition=2, model=model, reward_model=reward_model,
 )  # fmt: skip
 config, walks, run = lesson.config, lesson.config.walks, lesson.run
 

@@ -21,8 +21,6 @@ import sys
 if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwise this cell does nothing
     package = "git+https://github.com/YOUR_ACCOUNT/rl-workbook"
     subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", package], check=True)
-    for module in [name for name in sys.modules if name.startswith("chardet")]:
-        del sys.modules[module]  # the kernel may have loaded an older one
 
 # %% [markdown]
 # # 10. Verifiable rewards, and why models learn to think
@@ -49,8 +47,8 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 profile = "laptop"  # "smoke" only checks that every cell runs; "full" is GSM8K, and needs a GPU
 seed = 0
 num_processes = 1
-output_dir = None  # None is a folder under runs/, named after the settings
-resume = True  # False trains again, even if this run exists
+output_dir = None  # None is a new folder under runs/
+resume = None  # True goes on with the latest run of these settings, or loads it
 overrides = {}  # such as {"loss_type": "dr_grpo"} for part 3, or {"thinking.working_share": 0.05} for part 2
 model = None  # a Hub id or a folder; None is the profile's, HuggingFaceTB/SmolLM2-135M-Instruct
 data = None  # a table with "question" and "answer"; None is generated questions
@@ -67,7 +65,7 @@ from course_lib.core.pretrained import load_language_model
 
 lesson = Lesson(
     "10_verifiable_rewards", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
-    model=model, data=data,
+    edition=2, model=model, data=data,
 )  # fmt: skip
 config, run = lesson.config, lesson.run
 
@@ -549,18 +547,15 @@ print(f"On {len(held_out)} held-out questions, {before.rewards.mean():.0%} of re
 
 # %%
 import course_lib
-from course_lib.runtime.digests import digest
-from course_lib.runtime.metrics import MetricLog
 
-folder = run.directory / f"chat-{digest(config.cloning)}"  # another starting model makes another run
 policy = course_lib.train_grpo(
     base, [{"prompt": one.prompt, "answer": one.answer} for one in training], correct,
-    output_dir=folder, num_processes=run.num_processes, resume=run.resume, seed=config.seed, **config.grpo.flat(),
+    output_dir=lesson.stage("chat"), seed=config.seed, **config.grpo.flat(),
 )  # fmt: skip
 
 # %%
 curves = {"reward": "share of replies that are right", "tied_share": "share of groups that are tied", "loss": "loss"}
-plots.plot_curves(MetricLog(folder / "metrics.jsonl", "grpo").read(), curves)
+plots.plot_curves(lesson.stage("chat").log("grpo"), curves)
 
 # %% [markdown]
 # The reward climbs, while the loss *rises* to 0 and stays near it. We are using `dapo`, so by part 1 the loss only

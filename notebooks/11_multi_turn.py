@@ -21,8 +21,6 @@ import sys
 if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwise this cell does nothing
     package = "git+https://github.com/YOUR_ACCOUNT/rl-workbook"
     subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", package], check=True)
-    for module in [name for name in sys.modules if name.startswith("chardet")]:
-        del sys.modules[module]  # the kernel may have loaded an older one
 
 # %% [markdown]
 # # 11. Many turns: Wordle, and a tool
@@ -50,8 +48,8 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 profile = "laptop"  # "smoke" only checks that every cell runs; "full" has more words and a larger model, for a GPU
 seed = 0  # it also chooses the list of words
 num_processes = 1
-output_dir = None  # None is a folder under runs/, named after the settings
-resume = True  # False trains again, even if this run exists
+output_dir = None  # None is a new folder under runs/
+resume = None  # True goes on with the latest run of these settings, or loads it
 overrides = {}  # such as {"wordle.ilql.tau": 0.8}, or {"wordle.shares": [0.05, 0.95, 0]} for no repeater
 model = None  # for part 2: a Hub id or a folder; None is the profile's, HuggingFaceTB/SmolLM2-135M-Instruct
 
@@ -67,7 +65,10 @@ from course_lib.classroom.lessons import lesson11_multi_turn as kit
 from course_lib.classroom.text import show_source, table
 from course_lib.classroom.widgets import Explorer, Keypad, Slider
 
-lesson = Lesson("11_multi_turn", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides, model=model)
+lesson = Lesson(
+    "11_multi_turn", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
+    edition=2, model=model,
+)  # fmt: skip
 config, run = lesson.config, lesson.run
 chat_model = course_lib.load_model(config.model, config.precision)  # now, so that a wrong name shows at once
 
@@ -395,13 +396,10 @@ show_source(LookUp)
 # are, which is one time in four.
 
 # %%
-from course_lib.runtime.digests import digest
-
-options = {"num_processes": run.num_processes, "resume": run.resume, "seed": config.seed}
-folder = run.directory / f"tool-{digest(config.form)}"  # other cloning settings get another folder
-
 demonstrations = course_lib.collect(guessing_player, LookUp, questions[:200], seed=config.seed)
-knows_form = course_lib.train_bc(chat_model, demonstrations, output_dir=folder / "form", cloning=config.form, **options)
+knows_form = course_lib.train_bc(
+    chat_model, demonstrations, output_dir=lesson.stage("form"), cloning=config.form, seed=config.seed
+)
 
 # %% [markdown]
 # The report shows an episode as the model reads it. The tool's result arrives as a user's turn, in the model's own chat
@@ -419,15 +417,13 @@ knows_form = course_lib.train_bc(chat_model, demonstrations, output_dir=folder /
 # bring without the other?
 
 # %%
-from course_lib.runtime.metrics import MetricLog
-
 agent = course_lib.train_grpo(
-    knows_form, questions, environment=LookUp, output_dir=folder / "grpo", **config.grpo.flat(), **options
+    knows_form, questions, environment=LookUp, output_dir=lesson.stage("tool"), seed=config.seed, **config.grpo.flat()
 )
 
 # %%
 curves = {"reward": "share of answers that are right", "tied_share": "share of groups that are tied"}
-plots.plot_curves(MetricLog(folder / "grpo" / "metrics.jsonl", "grpo").read(), curves)
+plots.plot_curves(lesson.stage("tool").log("grpo"), curves)
 
 # %% [markdown]
 # With either skill alone, the other choice is still a coin toss, so the accuracy would be a half. The curve goes well
@@ -492,9 +488,8 @@ def as_one_reply(game):
 
 
 logs = course_lib.collect(agent, LookUp, questions[: config.lab.steps * config.lab.batch_size], seed=config.seed)
-lab_folder = folder / f"lab-{digest(logs['messages'][:])}"
 mistaken = course_lib.train_bc(
-    chat_model, list(map(as_one_reply, logs)), output_dir=lab_folder, cloning=config.lab, **options
+    chat_model, list(map(as_one_reply, logs)), output_dir=lesson.stage("lab"), cloning=config.lab, seed=config.seed
 )
 
 # %%

@@ -21,8 +21,6 @@ import sys
 if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwise this cell does nothing
     package = "git+https://github.com/YOUR_ACCOUNT/rl-workbook"
     subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", package], check=True)
-    for module in [name for name in sys.modules if name.startswith("chardet")]:
-        del sys.modules[module]  # the kernel may have loaded an older one
 
 # %% [markdown]
 # # Project: write PPO
@@ -41,8 +39,8 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 profile = "laptop"  # "smoke" only checks that every cell runs; "full" trains for longer on text
 seed = 0  # chooses the graph, the samples and the initial weights
 num_processes = 1  # your own loop always runs in one process, on the CPU
-output_dir = None  # None is a folder under runs/, named after the settings
-resume = True  # a project keeps no checkpoints, so it trains anew either way
+output_dir = None  # None is a new folder under runs/
+resume = None  # a project keeps no checkpoints, so it trains anew either way
 overrides = {}  # such as {"walks.kl_coef": 2}, or {"text.steps": 30}
 model = None  # a Hub id or a folder; None is the profile's, distilbert/distilgpt2
 reward_model = None  # a sentiment classifier; None is the profile's, DistilBERT fine-tuned on SST-2
@@ -61,7 +59,7 @@ from course_lib.tasks.walks import random_graph, random_walker, solver
 
 lesson = Lesson(
     "project_ppo", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
-    model=model, reward_model=reward_model,
+    edition=2, model=model, reward_model=reward_model,
 )  # fmt: skip
 config = lesson.config
 graph = random_graph(config.seed)

@@ -21,8 +21,6 @@ import sys
 if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwise this cell does nothing
     package = "git+https://github.com/YOUR_ACCOUNT/rl-workbook"
     subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", package], check=True)
-    for module in [name for name in sys.modules if name.startswith("chardet")]:
-        del sys.modules[module]  # the kernel may have loaded an older one
 
 # %% [markdown]
 # # Start here
@@ -68,7 +66,7 @@ if doctor.check_models():
 # | [11. Many turns](11_multi_turn.ipynb) | What changes when the world answers back? | 10 | 90 min | 10 min |
 #
 # The running times are for two cores with quick bf16, and can be twice as long without it. You may interrupt a lesson's
-# training: running its cell again goes on from where it stopped.
+# training. Running its cell again starts it anew; to go on instead, set `resume = True` at the top and run all cells.
 #
 # ## How far you are
 #

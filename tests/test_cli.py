@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from course_lib.cli import doctor, main, notebooks
+from course_lib.cli import doctor, main
+from course_lib.runtime.run import Run
 
 
 @pytest.fixture(autouse=True)
@@ -12,20 +13,20 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_run_prints_results_and_then_refuses_another_run_in_the_folder(tmp_path, capsys):
-    command = ["run", "random_walks", "--profile", "smoke", "--out", "out"]
+def test_run_prints_results_and_trains_again_unless_told_to_resume(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("WORKBOOK_VIEWS", "0")
+    command, folder = ["run", "random_walks", "--profile", "smoke", "--out", "out"], tmp_path / "out/01_random_walks"
     assert main(command) == 0
-    printed = capsys.readouterr().out
-    assert "bc_optimality" in printed
-    assert "  hard_filtered_optimality  0." in printed  # the longest name sets the column's width
-    files = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
-    assert b"<img" in files[tmp_path / "out" / "01_random_walks" / "01_random_walks.html"]
+    assert "  hard_filtered_optimality  0." in capsys.readouterr().out  # the longest name sets the column's width
+    files = {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    assert b"<img" in (folder / "01_random_walks.html").read_bytes()
 
-    assert main([*command, "-p", "seed", "1"]) == 1
+    assert main([*command, "-p", "seed", "1", "-p", "resume", "true"]) == 1
     error = capsys.readouterr().err
     assert "seed was 0, now 1" in error
     assert "Traceback" not in error
-    assert files == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    assert main(command) == 0
+    assert all((folder / "attempt-1" / path).read_bytes() == files[path] for path in files if path.name != ".lock")
 
 
 @pytest.mark.parametrize(
@@ -64,19 +65,29 @@ def test_the_command_starts_without_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-def test_a_sweep_goes_past_a_failure_and_then_skips_what_is_finished(tmp_path, capsys):
+def test_a_sweep_goes_past_a_failure_and_trains_again_unless_told_to_resume(tmp_path, monkeypatch, capsys):
+    calls = []
+
+    def run_lesson(name, notebook, parameters):
+        run = Run(name, parameters["overrides"], parameters["output_dir"], resume=parameters.get("resume"))
+        calls.append((run.directory.parent.name[-1], run.is_finished))
+        run.write_results({"score": 1})
+        return True
+
+    monkeypatch.setattr("course_lib.cli.sweeping.run_lesson", run_lesson)
+    command = ["sweep", "01", "-g", "steps", "2", "3"]
+    assert [main(command), main(command), main([*command, "-p", "resume", "true"])] == [0, 0, 0]
+    assert calls == [("1", False)] * 2 + [("2", False)] * 2 + [("2", True)] * 2
+
     (tmp_path / "out" / "steps=2").mkdir(parents=True)
     (tmp_path / "out" / "steps=2" / "results.json").write_text("a stranger's")
-    command = ["sweep", "01", "--profile", "smoke", "--out", "out", "-g", "steps"]
-    assert main([*command, "2", "3"]) == 1
+    assert main([*command, "--out", "out"]) == 1
     assert "Failed: steps=2." in capsys.readouterr().err
-    results = tmp_path / "out" / "steps=3" / "results.json"
-    written = results.stat().st_mtime_ns
-    assert json.loads(results.read_text())["config"]["cloning.steps"] == 3
-    assert main([*command, "3"]) == 0
+    assert json.loads((tmp_path / "out" / "steps=3" / "results.json").read_text())["config"] == {"steps": "3"}
+
+
+@pytest.mark.slow
+def test_a_sweep_of_a_real_lesson(tmp_path, capsys):
+    assert main(["sweep", "01", "--profile", "smoke", "--out", "out", "-g", "steps", "2", "3"]) == 0
     assert "bc_optimality" in capsys.readouterr().out
-    assert results.stat().st_mtime_ns == written
-    edited = (notebooks.SHIPPED / "01_random_walks.py").read_text("utf-8").replace("config.n_walks", "50")
-    (tmp_path / "01_random_walks.py").write_text(edited, "utf-8")
-    assert main([*command, "3"]) == 1
-    assert "the data, or how it is read, has changed" in capsys.readouterr().err
+    assert json.loads((tmp_path / "out" / "steps=3" / "results.json").read_text())["config"]["cloning.steps"] == 3

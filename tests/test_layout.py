@@ -10,11 +10,7 @@ import pytest
 import course_lib
 
 PACKAGE = Path(course_lib.__file__).parent
-SOURCES = {
-    path: path.read_text("utf-8")
-    for path in PACKAGE.rglob("*.py")
-    if path.parent.name not in ("_released", "notebooks")
-}
+SOURCES = {path: path.read_text("utf-8") for path in PACKAGE.rglob("*.py") if path.parent.name != "notebooks"}
 
 
 def test_no_two_files_or_classes_share_a_name():

@@ -16,9 +16,7 @@ import sys
 
 if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwise this cell does nothing
     package = "git+{address}"
-    subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", package], check=True)
-    for module in [name for name in sys.modules if name.startswith("chardet")]:
-        del sys.modules[module]  # the kernel may have loaded an older one"""
+    subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", package], check=True)"""
 LINKS = "Open it in [Colab]({colab}) or [Kaggle]({kaggle})."
 BADGES = (
     "[![Open in Colab](https://colab.research.google.com/assets/colab-badge.svg)]({colab}) "

@@ -14,24 +14,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from scipy import stats
 
 from course_lib.classroom import plots
 from course_lib.classroom.text import Html, table
 from course_lib.core.errors import WorkbookError, unknown
-from course_lib.runtime.identity import naming
 from course_lib.runtime.metrics import MetricLog
+from course_lib.runtime.resuming import short_name
 from course_lib.runtime.storage import read_record
-
-STUDENTS_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)  # 97.5%, for 2 to 10 values
 
 
 def interval(values: Sequence[float]) -> float:
-    """Half the width of the 95% interval of their mean. One value has none."""
-    n = len(values)
-    if n < 2:
+    """Return half the width of the 95% interval of their mean, or NaN for one value."""
+    if len(values) < 2:
         return math.nan
-    t = STUDENTS_T[n - 2] if n <= 10 else 1.96 + 2.37 / (n - 1) + 3.1 / (n - 1) ** 2
-    return t * statistics.stdev(values) / math.sqrt(n)
+    return float(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values))
 
 
 @dataclass(frozen=True, repr=False)
@@ -98,7 +95,7 @@ class Comparison:
 
 
 def compare_runs(runs: str | PathLike[str] | Iterable[str | PathLike[str]]) -> Comparison:
-    """The finished runs in a folder, at any depth, or in several folders.
+    """Compare the finished runs in a folder, at any depth, or in several folders.
 
     The result shows as a table. Its `table` is a data frame, and `plot("reward", "kl")` draws training curves.
     """
@@ -106,25 +103,45 @@ def compare_runs(runs: str | PathLike[str] | Iterable[str | PathLike[str]]) -> C
     for given in [runs] if isinstance(runs, str | PathLike) else runs:
         root = Path(given).expanduser()
         found = [path.parent for path in sorted(root.rglob("results.json"))]
-        found = [one for one in found if one == root or not one.name.startswith("attempt-")]
-        found = [one for one in found if not set(one.parents) & set(found)]  # a lesson may hold runs of its own
+        found = [one for one in found if not any(part.startswith("attempt-") for part in one.relative_to(root).parts)]
+        lessons = {path.parent for path in root.rglob("run.json")}
+        found = [one for one in found if not lessons.intersection(one.parents)]  # a call may be a lesson's stage
         if not found:
             raise WorkbookError(f"There is no finished run in {given}: no folder there has a results.json.")
         folders += [one.resolve() for one in found]
     if not folders:
         raise WorkbookError("Give at least one folder of runs.")
-    settings = {folder: _settings(folder) for folder in folders}
+    records = {folder: _read_run(folder) for folder in folders}
+    settings = {folder: _settings(record) for folder, record in records.items()}
     names = dict.fromkeys(name for one in settings.values() for name in one)
     varied = [name for name in names if len({json.dumps(one.get(name)) for one in settings.values()}) > 1]
-    groups: dict[str, list[Path]] = {}
-    for folder, one in settings.items():
-        groups.setdefault(", ".join(f"{n}={one[n]}" for n in varied if n in one) or "all runs", []).append(folder)
-    return Comparison(groups)
+
+    groups: dict[str, dict[Any, Path]] = {}  # each group's latest run of each seed
+    labels = {
+        folder: ", ".join(f"{name}={one[name]}" for name in varied if name in one) or "all runs"
+        for folder, one in settings.items()
+    }
+    for label in labels.values():
+        groups[label] = {}
+    for folder in sorted(records, key=lambda folder: records[folder]["started"]):
+        groups[labels[folder]][records[folder]["config"].get("seed", folder)] = folder
+    if n_repeats := len(records) - sum(map(len, groups.values())):
+        print(f"Each seed counts once, by its latest run. Earlier runs that are left out: {n_repeats}.")
+    return Comparison({label: list(by_seed.values()) for label, by_seed in groups.items()})
 
 
-def _settings(folder: Path) -> dict[str, Any]:
-    record = read_record(folder / "results.json")
-    if not all(isinstance(record.get(name), dict) for name in ("config", "metrics")):
+def _read_run(folder: Path) -> dict[str, Any]:
+    """Return the run's results, with when it started and the names of its functions."""
+    results = read_record(folder / "results.json")
+    if not all(isinstance(results.get(name), dict) for name in ("config", "metrics")):
         raise WorkbookError(f"{folder / 'results.json'} is not the result of a run: it has no config or no metrics.")
+    run = read_record(folder / "run.json") if (folder / "run.json").exists() else {}
+    return results | {"started": run.get("started", ""), "code": run.get("code", {})}
+
+
+def _settings(record: dict[str, Any]) -> dict[str, Any]:
+    """Return all that sets a run apart from others, but for its seed."""
     settings = {"lesson": record.get("lesson"), **record["config"]}
-    return {name: value for name, value in naming(settings).items() if name.rpartition(".")[2] != "seed"}
+    for name, functions in record["code"].items():
+        settings[f"{name} code"] = " + ".join(functions) if isinstance(functions, list) else functions
+    return {name: value for name, value in settings.items() if short_name(name) not in ("seed", "tracker", "encoding")}

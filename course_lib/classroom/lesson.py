@@ -1,7 +1,7 @@
 """A lesson's first and last cells: its parameters checked, and its claims and results."""
 
 import ast
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from html import escape
 from os import PathLike
@@ -15,22 +15,21 @@ from IPython.display import display
 from course_lib.classroom.plots import use_style
 from course_lib.classroom.text import Html, table
 from course_lib.classroom.widgets import Explorer
+from course_lib.core import torchrun
 from course_lib.core.devices import best_device
 from course_lib.core.errors import WorkbookError, unknown
 from course_lib.core.pretrained import Precision, check_quantising
 from course_lib.data.tables import fingerprint, has_text_files, with_encoding
 from course_lib.methods.ppo import PPOConfig
 from course_lib.policies.text_policy import TextPolicy
-from course_lib.runtime.config import Config, Count, Whole, parse
-from course_lib.runtime.identity import changes, completed
-from course_lib.runtime.launch import check_processes
-from course_lib.runtime.run import Run, stored_run
+from course_lib.runtime.config import Config, Whole, parse
+from course_lib.runtime.run import Run, Stage
 
 
 @dataclass(frozen=True)
 class LessonConfig(Config):
     seed: Whole = 0
-    encoding: str | None = None  # of the text files among its tables; None is found out
+    encoding: str | None = None  # of the text files among its tables; None is UTF-8 or UTF-16
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ def check_tuning(ppo: PPOConfig, loading: Loading) -> None:
 
 C = TypeVar("C", bound=LessonConfig)
 
-DEFAULTS = 2  # to be raised by a release that changes a profile. The first stored no such number
+EDITION = 2  # of the notebooks. Copies of the first say `resume = True` unasked, and would load stale results
 COMMON_PARAMETERS = ("profile", "seed", "num_processes", "output_dir", "resume", "overrides")
 TABLES = ("data", "comparisons", "stories")  # settings that name a table; a notebook may also give the table itself
 
@@ -76,8 +75,9 @@ class Lesson(Generic[C]):
         seed: int | str = 0,
         num_processes: int | str = 1,
         output_dir: str | Path | None = None,
-        resume: bool | str = True,
+        resume: bool | str | None = None,
         overrides: Mapping[str, Any] | str | None = None,
+        edition: int = 1,
         **choices: Any,
     ) -> None:
         for parameter in injected_parameters():
@@ -86,17 +86,18 @@ class Lesson(Generic[C]):
                 raise WorkbookError(f"{error} Other settings go in overrides, as in overrides='{{steps: 100}}'.")
         if not isinstance(profile, str) or profile not in profiles:
             raise unknown("profile", profile, profiles)
-        processes = parse(num_processes, Count, "num_processes")
-        check_processes(processes)
+        if edition < EDITION and parse(resume, bool | None, "resume"):
+            raise WorkbookError(
+                "This copy of the lesson is out of date, and would load old results in place of training. In its "
+                "folder, run `workbook init --update`, which keeps all your work. Then open the notebook again."
+            )
 
         given = {key: value for key, value in choices.items() if not _is_none(value)}
         in_memory = {key: given[key] for key in TABLES if not isinstance(given.get(key, ""), str | PathLike)}
         named = {key: "a table in memory" if key in in_memory else str(value) for key, value in given.items()}
         overrides = profiles[profile].resolved(parse_overrides(overrides))
         seeds = {key: seed for key in profiles[profile].flat() if key.rpartition(".")[2] == "seed"}
-        folder = None if _is_none(output_dir) else str(output_dir)
-        kept = _earlier_defaults(folder, name, profile, profiles[profile].flat().keys() - choices.keys())
-        self.config: C = profiles[profile].updated(kept | seeds | named).updated(overrides)
+        self.config: C = profiles[profile].updated(seeds | named).updated(overrides)
         self.config.warn_of_unused(overrides, profiles[profile])
         self.is_default = self.config == profiles["laptop"]
 
@@ -107,22 +108,36 @@ class Lesson(Generic[C]):
                 raise WorkbookError(f"encoding is {encoding!r}, but this lesson was given no text file.")
             self.tables |= {key: with_encoding(source, encoding) for key, source in files.items()}
         digests = {f"{key}_digest": fingerprint(source) for key, source in self.tables.items()}
-        options = {"resume": parse(resume, bool, "resume"), "notes": {} if kept else {"defaults": DEFAULTS}}
-        self.run = Run(name, {"profile": profile, **settings, **digests}, folder, num_processes=processes, **options)
-        self.run.lend_workers()
+        self.run = Run(
+            name,
+            {"profile": profile, **settings, **digests},
+            None if _is_none(output_dir) else str(output_dir),
+            resume=resume,
+            num_processes=num_processes,
+            inputs=[value for key, value in settings.items() if key.endswith(("model", "policy"))],
+        )
+        self.run.how_to_resume = (
+            "To go on from there, set resume = True in the first cell and run all cells, or repeat the command with "
+            "-p resume true. Running only the training cell again starts that stage anew."
+        )
+        self.run.use_workers()
         self.run.warn = lambda symptom: display(Html(f"<b>Warning.</b> {escape(symptom)}", f"Warning. {symptom}"))
         use_style()
         if Explorer.stores != "none":
             Explorer.stores = "ends" if profile == "smoke" else "all"
+        processes = max(self.run.num_processes, torchrun.world_size())
         self._announce(f"Profile {profile}, seed {self.config.seed}, on {processes} × {best_device().type}.")
-        if differing := changes(settings, profiles[profile].updated(seeds | named).updated(overrides).flat()):
-            print(f"The run in {folder} keeps its own {', '.join(differing)}. Another output_dir gets today's.")
+
+    def stage(self, name: str) -> Stage:
+        """Return an `output_dir` that makes a `train_*` call one of this lesson's stages."""
+        return Stage(self.run, name)
 
     def finish(self, metrics: Mapping[str, float], claims: Mapping[str, bool], policy: TextPolicy) -> None:
         """Store the policy and the results. A claim that fails is an error only at the default settings."""
-        if not policy.is_saved_in(self.run.directory / "policy"):
-            policy.save(self.run.directory / "policy")
+        self.run.begin()
+        policy.write(self.run.directory / "policy")
         self.run.write_results(metrics, claims={claim: bool(holds) for claim, holds in claims.items()})
+        self.run.close()
         display(table(["Metric", "Value"], [(name, float(value)) for name, value in metrics.items()]))
         display(table(["Claim", "Holds"], [(claim, "yes" if holds else "no") for claim, holds in claims.items()]))
         self._announce("" if self.is_default else "These are not the default settings, so claims are only reported.")
@@ -135,15 +150,6 @@ class Lesson(Generic[C]):
         folder = str(self.run.directory)
         shown = {"text/plain": f"{text} Output folder: {folder}".strip()}
         display(shown, raw=True, metadata={"workbook": {"output_dir": folder}})
-
-
-def _earlier_defaults(folder: str | None, lesson: str, profile: str, names: Collection[str]) -> dict[str, Any]:
-    """A run that was stored when the profiles were different goes on with its own settings."""
-    stored = stored_run(Path(folder).expanduser()) if folder else None
-    if not stored or stored.get("defaults") == DEFAULTS:
-        return {}
-    is_ours = (stored["lesson"], stored["config"].get("profile")) == (lesson, profile)
-    return {name: value for name, value in completed(stored["config"], names).items() if is_ours and name in names}
 
 
 def parse_overrides(overrides: Any) -> Mapping[str, Any]:

@@ -1,7 +1,6 @@
 """The `workbook` command. Heavy libraries are imported only by the subcommand that needs them."""
 
 import argparse
-import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -33,8 +32,6 @@ def make_parser() -> argparse.ArgumentParser:
     for command in (run, sweep):
         command.add_argument("--profile", help="smoke, laptop (the default) or full")
         command.add_argument("--processes", metavar="N", help="train on N processes, one for each GPU")
-        command.add_argument("--nodes", metavar="N", help="train on N machines; the others run `workbook join`")
-        command.add_argument("--address", metavar="HOST:PORT", help="where the other machines reach this one")
         command.add_argument(
             "-p", dest="parameters", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"),
             help="set a parameter",
@@ -43,9 +40,6 @@ def make_parser() -> argparse.ArgumentParser:
     check.add_argument("path", type=Path, metavar="PATH", help="a notebook, or a folder of hand-ins")
     check.add_argument("--timeout", type=float, default=900, metavar="SECONDS", help="for each notebook (900)")
     check.add_argument("--marks", type=Path, metavar="FILE", help="the CSV to write; for a folder, its marks.csv")
-    commands.add_parser("join", help="lend this machine to a run on several nodes, until stopped").add_argument(
-        "address", metavar="HOST:PORT"
-    )
     init = commands.add_parser("init", help="copy the notebooks into a folder")
     init.add_argument("folder", type=Path, metavar="DIR")
     init.add_argument("lessons", nargs="*", metavar="LESSON", help="none means all")
@@ -75,7 +69,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"Error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        advice = " The same command goes on from the last checkpoint." * (arguments.command in ("run", "sweep"))
+        advice = " To go on from the last checkpoint, repeat the command with -p resume true." * (
+            arguments.command in ("run", "sweep")
+        )
         print(f"Stopped.{advice}", file=sys.stderr)
         return 130
     finally:
@@ -96,10 +92,6 @@ def dispatch(arguments: argparse.Namespace, rest: list[str]) -> int:
         from course_lib.cli.checking import check
 
         return check(arguments.path.expanduser(), arguments.timeout, arguments.marks and arguments.marks.expanduser())
-    if arguments.command == "join":
-        from course_lib.runtime.launcher import join
-
-        join(arguments.address)
     if arguments.command == "doctor":
         return examine(arguments)
     if arguments.command == "init":
@@ -126,8 +118,5 @@ def examine(arguments: argparse.Namespace) -> int:
 
 
 def parameters_from(arguments: argparse.Namespace) -> dict[str, str]:
-    """The machines are no business of a notebook's, so they reach its kernel through the environment."""
-    machines = {"WORKBOOK_NODES": arguments.nodes, "WORKBOOK_ADDRESS": arguments.address}
-    os.environ.update({name: value for name, value in machines.items() if value is not None})
     flags = {"profile": arguments.profile, "num_processes": arguments.processes}
     return dict(arguments.parameters) | {name: value for name, value in flags.items() if value is not None}

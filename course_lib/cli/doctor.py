@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import time
 from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import closing, redirect_stderr
+from contextlib import closing, redirect_stderr, redirect_stdout
 from importlib.metadata import version
 from io import StringIO
 from pathlib import Path
@@ -140,8 +140,11 @@ def _loaded(folder: Path, precision: Precision) -> LanguageModel:
 
 
 def _update(method: str, model: LanguageModel, folder: Path, n_processes: int) -> Float[Tensor, "weights"]:
-    with closing(Run("doctor", {}, folder, num_processes=n_processes)) as run, redirect_stderr(StringIO()):
-        run.say = lambda notice: None
+    with (
+        redirect_stdout(StringIO()),
+        redirect_stderr(StringIO()),
+        closing(Run("doctor", {}, folder, resume=True, num_processes=n_processes)) as run,
+    ):
         fit_tiny(method, model, CONFIGS[method].updated(SETTINGS), run)
     return update_in(Checkpoints(folder / "checkpoints" / method))
 
@@ -151,6 +154,6 @@ def _true_update(method: str, folder: Path) -> Float[Tensor, "weights"]:
 
 
 def _hide_accelerators() -> None:
-    os.environ.update(CUDA_VISIBLE_DEVICES="", WORKBOOK_NODES="1")
+    os.environ.update(CUDA_VISIBLE_DEVICES="")
     torch.backends.mps.is_available = lambda: False  # type: ignore[assignment]
     torch.set_num_threads(1)

@@ -37,6 +37,14 @@ def run_lessons(paths: Sequence[Path], parameters: Mapping[str, str], out: Path 
     if "output_dir" in parameters and (out or len(lessons) > 1):
         raise WorkbookError("output_dir is the folder of one lesson. Give it for one lesson, or use --out alone.")
 
+    if (
+        "output_dir" in parameters
+        and Path(parameters["output_dir"]).expanduser().resolve() == paths[0].parent.resolve()
+    ):
+        raise WorkbookError(
+            "output_dir holds the notebook itself, which its executed copy would replace. Choose another."
+        )
+
     for name, notebook in lessons.items():
         given = {key: value for key, value in parameters.items() if key in accepted[name]}
         left_out = f" (it has no {', '.join(sorted(parameters.keys() - given.keys()))})" if given != parameters else ""
@@ -48,9 +56,15 @@ def run_lessons(paths: Sequence[Path], parameters: Mapping[str, str], out: Path 
 
 def run_lesson(name: str, notebook: NotebookNode, parameters: Mapping[str, str]) -> bool:
     executed, failure = execute(notebook, parameters)
+    if os.environ.get("RANK", "0") != "0":  # under torchrun, the first process speaks and saves for all
+        if failure is not None:
+            print(f"{name} failed on rank {os.environ['RANK']}. {failure.ename}: {failure.evalue}", file=sys.stderr)
+        return failure is None
     folder = output_folder(executed)
     if failure is not None:
         print(f"{name} failed. {failure.ename}: {failure.evalue}", file=sys.stderr)
+        if failure.ename == "ModuleNotFoundError" and "course_lib." in failure.evalue:
+            print("This copy is out of date. Run `workbook init --update`, which keeps your work.", file=sys.stderr)
         if folder is not None:
             print(
                 f"The notebook, as far as it ran: {save_copies(executed, folder / f'{name}.failed')}", file=sys.stderr

@@ -1,60 +1,60 @@
 """`workbook sweep`: one lesson over a grid of parameters, settings and seeds."""
 
 import itertools
+import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from nbformat import NotebookNode
-
 from course_lib.classroom.comparing import compare_runs
-from course_lib.classroom.lesson import TABLES, parse_overrides
+from course_lib.classroom.lesson import parse_overrides
 from course_lib.classroom.lessons import kit_of
 from course_lib.cli.running import parameter_names, read_notebook, run_lesson
+from course_lib.core import torchrun
 from course_lib.core.errors import WorkbookError, unknown
-from course_lib.data.tables import fingerprint
+from course_lib.runtime.config import parse
 from course_lib.runtime.digests import digest
-from course_lib.runtime.shipped import current
-from course_lib.runtime.storage import read_record, write_record
-
-HOW = ("num_processes", "resume")  # parameters that do not make a run another
+from course_lib.runtime.run_folder import new_folder
 
 
 def sweep(path: Path, grid: Sequence[Sequence[str]], fixed: Mapping[str, str], out: Path | None) -> int:
-    """Each axis of `grid` is a name and its values. Returns 1 if any run failed."""
+    """Each axis of `grid` is a name and its values. Return 1 if any run failed."""
     axes = {name: list(dict.fromkeys(values)) for name, *values in grid}
     if not axes or not all(axes.values()) or len(axes) < len(grid):
         raise WorkbookError("Give each name once, with its values: -g tau 0.7 0.9 --seeds 0 1 2.")
     if "output_dir" in axes.keys() | fixed.keys():
         raise WorkbookError("Each run of a sweep gets a folder of its own. Use --out in place of output_dir.")
-    fixed_name = digest(sorted(item for item in fixed.items() if item[0] not in HOW))
-    notebook, out = read_notebook(path), (out or Path("runs", "sweeps", f"{path.stem}-{fixed_name}")).expanduser()
+    notebook = read_notebook(path)
     cells = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-    runs = {
-        out / _folder_name(cell): _parameters(path.stem, parameter_names(notebook), {**fixed, **cell}) for cell in cells
-    }
+    runs = {_folder_name(cell): _parameters(path.stem, parameter_names(notebook), {**fixed, **cell}) for cell in cells}
+    out = out.expanduser() if out else torchrun.on_rank_zero("sweep", lambda: _default_folder(path.stem, fixed))
 
     failed = []
-    for index, (folder, parameters) in enumerate(runs.items(), 1):
-        made_from = _made_from(notebook, parameters)
-        is_done = _is_finished(folder, parameters, made_from)
-        print(f"[{index}/{len(runs)}] {folder.name}{' is finished' * is_done}", flush=True)
+    for index, (name, parameters) in enumerate(runs.items(), 1):
+        print(f"[{index}/{len(runs)}] {name}", flush=True)
         try:
-            is_done = is_done or run_lesson(path.stem, notebook, parameters | {"output_dir": str(folder)})
+            if not run_lesson(path.stem, notebook, parameters | {"output_dir": str(out / name)}):
+                failed.append(name)
         except WorkbookError as error:  # such as a kernel that ran out of memory
             print(error, file=sys.stderr)
-        if is_done:
-            write_record(folder / "sweep.json", {"parameters": _what(parameters), "made_from": made_from})
-        else:
-            failed.append(folder)
+            failed.append(name)
     if len(failed) < len(runs):
-        print(compare_runs([folder for folder in runs if folder not in failed]))
+        print(compare_runs([out / name for name in runs if name not in failed]))
     if failed:
-        print(f"Failed: {'; '.join(folder.name for folder in failed)}.", file=sys.stderr)
+        print(f"Failed: {'; '.join(failed)}.", file=sys.stderr)
     return int(bool(failed))
+
+
+def _default_folder(lesson: str, fixed: Mapping[str, str]) -> Path:
+    """Return a new folder; or under `resume`, that of the latest sweep with these fixed parameters."""
+    parameters = {name: value for name, value in fixed.items() if name not in ("num_processes", "resume")}
+    parent, stem = Path("runs", "sweeps"), f"{lesson}-{digest(sorted(parameters.items()))}"
+    earlier = list(parent.glob(f"{stem}-*"))
+    if earlier and parse(fixed.get("resume"), bool | None, "resume"):
+        return max(earlier, key=os.path.getmtime)
+    return new_folder(parent, stem)
 
 
 def _parameters(lesson: str, accepted: list[str], given: Mapping[str, str]) -> dict[str, Any]:
@@ -72,23 +72,3 @@ def _folder_name(cell: Mapping[str, str]) -> str:
     name = ",".join(f"{name}={value}" for name, value in cell.items())
     safe = re.sub(r"[^\w.,=+-]", "_", name)[:120]
     return safe if safe == name else f"{safe}-{digest(name)}"
-
-
-def _what(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in parameters.items() if name not in HOW}
-
-
-def _made_from(notebook: NotebookNode, parameters: Mapping[str, Any]) -> str:
-    """If this has changed, the lesson is run again, and itself finds out whether its run is still the same."""
-    cells = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
-    given = {**parameters, **parameters["overrides"]}
-    files = [given[name] for name in TABLES if isinstance(given.get(name), str)]
-    return digest(cells, list(map(fingerprint, files)), current())
-
-
-def _is_finished(folder: Path, parameters: Mapping[str, Any], made_from: str) -> bool:
-    with suppress(WorkbookError, KeyError):
-        record = read_record(folder / "sweep.json")
-        is_same = record["parameters"] == _what(parameters) and record["made_from"] == made_from
-        return is_same and (folder / "results.json").exists()
-    return False

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import platform
 import re
 import traceback
@@ -15,9 +16,18 @@ from course_lib.core.errors import WorkbookError, first_line
 
 
 def best_device() -> torch.device:
+    """Return the device to compute on. Under a launcher, "cuda" is made to mean this process's own GPU."""
     if torch.cuda.is_available():
+        if "LOCAL_RANK" in os.environ:
+            _choose_gpu(int(os.environ["LOCAL_RANK"]))
         return torch.device("cuda")
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def _choose_gpu(local_rank: int) -> None:
+    if local_rank >= torch.cuda.device_count():
+        raise WorkbookError(f"This machine has more processes than its {torch.cuda.device_count()} GPUs. Start fewer.")
+    torch.cuda.set_device(local_rank)
 
 
 def cpu_name() -> str:
@@ -25,7 +35,7 @@ def cpu_name() -> str:
 
 
 def has_native_bf16(device: torch.device) -> bool:
-    """Only bf16 that is quicker than fp32 counts. It is slower when emulated, and on an Intel CPU without AMX."""
+    """Return whether bf16 is quicker than fp32 here. It is not when emulated, or on an Intel CPU without AMX."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     is_quick = torch.cpu._is_amx_tile_supported() or "Intel" not in cpu_name()
@@ -33,12 +43,12 @@ def has_native_bf16(device: torch.device) -> bool:
 
 
 def has_tf32(device: torch.device) -> bool:
-    """NVIDIA's GPUs since Ampere multiply fp32 matrices several times faster if they may round the factors first."""
+    """Return whether the device can multiply fp32 matrices in TF32, as NVIDIA's GPUs since Ampere do."""
     return device.type == "cuda" and torch.cuda.is_tf32_supported()
 
 
 def arithmetic() -> str:
-    """What decides the last digits of a model's outputs on this machine."""
+    """Describe what decides the last digits of a model's outputs on this machine."""
     device = best_device()
     chip = torch.cuda.get_device_name() if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
     return f"{device.type} ({chip}), {'with' if has_native_bf16(device) else 'no'} bf16, torch {torch.__version__}"
@@ -46,7 +56,7 @@ def arithmetic() -> str:
 
 @contextmanager
 def tf32_products(is_allowed: bool) -> Iterator[None]:
-    """torch has one switch for the whole process, so it is on only while a model that bears it is computing."""
+    """Allow TF32 inside the block. torch has one switch for the whole process, and not every model tolerates it."""
     if not is_allowed or (before := torch.backends.cuda.matmul.fp32_precision) == "tf32":
         yield
         return
@@ -58,7 +68,7 @@ def tf32_products(is_allowed: bool) -> Iterator[None]:
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    """Matrix products inside the block are computed in `dtype`."""
+    """Return a context in which matrix products are computed in `dtype`."""
     return torch.autocast(device.type, enabled=False) if dtype == torch.float32 else torch.autocast(device.type, dtype)
 
 
@@ -66,7 +76,7 @@ T = TypeVar("T")
 
 ADVICE = (
     "The GPU is full. In training, lower microbatch_size, set gradient_checkpointing, or use several GPUs and set "
-    "sharding. With the first two, and the run's folder as output_dir, it goes on from the last checkpoint.\n"
+    "sharding. With the first two, resume=True goes on from the last checkpoint.\n"
     "In sampling and scoring, use shorter texts or a smaller model. A reward function can take a few texts at a time."
 )
 
@@ -80,22 +90,22 @@ class GPUFullError(WorkbookError):
 
 
 def within_memory(work: Callable[..., T], *arguments: Any) -> T:
-    """`work(*arguments)`, or a `GPUFullError` that holds none of the work's tensors."""
+    """Return `work(*arguments)`, or raise a `GPUFullError` that holds none of the work's tensors."""
     try:
         return work(*arguments)
     except Exception as error:
-        if not _is_for_lack_of_memory(error):
+        if not _is_out_of_memory(error):
             raise
         complaint = first_line(error)
     _free_memory()  # only here, past the `except`, is the first error gone, with its frames and their activations
     raise GPUFullError(f"{complaint}\n{ADVICE}")
 
 
-def _is_for_lack_of_memory(error: BaseException | None) -> bool:
+def _is_out_of_memory(error: BaseException | None) -> bool:
     if isinstance(error, torch.OutOfMemoryError | GPUFullError):
         return True
     if isinstance(error, WorkbookError):  # such as the one that quotes a reward function's error
-        return _is_for_lack_of_memory(error.__cause__)
+        return _is_out_of_memory(error.__cause__)
     # Only torch's own allocator raises that kind. The driver, cuBLAS, NCCL and Apple's GPUs say it in words.
     return isinstance(error, RuntimeError) and bool(re.search("out of memory|_ALLOC_FAILED", str(error)))
 

@@ -45,7 +45,7 @@ def call_in_pieces(reward: Callable[..., Any], written: list[Written], may_pass:
 
     scores: Scores = defaultdict(partial(torch.full, (len(written),), torch.nan))
     label = "Scoring" if len(written) > TEXTS_AT_ONCE else None
-    for rows, columns in ranks.each_shared(call, torch.arange(len(written)), TEXTS_AT_ONCE, label):
+    for rows, columns in ranks.each_shared(call, torch.arange(len(written)), TEXTS_AT_ONCE, label, share_errors=True):
         for name, values in columns.items():
             scores[name][rows] = torch.tensor(values)
     return dict(scores)
@@ -67,8 +67,10 @@ def _checked_call(reward: Callable[..., Any], written: list[Written], may_pass: 
     try:
         answer = call()
         if inspect.iscoroutine(answer):
-            with ThreadPoolExecutor(1) as thread:  # a notebook's own thread is running an event loop already
-                answer = thread.submit(asyncio.run, answer).result()
+            thread = ThreadPoolExecutor(1)  # a notebook's own thread is running an event loop already
+            running = thread.submit(asyncio.run, answer)
+            thread.shutdown(wait=False)  # a stop must not wait for a function that hangs
+            answer = running.result()
     except Exception as error:  # a user's function may raise anything
         raise WorkbookError(
             f"The reward function raised {type(error).__name__}: {first_line(error)}\nIts first text was {texts[0]!r}."

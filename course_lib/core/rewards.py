@@ -62,13 +62,6 @@ def combined(reward: Any, weights: Sequence[float] | None = None) -> Reward:
     return Rewards(dict(zip(names, parts, strict=True)), numbers)
 
 
-def parts_of(reward: Reward) -> dict[str, Any]:
-    """For a run's identity, in which each is watched apart."""
-    if not isinstance(reward, Rewards):
-        return {"reward": reward}
-    return {f"reward {name}": part for name, part in reward.parts.items()} | {"reward_weights": reward.weights}
-
-
 def score(reward: Reward, model: LanguageModel, episodes: Episodes, rows: Sequence[Any] = ()) -> Float[Tensor, "batch"]:
     """`rows` holds each episode's `Row` or `Prompt`. Without them a reward gets no messages, and no other columns."""
     return scores_apart(reward, model, episodes, rows)["reward"]

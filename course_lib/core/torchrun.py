@@ -8,9 +8,7 @@ from datetime import timedelta
 from functools import cache
 from typing import TypeVar
 
-import torch
 import torch.distributed as dist
-from accelerate import PartialState
 
 from course_lib.core.devices import best_device
 
@@ -32,13 +30,11 @@ def rank() -> int:
 
 def init_process_group() -> None:
     """Connect to the other processes, unless that has been done."""
+    from accelerate import PartialState  # takes a second, which a program on one process need not pay yet
+
     on_gpu = best_device().type == "cuda"
     if not dist.is_initialized():
-        size = int(os.environ["WORLD_SIZE"])
-        store = dist.PrefixStore("group", _store())
-        dist.init_process_group("nccl" if on_gpu else "gloo", None, TIMEOUT, size, rank(), store)
-    if on_gpu:
-        torch.cuda.set_device(best_device())
+        dist.init_process_group("nccl" if on_gpu else "gloo", None, TIMEOUT, world_size(), rank(), _store())
     PartialState(cpu=not on_gpu)  # without `cpu`, each CPU process believes that it is alone
 
 

@@ -95,7 +95,7 @@ def play(
         return list(played.values())
 
     size = rows_at_once(model, USUAL_LENGTH, GAMES_AT_ONCE)
-    shares = ranks.each_shared(play_share, torch.arange(len(starts)), size, label)
+    shares = ranks.each_shared(play_share, torch.arange(len(starts)), size, label, share_errors=not model.is_sharded)
     by_row = {row: one for rows, share in shares for row, one in zip(rows.tolist(), share, strict=True)}
     return [by_row[row] for row in range(len(starts))]
 

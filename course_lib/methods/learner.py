@@ -1,9 +1,10 @@
 """What every method is: a model, a `step` that makes batches, and a `forward` that gives their loss."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from course_lib.core.seeding import seeded
 from course_lib.policies.adapters import Lora, Tuning, trainable_copy, with_one_adapter
 from course_lib.policies.text_policy import Sampling, TextPolicy, tuned_policy
 from course_lib.runtime.config import Count, TrainingConfig, Whole, parse
+from course_lib.runtime.digests import summarize_weights
 from course_lib.runtime.run import Run
 from course_lib.runtime.stages import train_stage
 from course_lib.runtime.trainee import Trainee
@@ -27,7 +29,7 @@ B = TypeVar("B", Episodes, Pairs)
 
 @dataclass(frozen=True)
 class LearnerConfig(TrainingConfig):
-    """Of a method that has no settings of its own. Its steps are taken to be as dear as an online method's."""
+    """The settings of a method that has none of its own. It logs and saves as often as an online method."""
 
     steps: Count = 100
     log_every: Count = 1
@@ -47,6 +49,11 @@ class Learner(Trainee):
     name: ClassVar[str] = "training"  # of its stage in a run
     defaults: ClassVar[TrainingConfig] = LearnerConfig()
 
+    def __new__(cls, *positional: Any, **keywords: Any) -> Self:
+        learner = super().__new__(cls)
+        vars(learner)["_given"] = positional, keywords
+        return learner
+
     def __init__(
         self, base: LanguageModel, config: Any = None, seed: int = 0, evaluate: Evaluate | None = None, **settings: Any
     ) -> None:
@@ -56,6 +63,8 @@ class Learner(Trainee):
         self.config = parse(config or self.defaults, type(self.defaults), "config").updated(settings)
         self.seed, self.evaluator = parse(seed, Whole, "seed"), evaluate
         self.sampling: Any = Sampling(max_new_tokens=min(20, base.context - 1), seed=self.seed)  # of the saved policy
+        self._setting_names = {"config", "seed", "evaluate", *settings}
+        self.starting_weights = summarize_weights(base)
         with seeded(self.seed):
             self.build(base)
         self.built = set(dict(self.to(base.device).named_children()))
@@ -65,32 +74,44 @@ class Learner(Trainee):
         self.model = trainable_copy(base, self.config.tuning, self.config.lora)
         self.reference = base.requires_grad_(False)
 
+    def take_arguments(self) -> dict[str, Any]:
+        """Return what the learner was made with, by name, without what it passed on to `Learner` as settings."""
+        positional, keywords = vars(self).pop("_given", ((), {}))
+        signature = inspect.signature(self.__init__)  # type: ignore[misc]
+        bound = signature.bind_partial(*positional, **keywords)
+        bound.apply_defaults()
+        arguments: dict[str, Any] = {}
+        for name, value in bound.arguments.items():
+            arguments |= value if signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD else {name: value}
+        return {name: value for name, value in arguments.items() if name not in self._setting_names}
+
     @property
     def policy(self) -> TextPolicy:
-        """As it is now."""
+        """The policy as it is now."""
         return tuned_policy(self.model, self.reference, self.config.tuning, self.sampling)
 
     def evaluate(self) -> dict[str, float]:
         return self.evaluator(self.policy) if self.evaluator else {}
 
     def result(self) -> Any:
-        """What training returns."""
+        """Return what training gives the user."""
         return self.policy
 
     def fit(self, run: Run | None = None, stage: str | None = None, at_step: int | None = None) -> Any:
-        """Train as a stage of `run`; with none, nothing is kept. `at_step` gives the result of that checkpoint."""
+        """Train as a stage of `run`, and return the result. With `at_step`, return that of the step's checkpoint."""
+        vars(self).pop("_given", None)  # workers need none of them
         train_stage(self, run, stage or self.name, at_step)
         self.model.network = with_one_adapter(self.model).network  # so that it computes just as it will once saved
         return self.requires_grad_(False).result()
 
     def next_batch(self, data: B, number: int, rows: Int[Tensor, "rows"] | None = None) -> B:
-        """The batch of step `number`, in passes over fixed data, or over these `rows` of it. Each pass is shuffled."""
+        """Return the batch of step `number`, from shuffled epochs over `data`, or over these `rows` of it."""
         config, rows = self.config, torch.arange(len(data)) if rows is None else rows
         return data[rows[similar_rows(data.lengths[rows], config.batch_size, config.sort_batches, number, self.seed)]]
 
 
 def shuffled_rows(n_rows: int, batch_size: int, step: int, seed: int) -> Int[Tensor, "batch"]:
-    """The rows of step 1, 2, ...: consecutive pieces of an endless series of shuffles."""
+    """Return the rows of step 1, 2, ...: consecutive pieces of an endless series of shuffles."""
     places = range((step - 1) * batch_size, step * batch_size)
     return torch.tensor([_shuffle(n_rows, seed, place // n_rows)[place % n_rows] for place in places])
 

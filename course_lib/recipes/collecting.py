@@ -15,8 +15,7 @@ from course_lib.core.errors import WorkbookError, first_line
 from course_lib.core.messages import Message
 from course_lib.core.seeding import seeded
 from course_lib.core.turns import n_cut_turns, play, transcript_episodes
-from course_lib.data.starts import read_starts
-from course_lib.data.tables import with_encoding
+from course_lib.data.tables import read_starts, with_encoding
 from course_lib.policies.loading import ModelSource, playing_policy
 from course_lib.runtime.config import Count, Whole, parse
 
@@ -33,7 +32,7 @@ def collect(
     encoding: str | None = None,
     **sampling: Any,
 ) -> datasets.Dataset:
-    """One episode for each row of `data`, as `messages` and `rewards`, which `train_ilql` and `train_bc` take.
+    """Play an episode from each row of `data`. Return `messages` and `rewards`, which `train_ilql` and `train_bc` take.
 
     `policy` is a policy, a model, the name or folder of either, or a function from the messages so far to the next
     action. `rewards` has a number for each of the agent's turns. `sampling` is as for the policy's `generate`.

@@ -2,17 +2,16 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
+
+from pydantic.dataclasses import dataclass
 
 from course_lib.core.chat import marked_episodes, marked_tokens, shown, turn_episodes
 from course_lib.core.episodes import Pairs, shorten
 from course_lib.core.errors import WorkbookError
 from course_lib.core.messages import Row
 from course_lib.core.models import LanguageModel
-from course_lib.core.pretrained import save_language_model
 from course_lib.core.templates import common_start
 from course_lib.data.columns import Columns
 from course_lib.data.texts import Texts
@@ -21,27 +20,26 @@ from course_lib.methods.reward_model import BradleyTerry, RewardConfig
 from course_lib.policies.adapters import without_adapter
 from course_lib.policies.loading import ModelSource
 from course_lib.policies.reward_function import RewardFunction, encode_for_scoring
+from course_lib.policies.saving import save_model
 from course_lib.policies.text_policy import Sampling, TextPolicy
-from course_lib.recipes.calls import Call, write_results
-from course_lib.recipes.held_out import of_dpo, of_reward_model
+from course_lib.recipes.calls import Call, Folder, is_stored
+from course_lib.recipes.held_out import evaluate_dpo, evaluate_reward_model
 from course_lib.recipes.reports import (
     Recipe,
     TextRecipe,
-    account,
-    announce,
     check_varied,
+    describe_rows,
+    print_report,
     refuse_unused,
     split_rows,
-    steps_for,
 )
 from course_lib.runtime.config import Count
-from course_lib.runtime.storage import atomic_folder, is_sound, saving
 
 Comparisons = list[tuple[Row, Row]]  # the chosen side of each, and the rejected
 
 
 def split_pairs(texts: Texts, seed: int) -> tuple[Comparisons, Comparisons]:
-    """Those to train on, and a tenth to watch."""
+    """Return the pairs to train on, and a tenth that is held out."""
     training, watched = split_rows([row.key for row in texts.rows], 0.1, 256, seed)
     return _comparisons(texts[training]), _comparisons(texts[watched])
 
@@ -53,28 +51,28 @@ def _comparisons(texts: Texts) -> Comparisons:
 @dataclass(frozen=True)
 class DPORecipe(Recipe):
     max_tokens: Count = 256  # of a prompt and a response together
-    dpo: DPOConfig = DPOConfig(batch_size=16, microbatch_size=4, sort_batches=8, lr=3e-4)
+    dpo: DPOConfig = DPOConfig()
     sampling: Sampling = Sampling(max_new_tokens=48)
 
-    def sized_for(self, n_rows: int) -> dict[str, Any]:
-        return super().sized_for(n_rows) | {"steps": steps_for(n_rows, self.dpo.batch_size, 1, 30, 5000)}
+    def defaults_for(self, n_rows: int) -> dict[str, Any]:
+        return super().defaults_for(n_rows) | {"steps": self.dpo.default_steps(n_rows)}
 
 
 def train_dpo(
     model: ModelSource,
     data: Any,
     *,
-    output_dir: str | Path | None = None,
+    output_dir: Folder | None = None,
     eval_data: Any = None,
     prompt: str | Sequence[str] | None = None,
     chosen: str = "chosen",
     rejected: str = "rejected",
     encoding: str | None = None,
     num_processes: int = 1,
-    resume: bool = True,
+    resume: bool | None = None,
     **settings: Any,
 ) -> TextPolicy:
-    """`model` with a LoRA adapter that prefers the chosen responses. A tenth of the data is held out, for its accuracy.
+    """Return `model` with a LoRA adapter that prefers the chosen responses. A tenth of the data is held out.
 
     `data` has the columns `chosen` and `rejected`, as texts or messages, and perhaps a prompt. `settings` change any
     field of `DPORecipe`.
@@ -86,21 +84,24 @@ def train_dpo(
     with call.opened(len(split_pairs(texts, call.recipe.seed)[0])) as run:
         recipe, base = call.recipe, call.load_model()
         limit, (training, watched) = max(2, min(recipe.max_tokens, base.context)), split_pairs(call.texts, recipe.seed)
-        pairs, n_cut = pairs_of(base, training, limit)
-        report = account(base, call.texts) | {
+        pairs, n_cut = tokenize_pairs(base, training, limit)
+        report = describe_rows(base, call.texts) | {
             "pairs to train on": len(pairs),
             "pairs held out": len(watched),
             f"pairs cut at {limit} tokens": n_cut,
             "pairs of equal tokens, which teach nothing": len(pairs) - len(pairs.distinct() or ()),
             "examples": _examples(base, call.texts, limit),
         }
-        held_out, unseen = (
-            pairs_of(base, one, limit)[0] if one else None for one in (watched, _comparisons(call.eval_texts))
+        held_out, eval_set = (
+            tokenize_pairs(base, one, limit)[0] if one else None for one in (watched, _comparisons(call.eval_texts))
         )
-        announce(report)
+        print_report(report)
         policy = DPO(base, pairs, recipe.dpo, seed=recipe.seed, sampling=recipe.sampling, held_out=held_out).fit(run)
         return call.finish(
-            policy, "dpo", report, partial(of_dpo, base, policy, unseen or pairs, _first_rows(base, call.eval_texts))
+            policy,
+            "dpo",
+            report,
+            partial(evaluate_dpo, base, policy, eval_set or pairs, _first_rows(base, call.eval_texts)),
         )
 
 
@@ -109,7 +110,7 @@ def _examples(model: LanguageModel, texts: Texts, limit: int) -> list[str]:
 
 
 def _first_rows(model: LanguageModel, texts: Texts) -> list[Row]:
-    """To be shown. In two texts with no prompt, the words that both begin with are one."""
+    """Return a few rows to show. Where two texts have no prompt, the words that both begin with serve as one."""
     rows = texts.rows[:3]
     for index, (row, other) in enumerate(zip(rows, texts.rejected or [], strict=False)):
         if not row.is_chat and not row.prompt and model.string_prompt != "user_turn":
@@ -118,10 +119,11 @@ def _first_rows(model: LanguageModel, texts: Texts) -> list[Row]:
     return rows
 
 
-def pairs_of(model: LanguageModel, rows: Comparisons, limit: int) -> tuple[Pairs, int]:
-    """And how many were cut. What two responses begin with alike cancels in the loss, so it is made part of the prompt.
+def tokenize_pairs(model: LanguageModel, rows: Comparisons, limit: int) -> tuple[Pairs, int]:
+    """Tokenize pairs. Return them, and how many were truncated.
 
-    Both keep the very same prompt, even when it has to be shortened.
+    A prefix that both responses share cancels in the loss, so it becomes part of the prompt. Both sides keep the very
+    same prompt, even when it has to be shortened.
     """
     prompts, responses, n_cut = [], [], 0
     for better, worse in zip(*(marked_tokens(model, side) for side in zip(*rows, strict=True)), strict=True):
@@ -138,10 +140,10 @@ def pairs_of(model: LanguageModel, rows: Comparisons, limit: int) -> tuple[Pairs
 @dataclass(frozen=True)
 class RewardRecipe(TextRecipe):
     max_tokens: Count = 256
-    reward: RewardConfig = RewardConfig(batch_size=16, microbatch_size=4, sort_batches=8, lr=3e-4)
+    reward: RewardConfig = RewardConfig()
 
-    def sized_for(self, n_rows: int) -> dict[str, Any]:
-        return {"steps": steps_for(n_rows, self.reward.batch_size, 1, 30, 5000)}
+    def defaults_for(self, n_rows: int) -> dict[str, Any]:
+        return {"steps": self.reward.default_steps(n_rows)}
 
 
 def train_reward_model(
@@ -149,7 +151,7 @@ def train_reward_model(
     data: Any,
     reward: str | None = None,
     *,
-    output_dir: str | Path | None = None,
+    output_dir: Folder | None = None,
     eval_data: Any = None,
     text: str | None = None,
     prompt: str | Sequence[str] | None = None,
@@ -159,10 +161,10 @@ def train_reward_model(
     rejected: str = "rejected",
     encoding: str | None = None,
     num_processes: int = 1,
-    resume: bool = True,
+    resume: bool | None = None,
     **settings: Any,
 ) -> RewardFunction:
-    """A function from a list of texts, or of conversations, to a list of numbers. A tenth of the data is held out.
+    """Return a function from a list of texts or conversations to a list of numbers. A tenth of the data is held out.
 
     `data` has the columns `chosen` and `rejected`, and perhaps a prompt. Or `reward` names a column of ratings, and
     texts are compared by those. `settings` change any field of `RewardRecipe`.
@@ -182,7 +184,7 @@ def train_reward_model(
             "reward must be the name of a column of ratings. A function needs no model to stand for it."
         )
 
-    with call.opened(len(split(texts, call.recipe.seed)[0])) as run:
+    with call.opened(len(split(texts, call.recipe.seed)[0]), reward) as run:
         recipe, base = call.recipe, call.load_model()
         limit, (training, watched) = min(recipe.max_tokens, base.context), split(call.texts, recipe.seed)
         others = _by_rating(call.eval_texts, random.Random(0), 1) if reward else _comparisons(call.eval_texts)
@@ -194,27 +196,29 @@ def train_reward_model(
         def as_pairs(rows: Comparisons) -> Pairs:
             return Pairs(*(encode_for_scoring(base, side, limit) for side in zip(*rows, strict=True)))
 
-        pairs, held_out, unseen = as_pairs(training), *(as_pairs(rows) if rows else None for rows in (watched, others))
+        pairs, held_out, eval_set = (
+            as_pairs(training),
+            *(as_pairs(rows) if rows else None for rows in (watched, others)),
+        )
         n_pairs, n_watched = (len((one and one.distinct()) or ()) for one in (pairs, held_out))
         if n_pairs == 0:
             raise WorkbookError(f"In every pair, both texts are the same when cut to {limit} tokens. Raise max_tokens.")
-        report = account(base, call.texts) | {
+        report = describe_rows(base, call.texts) | {
             "pairs to train on": n_pairs,
             "pairs held out": n_watched,
             f"texts that reach {limit} tokens": sum(int((one.lengths >= limit).sum()) for one in vars(pairs).values()),
             "pairs dropped for being equal once cut": len(training) + len(watched) - n_pairs - n_watched,
             "examples": _examples(base, call.texts, limit),
         }
-        announce(report)
+        print_report(report)
 
         trained = BradleyTerry(base, pairs, recipe.reward, seed=recipe.seed, held_out=held_out).fit(run)
-        parts = ("sft/*.json", "sft/*.safetensors", "reward/reward.json", "reward/*.safetensors")
-        if is_new := not (run.is_finished and all(is_sound(run.directory, part) for part in parts)):
-            with saving(own := run.directory.resolve() / "sft"), atomic_folder(own) as folder:
-                save_language_model(without_adapter(base), folder)  # so that the run needs no other file
-            trained.save(run.directory / "reward", str(own))
-        if (measured := call.measured(lambda: of_reward_model(trained, unseen or pairs, others), is_new)) or is_new:
-            write_results(run, "reward", report, measured)
+        is_new = not is_stored(run, "sft", "reward")
+        if is_new:
+            base_folder = run.directory.resolve() / "sft"
+            save_model(without_adapter(base), base_folder)  # so that the run needs no other file
+            trained.save(run.directory / "reward", str(base_folder))
+        call.write_results("reward", report, partial(evaluate_reward_model, trained, eval_set or pairs, others), is_new)
         return RewardFunction(trained, limit)
 
 
@@ -228,7 +232,7 @@ def _split_ratings(texts: Texts, seed: int) -> tuple[Comparisons, Comparisons]:
 
 
 def _by_rating(texts: Texts, generator: random.Random, rounds: int | None = None) -> Comparisons:
-    """In each round, each text meets another at random. Ties teach nothing, and are passed over."""
+    """Pair each text with another at random, in each round. Ties teach nothing, and are left out."""
     rows, ratings = list(range(len(texts))), texts.ratings or []
     meetings = [(row, generator.choice(rows)) for row in rows * (rounds or max(2, 64 // max(len(rows), 1)))]
     ranked = [sorted(pair, key=ratings.__getitem__) for pair in meetings if ratings[pair[0]] != ratings[pair[1]]]

@@ -2,22 +2,22 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic.dataclasses import dataclass
 
 from course_lib.core.chat import Prompt, prompt_tokens, shown
 from course_lib.core.environments import MAX_TURNS, MakeEnvironment
-from course_lib.core.episodes import build_episodes
 from course_lib.core.errors import WorkbookError
 from course_lib.core.judges import Classifier
 from course_lib.core.models import LanguageModel
 from course_lib.core.pretrained import Precision
-from course_lib.core.rewards import Reward, parts_of, scores_apart
+from course_lib.core.rewards import Reward, scores_apart
 from course_lib.core.seeding import seeded
 from course_lib.data.columns import Columns
 from course_lib.data.texts import Texts
@@ -27,36 +27,30 @@ from course_lib.methods.ppo import PPO, PPOConfig
 from course_lib.policies.loading import ModelSource
 from course_lib.policies.reward_function import holds_reward_function, load_reward_function
 from course_lib.policies.text_policy import TextPolicy
-from course_lib.recipes.calls import Call
+from course_lib.recipes.calls import Call, Folder
 from course_lib.recipes.from_environments import train_in_environment
-from course_lib.recipes.held_out import of_reward
-from course_lib.recipes.reports import Recipe, account, announce, checked_reward, refuse_unused, spreads
-from course_lib.runtime.digests import digest
-from course_lib.runtime.identity import Identity, computed
-from course_lib.runtime.run import Run
-from course_lib.runtime.survey import Survey
+from course_lib.recipes.held_out import evaluate_reward
+from course_lib.recipes.reports import (
+    Recipe,
+    checked_reward,
+    describe_rows,
+    describe_scores,
+    print_report,
+    refuse_unused,
+)
 
 GivenReward = Callable[..., Any] | str | Path
+N_TRIALS = 32
 
 
 @dataclass(frozen=True)
 class PPORecipe(Recipe):
-    ppo: PPOConfig = PPOConfig(
-        steps=30,
-        minibatch_size=32,
-        epochs=2,
-        lr=5e-4,
-        head_lr=2e-4,
-        schedule="linear",
-        kl_coef=0.02,
-        kl_control="rising",
-    )
+    ppo: PPOConfig = PPOConfig()
 
 
 @dataclass(frozen=True)
 class GRPORecipe(Recipe):
-    # A rare reward takes off late, so the lr stays high. The KL term keeps an easy reward from ruining the text.
-    grpo: GRPOConfig = GRPOConfig(steps=30, minibatch_size=32, lr=1e-3, schedule="constant", kl_coef=0.15)
+    grpo: GRPOConfig = GRPOConfig()
 
 
 def train_ppo(
@@ -66,15 +60,15 @@ def train_ppo(
     *,
     environment: MakeEnvironment | None = None,
     reward_weights: Sequence[float] | None = None,
-    output_dir: str | Path | None = None,
+    output_dir: Folder | None = None,
     eval_data: Any = None,
     prompt: str | Sequence[str] | None = None,
     encoding: str | None = None,
     num_processes: int = 1,
-    resume: bool = True,
+    resume: bool | None = None,
     **settings: Any,
 ) -> TextPolicy:
-    """`model` with a LoRA adapter that earns more reward on the prompts in `data`.
+    """Return `model` with a LoRA adapter that earns more reward on the prompts in `data`.
 
     `reward` is a function that returns a number for each response. It takes `texts`; or `prompts` and `responses`; or,
     as in TRL, `completions` and any of the table's columns by name. It may also be the folder of a `train_reward_model`
@@ -85,11 +79,8 @@ def train_ppo(
     makes one. `reset(**row)` gets a row of `data`, and returns the first text. `step(action)` returns the next text, a
     reward, and whether the episode is over.
     """
-    if "ppo.kl_coef" in PPORecipe().resolved(settings):
-        settings = {"kl_control": "fixed"} | settings
-    call = Call(
-        "train_ppo", PPORecipe(), settings, model, (data, eval_data), encoding, output_dir, num_processes, resume
-    )
+    tables = (data, eval_data)
+    call = Call("train_ppo", PPORecipe(), settings, model, tables, encoding, output_dir, num_processes, resume)
     return _train_online(PPO, call, prompt, reward, reward_weights, environment)
 
 
@@ -100,12 +91,12 @@ def train_grpo(
     *,
     environment: MakeEnvironment | None = None,
     reward_weights: Sequence[float] | None = None,
-    output_dir: str | Path | None = None,
+    output_dir: Folder | None = None,
     eval_data: Any = None,
     prompt: str | Sequence[str] | None = None,
     encoding: str | None = None,
     num_processes: int = 1,
-    resume: bool = True,
+    resume: bool | None = None,
     **settings: Any,
 ) -> TextPolicy:
     """Like `train_ppo`, with no value model: each response is measured against others to the same prompt.
@@ -132,30 +123,31 @@ def _train_online(
                 f"New texts must be scored, so reward cannot be a column, {one!r}. For ratings, use train_ilql."
             )
     call.read(Columns(prompt=column), wanted="prompts", for_reward=True)
-    with call.opened() as run:
+    with call.opened(reward=reward, reward_weights=weights) as run:
         recipe, base = call.recipe, call.load_model()
         config = getattr(recipe, method.name)
-        reward = checked_reward(_loaded(reward, recipe.precision), weights, call.texts, call.eval_texts)
+        reward = checked_reward(_load_reward(reward, recipe.precision), weights, call.texts, call.eval_texts)
         room = base.context - int(np.max(getattr(config, method.limit)))
-        (prompts, texts), (unseen, _) = (_fitting(base, one, room) for one in (call.texts, call.eval_texts))
+        prompts, texts = _prompts_that_fit(base, call.texts, room)
+        eval_prompts, _ = _prompts_that_fit(base, call.eval_texts, room)
         learner = method(base, prompts, reward, config, seed=recipe.seed)
-        report = account(base, texts)
-        _try_reward(reward, TextPolicy(base, learner.sampling), learner.prompts, run, report)
+        report = describe_rows(base, texts) | _try_reward(reward, TextPolicy(base, learner.sampling), learner.prompts)
+        print_report(report)
         policy = learner.fit(run)
-        return call.finish(policy, method.name, report, partial(of_reward, base, policy, unseen, reward))
+        return call.finish(policy, method.name, report, partial(evaluate_reward, base, policy, eval_prompts, reward))
 
 
-def _loaded(reward: Any, precision: Precision) -> Any:
+def _load_reward(reward: Any, precision: Precision) -> Any:
     if isinstance(reward, list | tuple):
-        return [_loaded(one, precision) for one in reward]
+        return [_load_reward(one, precision) for one in reward]
     if not isinstance(reward, str | PathLike):
         return reward
     is_ours = holds_reward_function(Path(reward).expanduser())
     return load_reward_function(Path(reward)) if is_ours else Classifier(str(reward), precision)
 
 
-def _fitting(model: LanguageModel, texts: Texts, room: int) -> tuple[list[Prompt], Texts]:
-    """Without the prompts that leave the response no room. If that is all of them, the learner will say so."""
+def _prompts_that_fit(model: LanguageModel, texts: Texts, room: int) -> tuple[list[Prompt], Texts]:
+    """Return the prompts that leave room for a response, and their rows. If none does, the learner will say so."""
     prompts = prompt_tokens(model, texts.rows)
     kept = [index for index, prompt in enumerate(prompts) if len(prompt) <= room]
     if len(kept) in (0, len(prompts)):
@@ -165,29 +157,19 @@ def _fitting(model: LanguageModel, texts: Texts, room: int) -> tuple[list[Prompt
     return [prompts[index] for index in kept], replace(texts[kept], dropped=texts.dropped | {"a long prompt": long})
 
 
-def _try_reward(reward: Reward, untrained: TextPolicy, prompts: list[Prompt], run: Run, report: dict[str, Any]) -> None:
-    """On a few samples, so that a broken one shows before any training does."""
-    base, stored = untrained.model, run.identity_of("trial")
-    places = [len(prompts) * n // 32 for n in range(32)]
-    asked = [prompts[place] for place in places]
-    # A run keeps its trial's texts, since another processor or release would sample others.
-    responses = stored.get("responses") or untrained.continued(asked).responses
-    episodes = build_episodes(asked, responses, base.eos_id)
-    with seeded(untrained.sampling.seed), run.watching(survey := partial(Survey, parts_of(reward))):
-        apart = scores_apart(reward, base, episodes, asked)
-    scores, distinct = apart["reward"].tolist(), [places.index(place) for place in dict.fromkeys(places)]
-    report |= spreads(apart, "rewards before training") | {"examples": shown(base, episodes[distinct])}
-    announce(report)
-    # A function's digest cannot see into every library or file that it uses, but its scores show an edit there.
-    rounded = digest([f"{value:.3g}" for value in scores])
-    values = {"rewards": computed(rounded, scores), "responses": responses}
-    if stored and "responses" not in stored and stored["rewards"] != rounded:
-        warnings.warn("This run kept no trial texts, so its reward is checked by its code alone.", stacklevel=4)
-    else:
-        run.enter_stage("trial", Identity(values, survey(), lambda: {"rewards": rounded}))
-    if min(scores) == max(scores):
+def _try_reward(reward: Reward, untrained: TextPolicy, prompts: list[Prompt]) -> dict[str, Any]:
+    """Score a few samples, so that a broken reward shows before training. Return the report's lines on them."""
+    rows = [len(prompts) * n // N_TRIALS for n in range(N_TRIALS)]
+    tried = [prompts[row] for row in rows]
+    episodes = untrained.continued(tried)
+    with seeded(untrained.sampling.seed):
+        scores = scores_apart(reward, untrained.model, episodes, tried)
+    if scores["reward"].min() == scores["reward"].max():
         warnings.warn(
-            f"All of {len(scores)} trial texts got the reward {scores[0]:g}. While rewards are constant, there is "
-            "nothing to learn from. Check the function, or give part of the reward for coming close.",
+            f"All of {N_TRIALS} trial texts got the reward {scores['reward'][0]:g}. While rewards are constant, there "
+            "is nothing to learn from. Check the function, or give part of the reward for coming close.",
             stacklevel=4,
         )
+    one_of_each = [rows.index(row) for row in dict.fromkeys(rows)]
+    examples = shown(untrained.model, episodes[one_of_each])
+    return describe_scores(scores, "rewards before training") | {"examples": examples}

@@ -39,7 +39,7 @@ class HeldOut:
     samples: list[dict[str, str]] = field(default_factory=list)
 
     def record(self) -> dict[str, Any]:
-        """For results.json. Both sides are measured on the same rows, so the change has a smaller error of its own."""
+        """Return the record for results.json. Both sides have the same rows, so the change has a smaller error."""
         figures = {}
         for name, (before, after, _) in self.measures.items():
             applies = ~(before.isnan() | after.isnan())
@@ -54,7 +54,7 @@ class HeldOut:
         }
 
 
-def metrics_of(record: dict[str, Any]) -> dict[str, float]:
+def held_out_metrics(record: dict[str, Any]) -> dict[str, float]:
     suffixes = {"before": "_before", "after": "", "change": "_change"}
     return {
         f"eval_{name}{suffixes[side]}{kind}": value
@@ -64,7 +64,7 @@ def metrics_of(record: dict[str, Any]) -> dict[str, float]:
     }
 
 
-def announce_held_out(record: dict[str, Any]) -> None:
+def print_held_out(record: dict[str, Any]) -> None:
     def cell(values: list[float | None], side: str) -> str:
         mean, error = (math.nan if value is None else value for value in values)  # JSON has no NaN
         return f"{mean:{'+' * (side == 'change')}.3f} ± {error:.3f}"
@@ -82,23 +82,23 @@ def announce_held_out(record: dict[str, Any]) -> None:
         )
 
 
-def of_cloning(base: LanguageModel, policy: TextPolicy, episodes: Episodes, rows: Sequence[Row]) -> HeldOut:
-    """Nats a token."""
+def evaluate_cloning(base: LanguageModel, policy: TextPolicy, episodes: Episodes, rows: Sequence[Row]) -> HeldOut:
+    """Measure the loss, in nats a token."""
     counts = episodes.action_mask.sum(1)
     before, after = (_per_token(-model.all_log_probs(episodes, 16).sum(1), counts) for model in (base, policy.model))
     return HeldOut({"loss": Measure(before, after, -1)}, _side_by_side(base, policy, rows))
 
 
-def of_dpo(base: LanguageModel, policy: TextPolicy, pairs: Pairs, rows: Sequence[Row]) -> HeldOut:
-    """The margin is log p(chosen) − log p(rejected). A pair is ranked rightly if it has grown: at first all tie."""
+def evaluate_dpo(base: LanguageModel, policy: TextPolicy, pairs: Pairs, rows: Sequence[Row]) -> HeldOut:
+    """Measure the margin, log p(chosen) − log p(rejected), and as accuracy the share of pairs in which it grew."""
     log_probs = (model.paired_log_probs(pairs) for model in (base, policy.model))
     before, after = (chosen.sum(1) - rejected.sum(1) for chosen, rejected in log_probs)
     ranked = Measure(accuracy(before, before), accuracy(after, before), +1)
     return HeldOut({"accuracy": ranked, "margin": Measure(before, after, +1)}, _side_by_side(base, policy, rows))
 
 
-def of_reward_model(reward: RewardModel, pairs: Pairs, rows: Sequence[Sequence[Row]]) -> HeldOut:
-    """Its head starts at zero, so at first every pair ties."""
+def evaluate_reward_model(reward: RewardModel, pairs: Pairs, rows: Sequence[Sequence[Row]]) -> HeldOut:
+    """Measure accuracy and loss. The head starts at zero, so before training every pair ties."""
     scores, tie = (reward.score(pairs.chosen), reward.score(pairs.rejected)), torch.zeros(len(pairs))
     measures = {
         "accuracy": Measure(accuracy(tie, tie), accuracy(*scores), +1),
@@ -114,28 +114,28 @@ def of_reward_model(reward: RewardModel, pairs: Pairs, rows: Sequence[Sequence[R
     return HeldOut(measures, samples)
 
 
-def of_ratings(
+def evaluate_ratings(
     base: LanguageModel, policy: ILQLPolicy, episodes: Episodes, rows: Sequence[Row], trained_on: Sequence[float]
 ) -> HeldOut:
-    """A column cannot rate new texts. This is the squared error of the predicted rating, against that of the mean."""
+    """Measure the squared error of the predicted rating, against that of the mean. A column cannot rate new texts."""
     known = torch.tensor(trained_on, dtype=torch.float64)
     ratings = ((episodes.returns - known.mean()) / known.std()).float()  # in the units of training
     errors = Measure(ratings**2, (policy.predicted_scores(episodes) - ratings) ** 2, -1)
     return HeldOut({"rating_error": errors}, _side_by_side(base, policy, rows))
 
 
-def of_turn_rewards(
+def evaluate_turn_rewards(
     base: LanguageModel, policy: ILQLPolicy, episodes: Episodes, rows: Sequence[Row], trained_on: Episodes
 ) -> HeldOut:
-    """As `of_ratings`, for the last turn's reward. An earlier turn's Q is of better play than the data shows."""
+    """Like `evaluate_ratings`, for the last turn alone. An earlier turn's Q is of better play than the data's."""
     unit = float(trained_on.returns.double().std())
     known, rewards = (one.at_actions(one.rewards)[one.is_last] / unit for one in (trained_on, episodes))
     errors = Measure((rewards - known.mean()) ** 2, (policy.predicted_scores(episodes) - rewards) ** 2, -1)
     return HeldOut({"last_reward_error": errors}, _side_by_side(base, policy, rows))
 
 
-def of_reward(base: LanguageModel, policy: TextPolicy, prompts: Sequence[Prompt], reward: Reward) -> HeldOut:
-    """One response to each prompt."""
+def evaluate_reward(base: LanguageModel, policy: TextPolicy, prompts: Sequence[Prompt], reward: Reward) -> HeldOut:
+    """Score one response to each prompt, before and after training."""
     both = _both_sampled(base, policy, prompts)
     with seeded(policy.sampling.seed):
         before, after = (scores_apart(reward, base, episodes, prompts) for episodes in both)
@@ -151,8 +151,8 @@ def of_reward(base: LanguageModel, policy: TextPolicy, prompts: Sequence[Prompt]
     return HeldOut(measures | {"kl": Measure(torch.zeros_like(kl), kl)} | _health(both), _samples(base, prompts, both))
 
 
-def of_games(base: LanguageModel, policy: TextPolicy, both: list[Episodes]) -> HeldOut:
-    """One episode from each row, played by `base` and by `policy`."""
+def evaluate_games(base: LanguageModel, policy: TextPolicy, both: list[Episodes]) -> HeldOut:
+    """Compare `both`: the episodes that `base` played, and those that `policy` did."""
     turns, kl = [one.notes["turn"].amax(1).float() for one in both], with_kl(both[1], policy.model, base).notes["kl"]
     measures = {
         "reward": Measure(both[0].returns, both[1].returns, +1),
@@ -164,8 +164,10 @@ def of_games(base: LanguageModel, policy: TextPolicy, both: list[Episodes]) -> H
     return HeldOut(measures, [{"before": _end(old, 400), "after": _end(new, 400)} for old, new in games])
 
 
-def of_temperature(base: LanguageModel, policy: TextPolicy, prompts: Sequence[Prompt], temperature: float) -> HeldOut:
-    """The log-likelihood a token, under the starting model, of one response to each prompt."""
+def evaluate_temperature(
+    base: LanguageModel, policy: TextPolicy, prompts: Sequence[Prompt], temperature: float
+) -> HeldOut:
+    """Measure the log-likelihood a token, under the starting model, of one response to each prompt."""
     both = _both_sampled(base, policy, prompts)
     before, after = (base.all_log_probs(one).sum(1) / one.action_mask.sum(1) for one in both)
     return HeldOut(
@@ -174,7 +176,7 @@ def of_temperature(base: LanguageModel, policy: TextPolicy, prompts: Sequence[Pr
 
 
 def opening_prompts(model: LanguageModel, rows: Sequence[Row]) -> list[Prompt]:
-    """What comes before each row's first action. A text with no prompt gives its first few tokens."""
+    """Return what comes before each row's first action. A text with no prompt gives its first few tokens."""
     if not any(row.response for row in rows):
         return prompt_tokens(model, rows)
     episodes = turn_episodes(model, marked_tokens(model, rows), model.context)
@@ -186,20 +188,20 @@ def opening_prompts(model: LanguageModel, rows: Sequence[Row]) -> list[Prompt]:
 
 
 def _per_token(totals: Float[Tensor, "rows"], counts: Tensor) -> Float[Tensor, "rows"]:
-    """A value for each row, whose mean is Σ totals / Σ counts, and whose standard error is that ratio's."""
+    """Return a value for each row, whose mean is Σ totals / Σ counts, and whose standard error is that ratio's."""
     ratio = totals.sum() / counts.sum()
     return ratio + (totals - ratio * counts) / counts.float().mean()
 
 
 def _both_sampled(base: LanguageModel, policy: TextPolicy, prompts: Sequence[Prompt]) -> list[Episodes]:
-    """With the same settings and the same random numbers."""
+    """Sample from the base and from the policy, with the same settings and the same random numbers."""
     fitted, limit = with_room(policy, prompts)
     settings = {name: getattr(policy.sampling, name) for name in Sampling().flat()} | {"max_new_tokens": limit}
     return [one.continued(fitted, label="Sampling", **settings) for one in (TextPolicy(base), policy)]
 
 
 def _health(both: list[Episodes]) -> dict[str, Measure]:
-    """A reward that was gamed often shows in these first."""
+    """Measure length and repetition, in which a gamed reward often shows first."""
     lengths = [episodes.action_mask.sum(1).float() for episodes in both]
     repeated = [torch.tensor(list(map(repetition, episodes.responses))) for episodes in both]
     return {"length": Measure(lengths[0], lengths[1]), "repetition": Measure(repeated[0], repeated[1])}

@@ -1,4 +1,4 @@
-"""Checkpoints of one training stage: `step-N/` with weights, optimiser state, the log so far and a record.
+"""Checkpoints of one training stage: `step-N/` with weights, optimiser state and a record.
 
 Batches, random numbers and the learning rate are all functions of the seed and the step, so the step restores them.
 """
@@ -16,10 +16,10 @@ from torch import Tensor
 
 from course_lib.core import ranks
 from course_lib.core.errors import WorkbookError, first_line
-from course_lib.runtime.format_1 import under_todays_names
+from course_lib.runtime.migration import migrate_weights
 from course_lib.runtime.storage import LaterFormatError, atomic_folder, read_record, unused_path, write_record
 
-WEIGHTS, OPTIMIZER, RECORD, LOG = "weights.safetensors", "optimizer.pt", "checkpoint.json", "metrics.jsonl"
+WEIGHTS, OPTIMIZER, RECORD = "weights.safetensors", "optimizer.pt", "checkpoint.json"
 
 
 def save_weights(weights: dict[str, Tensor], path: Path) -> None:
@@ -51,16 +51,16 @@ class Checkpoints:
         return self.folder / f"step-{step:07d}"
 
     def steps(self) -> list[int]:
-        """A copy such as "step-0000040 2", which a file manager or a syncing service has left, is passed over."""
+        """Return the saved steps, passing over copies such as "step-0000040 2" that a file manager has left."""
         numbers = {path: path.name.removeprefix("step-") for path in self.folder.glob("step-*") if path.is_dir()}
         return sorted(int(n) for path, n in numbers.items() if n.isdecimal() and path == self.path(int(n)))
 
     def latest_step(self) -> int:
-        """0 if there is no checkpoint."""
+        """Return the last saved step, or 0."""
         return max(self.steps(), default=0)
 
     def latest_sound_step(self) -> int:
-        """Damaged checkpoints after it are set aside, with a warning. What a kill left half done is cleared away."""
+        """Return the last undamaged step. Rename the damaged ones after it, and delete what a kill left half done."""
         for leftover in self.folder.glob(".step-*"):
             shutil.rmtree(leftover, ignore_errors=True)
         while (step := self.latest_step()) and (damage := _damage(self.path(step))):
@@ -70,7 +70,7 @@ class Checkpoints:
         return step
 
     def save(self, step: int, write: Callable[[Path], None], keep: int, keep_every: int | None = None) -> None:
-        """Every process calls this, and `write` on each. The checkpoint appears whole, or not at all."""
+        """Call `write` on every process. The checkpoint appears whole or not at all, and old ones are deleted."""
         if ranks.index() > 0:
             write(ranks.gather(self.folder)[0])
             return
@@ -85,7 +85,9 @@ class Checkpoints:
         """Restore the weights of a checkpoint, by default the latest, and return how many processes made it."""
         folder = self.path(step or self.latest_step())
         record, stored = read_record(folder / RECORD), read_weights(folder / WEIGHTS)
-        fill_weights(weights, under_todays_names(stored, weights), folder / WEIGHTS)
+        if record["format"] == 1:
+            stored = migrate_weights(stored, weights)
+        fill_weights(weights, stored, folder / WEIGHTS)
         return record["world_size"]
 
 
@@ -101,16 +103,11 @@ def _checksums(folder: Path) -> dict[str, int]:
 
 
 def _damage(folder: Path) -> str | None:
-    """What is wrong with a checkpoint, if anything. One with no checksums can only be tried."""
+    """Return what is wrong with a checkpoint, or None."""
     try:
-        record = read_record(folder / RECORD)
-        if "checksums" not in record:
-            read_weights(folder / WEIGHTS)
-            torch.load(folder / OPTIMIZER, "cpu", weights_only=True, mmap=True)
-            return None
-        found = _checksums(folder)
-        return next((f"{n} is not as it was saved" for n, s in record["checksums"].items() if found.get(n) != s), None)
+        saved, found = read_record(folder / RECORD).get("checksums", {}), _checksums(folder)
     except LaterFormatError:
         raise
-    except Exception as error:  # torch raises many kinds on a broken file
+    except (WorkbookError, OSError) as error:
         return first_line(error)
+    return next((f"{name} is not as it was saved" for name in saved if found.get(name) != saved[name]), None)

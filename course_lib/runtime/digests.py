@@ -1,124 +1,90 @@
-"""Short fingerprints of data, weights and functions, which tell one run or cache entry from another.
-
-Stored runs hold these, so no value's digest may ever change. `survey.py` looks more closely at functions.
-"""
+"""Short hashes of data and weights, for a run's record and the cache's keys."""
 
 import functools
 import hashlib
-import re
-import sys
+import inspect
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from pathlib import PurePath
-from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-# A run that was stored before these settings existed had these values.
-ADDED: dict[str, Any] = {"td_lambda": 0.0, "top_blocks": None, "terse": False, "frozen_decoder_share": 0.0}
-ADDED |= {"loss_type": "dapo", "clip_high": None, "kl_estimator": "weighted_k3"}
-ADDED |= {"shares_samples": False, "drop_tied": False, "mask_truncated": False, "max_turns": 8, "min_p": 0.0}
-ADDED |= {"tilt": "linear", "threshold": 0.0, "past_actions": 0}
-# Settings that count only when they are set, so that a run which was stored without them is still found.
-OPTIONAL = (
-    *("keep_every", "sharding", "deepspeed_config", "gradient_checkpointing", "encoding"),
-    *("chat_format", "as_chat", "frozen_weights"),
-    *ADDED,
-)
-
-
-def is_set(name: str, value: Any) -> bool:
-    """Whether a setting counts in a digest."""
-    return name not in OPTIONAL or (bool(value) and value != ADDED.get(name))
+Scalar = str | int | float | bytes | PurePath | None
 
 
 def digest(*values: Any) -> str:
+    """Hash tensors, models, numbers, texts, and containers of those. Any other object counts only by its class.
+
+    Stored reward models hold digests of tensors, so those must never change.
+    """
     hasher = hashlib.sha256()
-    for piece in _pieces(values, set()):
+    for piece in _pieces(values):
         hasher.update(len(piece).to_bytes(8) + piece)
     return hasher.hexdigest()[:12]
 
 
-def some_weights(model: nn.Module) -> list[Tensor]:
-    """Training moves nearly every weight, so a thousand from each tensor tell models apart, and cost nothing."""
-    return [tensor.flatten()[:: tensor.numel() // 1000 + 1] for tensor in model.state_dict().values()]
-
-
-def _pieces(value: Any, seen: set[int]) -> Iterator[bytes]:
+def _pieces(value: Any) -> Iterator[bytes]:
     if isinstance(value, Tensor):
+        flat = value.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
         yield str(tuple(value.shape)).encode()
-        yield (
-            value.detach()
-            .cpu()
-            .flatten()
-            .clone(memory_format=torch.contiguous_format)
-            .view(torch.uint8)
-            .numpy()
-            .tobytes()
-        )
+        yield flat.view(torch.uint8).numpy().tobytes()
     elif isinstance(value, nn.Module):
-        for tensor in some_weights(value):
-            yield from _pieces(tensor, seen)
+        for tensor in _sample_weights(value):
+            yield from _pieces(tensor)
     elif isinstance(value, Mapping):
-        yield from _pieces(list(value.items()), seen)
+        yield from _pieces(list(value.items()))
+    elif isinstance(value, list) and value and all(type(item) is int for item in value):  # tokens, at one go
+        yield str(list(value)).encode()
     elif isinstance(value, list | tuple):
         yield f"[{len(value)}".encode()
         for item in value:
-            yield from _pieces(item, seen)
+            yield from _pieces(item)
     elif isinstance(value, set | frozenset):
-        yield from _pieces(sorted(map(repr, value)), seen)
-    elif isinstance(value, functools.partial):
-        yield from _pieces((value.func, value.args, value.keywords), seen)
-    elif isinstance(value, MethodType):
-        yield from _pieces((value.__func__, value.__self__), seen)
-    elif isinstance(value, FunctionType):
-        yield from _function_pieces(value, seen)
-    elif isinstance(value, CodeType):
-        yield value.co_code
-        yield from _pieces((value.co_consts, value.co_names), seen)
+        yield from _pieces(sorted(map(repr, value)))
     elif isinstance(value, np.ndarray | np.generic):
-        yield from _pieces(value.tolist(), seen)
-    elif isinstance(value, re.Pattern):
-        yield from _pieces((value.pattern, value.flags), seen)
-    elif value is None or isinstance(value, str | int | float | bytes | PurePath):
-        yield repr(value).encode()
-    elif id(value) not in seen:
-        yield from _object_pieces(value, seen | {id(value)})
-
-
-def _object_pieces(value: Any, seen: set[int]) -> Iterator[bytes]:
-    """A user's object by its attributes and methods. A library's may hold caches, so only by its kind and its model."""
-    kind = type(value)
-    if is_dataclass(kind):
-        entries = {field.name: getattr(value, field.name) for field in fields(kind)}
-        yield from _pieces([entry for name, entry in entries.items() if is_set(name, entry)], seen)
-    if is_library(kind.__module__):
-        yield from _pieces((kind.__name__, getattr(value, "__dict__", {}).get("model")), seen)
+        yield from _pieces(value.tolist())
+    elif is_dataclass(type(value)):
+        yield from _pieces([getattr(value, field.name) for field in fields(value)])
     else:
-        methods = [method for method in vars(kind).values() if isinstance(method, FunctionType)]
-        yield from _pieces((getattr(value, "__dict__", {}), methods), seen)
+        yield repr(value if isinstance(value, Scalar) else getattr(value, "fingerprint", type(value))).encode()
 
 
-def is_library(module: str | None) -> bool:
-    package = (module or "").partition(".")[0]
-    is_installed = "-packages" in (getattr(sys.modules.get(package), "__file__", None) or "") and package != "__main__"
-    return package == "course_lib" or package in sys.stdlib_module_names or is_installed
+def _sample_weights(model: nn.Module) -> list[Tensor]:
+    """Return a thousand weights of each tensor. Training moves nearly every weight, so these tell models apart."""
+    return [tensor.flatten()[:: tensor.numel() // 1000 + 1] for tensor in model.state_dict().values()]
 
 
-def _function_pieces(function: FunctionType, seen: set[int]) -> Iterator[bytes]:
-    """A user's function by its code and the values that it reads; a library's by its name, which outlasts releases."""
-    if is_library(function.__module__) or id(function) in seen:
-        yield function.__name__.encode()
-        return
-    seen.add(id(function))
-    read = [function.__globals__[name] for name in _names(function.__code__) if name in function.__globals__]
-    enclosed = [cell.cell_contents for cell in function.__closure__ or ()]
-    yield from _pieces((function.__code__, function.__defaults__, function.__kwdefaults__, read, enclosed), seen)
+def summarize_weights(model: nn.Module) -> list[float]:
+    """Return a few sums of the weights. Unlike a hash, they hardly move when another machine rounds differently."""
+    weights = torch.cat([sample.cpu().double() for sample in _sample_weights(model)])
+    return [float(weights[first::4].sum()) for first in range(4)]
 
 
-def _names(code: CodeType) -> list[str]:
-    inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant)]
-    return [*code.co_names, *inner]
+def describe_function(function: Any) -> str:
+    """Return the name of a function, class or callable object, with a hash of its source and its plain arguments.
+
+    This only keeps runs apart in `compare_runs`. It cannot tell whether two functions compute the same.
+    """
+    bound: dict[Any, Any] = {}
+    while isinstance(function, functools.partial):
+        bound |= dict(enumerate(function.args)) | function.keywords
+        function = function.func
+    if inspect.isfunction(function):
+        with suppress(ValueError):  # a variable that is not assigned yet
+            bound |= inspect.getclosurevars(function).nonlocals
+    elif not inspect.isclass(function):
+        owner = getattr(function, "__self__", function)
+        bound |= getattr(owner, "__dict__", {}) | {"self": owner if isinstance(owner, nn.Module) else None}
+    code = function if inspect.isroutine(function) or inspect.isclass(function) else type(function)
+    # A class that was written in a notebook's cell has no source, but its methods do.
+    parts = [part for part in vars(code).values() if inspect.isfunction(part)] if inspect.isclass(code) else [code]
+    sources = []
+    for part in parts:
+        with suppress(OSError, TypeError):  # built in, or typed at a prompt
+            sources.append(inspect.getsource(part))
+    plain = {name: value for name, value in bound.items() if isinstance(value, Scalar | tuple | nn.Module)}
+    return f"{code.__name__}#{digest(sources, plain)[:6]}"

@@ -30,16 +30,20 @@ class Engine:
         # In fp16 the loss is scaled up, so that small gradients do not round to zero. An overflow halves that scale,
         # and a series of sound updates doubles it again.
         self.is_scaled = learner.model.dtype == torch.float16
-        self.loss_scale, self.sound_updates = LOSS_SCALE if self.is_scaled else 1.0, 0
+        self.loss_scale = LOSS_SCALE if self.is_scaled else 1.0
+        self.sound_updates = 0
         self.is_loss_finite = torch.tensor(True)
         self.model, self.optimizer = self.prepare()
 
     def prepare(self) -> tuple[Any, Any]:
-        model = self.accelerator.prepare(self.learner.to(self.accelerator.device))
+        """Return the model to call, and its optimiser."""
+        model = self.learner.to(self.accelerator.device)
+        if ranks.count() > 1:
+            model = self.accelerator.prepare(model)
         return model, make_optimizer(self.learner)
 
     def accumulating(self, is_last: bool) -> AbstractContextManager[None]:
-        """Around a microbatch's two passes. Gradients need only be exchanged after the last."""
+        """Return the context for a microbatch. Gradients need only be exchanged after the last one."""
         return nullcontext() if is_last else self.accelerator.no_sync(self.model)
 
     def backward(self, loss: Float[Tensor, ""]) -> None:
@@ -73,30 +77,30 @@ class Engine:
         return norm if is_finite else None
 
     def whole(self, tensor: Tensor) -> Tensor:
-        """All of a tensor that may be sharded."""
+        """Return all of a tensor that may be sharded."""
         return tensor
 
     def shard(self, tensor: Tensor) -> Tensor:
-        """This process's part of it."""
+        """Return this process's part of a tensor."""
         return tensor
 
     def is_replicated(self, weight: Tensor) -> bool:
-        """Whether every process holds all of it."""
+        """Return whether every process holds all of a weight."""
         return True
 
     @torch.no_grad()
     def check_agreement(self, step: int) -> None:
-        """Processes that have stopped sharing their gradients show no other sign of it."""
+        """Compare the processes' weights. Those that have stopped sharing gradients show no other sign of it."""
         if ranks.count() == 1:
             return
         weights = {name: w for name, w in changing_weights(self.learner).items() if self.is_replicated(w)}
         sums = {name: (float(w.sum(dtype=torch.float64)), float(w.float().norm())) for name, w in weights.items()}
-        everyones, machines = zip(*ranks.gather((sums, arithmetic())), strict=True)
+        all_sums, machines = zip(*ranks.gather((sums, arithmetic())), strict=True)
         rounding = 1e-6 if len(set(machines)) == 1 else 1e-4  # of the norm
         differing = [
             name
-            for name, (total, norm) in everyones[0].items()
-            if any(math.dist(theirs[name], (total, norm)) > rounding * norm for theirs in everyones)
+            for name, (total, norm) in all_sums[0].items()
+            if any(math.dist(theirs[name], (total, norm)) > rounding * norm for theirs in all_sums)
         ]
         if differing:
             raise WorkbookError(
@@ -106,7 +110,7 @@ class Engine:
             )
 
     def save(self, folder: Path) -> None:
-        """Every process calls this, and the first one writes."""
+        """Gather the weights and the optimiser's state from every process, and write them on rank 0."""
         weights, state = self.gathered(changing_weights(self.learner)), self.optimizer.state_dict()
         state["state"] = {index: self.gathered(entries) for index, entries in state["state"].items()}
         state["param_groups"][0] |= {"loss_scale": self.loss_scale, "sound_updates": self.sound_updates}
@@ -118,7 +122,7 @@ class Engine:
         return tensors
 
     def load_optimizer(self, folder: Path) -> None:
-        """Its state, but not its settings: a run may be resumed at another learning rate."""
+        """Restore the optimiser's state, but not its settings: a run may be resumed at another learning rate."""
         stored = torch.load(folder / OPTIMIZER, "cpu", weights_only=True, mmap=True)
         weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
         state = {
@@ -130,7 +134,7 @@ class Engine:
         self.loss_scale, self.sound_updates = first["loss_scale"], first.get("sound_updates", 0)
 
     def placed(self, value: Any, weight: Tensor) -> Any:
-        """An entry of the optimiser's state, out of its file and laid out as its weight is."""
+        """Return a copy of an entry of the optimiser's state, sharded as its weight is."""
         return value.clone() if isinstance(value, Tensor) else value
 
 

@@ -63,13 +63,13 @@ class FSDPEngine(Engine):
 
     @contextmanager
     def _resharded(self) -> Iterator[None]:
-        """The optimiser works on the slices, and so does `state_dict`, which frees the whole weights."""
+        """Shard all weights inside the block, as the optimiser and `state_dict` need."""
         self.model.reshard()
         yield
         self.model.unshard()
 
     def gathered(self, tensors: dict[str, Any]) -> dict[str, Any]:
-        """One at a time, into the first process's main memory."""
+        """Gather the tensors one at a time, into the main memory of rank 0."""
         kept = {}
         for name, tensor in tensors.items():
             whole = self.whole(tensor.detach())

@@ -1,4 +1,4 @@
-"""A machine's agent: a process in which torch has done no work, and which can therefore fork a job's workers."""
+"""The agent and its workers. torch has done no work in the agent, so it can fork them. `launch.py` gives the orders."""
 
 import json
 import multiprocessing
@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 import time
+import traceback
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection, wait
@@ -16,24 +17,18 @@ from typing import Any
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # looks for GPUs without starting CUDA, which would spoil the fork
 
+import cloudpickle
+import torch
+import torch.distributed as dist
 from accelerate import notebook_launcher
 
-from course_lib.runtime import stopping
-from course_lib.runtime.nodes import kept_alive, split_address
-from course_lib.runtime.worker import work
+from course_lib.core import ranks
+from course_lib.core.devices import GPUFullError, best_device, within_memory
+from course_lib.core.errors import WorkbookError
+from course_lib.runtime import sending, stopping
+from course_lib.runtime.storage import write_text
 
 FORK = multiprocessing.get_context("fork")
-
-
-def join(address: str) -> None:
-    """Work for the kernel at this address, and for each that follows it there."""
-    host, port = split_address(address)
-    while True:
-        with suppress(OSError):  # nobody is listening yet
-            link = kept_alive(socket.create_connection((host, port), timeout=10))
-            with stopping.deferred():  # this machine's workers are needed until the kernel has saved and gone
-                serve(Connection(link.detach()))
-        time.sleep(0.5)
 
 
 def serve(kernel: Connection) -> None:
@@ -42,16 +37,13 @@ def serve(kernel: Connection) -> None:
         import_module(module)
     with kernel, suppress(EOFError, ConnectionError):
         while True:
-            order, (lifeline, held) = json.loads(kernel.recv_bytes()), FORK.Pipe(duplex=False)
-            launcher = FORK.Process(target=_launch, args=(order, lifeline, [held, kernel]))
+            order = json.loads(kernel.recv_bytes())
+            lifeline, agents_end = FORK.Pipe(duplex=False)
+            launcher = FORK.Process(target=_launch, args=(order, lifeline, [agents_end, kernel]))
             launcher.start()
             try:
-                while launcher.is_alive() and not kernel.poll():
-                    if stopping.is_requested():
-                        with suppress(OSError):
-                            Path(order["folder"], "stop").touch()
-                    wait([kernel, launcher.sentinel], timeout=1)
-                kernel.send_bytes(str(launcher.exitcode).encode())
+                wait([kernel, launcher.sentinel])
+                kernel.send_bytes(b"done")
                 kernel.recv_bytes()
             finally:
                 launcher.kill()
@@ -61,44 +53,62 @@ def serve(kernel: Connection) -> None:
             kernel.send_bytes(b"ended")
 
 
-def _launch(order: dict[str, Any], lifeline: Connection, the_agents: list[Connection]) -> None:
+def _launch(order: dict[str, Any], lifeline: Connection, inherited: list[Connection]) -> None:
+    """Take on the kernel's environment, and start the workers."""
     os.setpgid(0, 0)  # a group of its own, which one signal ends
-    for connection in the_agents:
+    for connection in inherited:
         connection.close()
     threading.Thread(target=_end_with_the_agent, args=(lifeline,), daemon=True).start()
 
-    folder, n_processes, node = Path(order["folder"]), order["num_processes"], order["node_rank"]
-    if not folder.is_dir() or folder.stat().st_uid != os.getuid() or folder.stat().st_mode & 0o077:
-        sys.exit(f"{folder} is missing here, or is not this user's alone. Every node must see the run's folder.")
-    with (folder / f"output-{node}.txt").open("wb") as output:
+    folder = Path(order["folder"])
+    with (folder / "output.txt").open("wb") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
-    os.environ.update(order["environment"] | {"OMP_NUM_THREADS": str(order["threads"])})
-    os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # DeepSpeed builds its kernels with ninja
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    # With one process, notebook_launcher sets none of these. Sharding needs them even then.
+    alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    alone["TORCHELASTIC_USE_AGENT_STORE"] = "False"
+    os.environ.update(order["environment"] | (alone if order["num_processes"] == 1 else {}))
     os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = "1200"  # seconds for a last checkpoint, after SIGTERM
     sys.path[:0] = order["path"]
     with suppress(FileNotFoundError):
         os.chdir(order["cwd"])
-
-    if n_processes == 1:  # notebook_launcher would take this for a job with no peers
-        place = {"RANK": node, "WORLD_SIZE": order["num_nodes"], "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
-        place |= {"MASTER_ADDR": order["host"], "MASTER_PORT": order["port"]}
-        os.environ.update({name: str(value) for name, value in place.items()})
-    notebook_launcher(
-        work,
-        (folder,),
-        num_processes=n_processes,
-        num_nodes=order["num_nodes"],
-        node_rank=node,
-        master_addr=order["host"],
-        use_port=str(order["port"]),
-    )
+    notebook_launcher(work, (folder,), num_processes=order["num_processes"], use_port=port)
 
 
 def _end_with_the_agent(lifeline: Connection) -> None:
-    """The agent holds the other end and never writes to it, so it turns readable when the agent dies."""
+    """Kill the workers when the agent dies, which closes the other end of `lifeline`."""
     lifeline.poll(None)
     os.killpg(0, signal.SIGKILL)
+
+
+def work(folder: Path) -> None:
+    """Do one worker's part of the job in `folder`, and leave a result or a failure there."""
+
+    def report(done: int) -> None:
+        if ranks.index() == 0:
+            with suppress(OSError):  # a full disk is better explained by the next checkpoint
+                write_text(folder / "progress", str(done), durable=False)
+
+    try:
+        stopping.listen_in_worker(folder / "stop")
+        torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+        with ranks.distributed():
+            result = within_memory(lambda: sending.load(folder / "job.pickle", best_device())(report))
+            if ranks.index() == 0:
+                (folder / "result.partial").write_bytes(cloudpickle.dumps(result))
+                (folder / "result.partial").rename(folder / "result.pickle")
+            ranks.barrier()
+        dist.destroy_process_group()
+    except Exception as error:
+        if isinstance(error, WorkbookError):
+            kind, text = "memory" if isinstance(error, GPUFullError) else "message", ranks.with_cause(error)
+        else:
+            kind, text = "lost" if ranks.is_lost_peer(error) else "trace", traceback.format_exc()
+        (folder / "room").unlink(missing_ok=True)
+        write_text(folder / f"failure-{time.time_ns()}.{kind}", text)
+        raise
 
 
 if __name__ == "__main__":

@@ -1,10 +1,9 @@
-"""The one training loop. It runs alike in a notebook's kernel and in each of several worker processes."""
+"""The one training loop. It runs alike in a notebook's kernel and in each of several processes."""
 
 import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 
 import torch
 from accelerate import Accelerator
@@ -19,12 +18,13 @@ from course_lib.core.fast.products import rounding_once
 from course_lib.core.models import LanguageModel
 from course_lib.core.seeding import seeded
 from course_lib.runtime import stopping
-from course_lib.runtime.checkpoints import LOG, Checkpoints
+from course_lib.runtime.checkpoints import Checkpoints
 from course_lib.runtime.config import TrainingConfig
 from course_lib.runtime.engine import Engine
 from course_lib.runtime.metrics import MetricLog, Recorder, recording
-from course_lib.runtime.trainee import StateWatch, Trainee, transformer_blocks
-from course_lib.runtime.updates import Updates, check_alike
+from course_lib.runtime.state_watch import StateWatch
+from course_lib.runtime.trainee import Trainee, transformer_blocks
+from course_lib.runtime.updates import Updates, check_same_batch
 
 
 def fit(learner: Trainee, checkpoints: Checkpoints, log: MetricLog, report: ranks.Report) -> None:
@@ -32,61 +32,124 @@ def fit(learner: Trainee, checkpoints: Checkpoints, log: MetricLog, report: rank
     config, done = learner.config, checkpoints.latest_step()
     accelerator = Accelerator(
         cpu=best_device().type == "cpu",
+        mixed_precision="no",  # each model chooses its own, whatever `accelerate launch` was told
         kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)],
         log_with=config.tracker,
         project_dir=log.path.parent / config.tracker if config.tracker else None,
     )
-    for model in (part for part in learner.modules() if isinstance(part, LanguageModel)):
-        model.is_sharded = config.is_sharded
-    watch, engine = StateWatch(learner), engine_for(config)(learner, accelerator)
+    for part in learner.modules():
+        if isinstance(part, LanguageModel):
+            part.is_sharded = config.is_sharded
+    watch = StateWatch(learner)
+    engine = engine_for(config)(learner, accelerator)
     if done:
         engine.load_optimizer(checkpoints.path(done))
-    began = time.perf_counter()
-    with torch.no_grad():
-        learner.start()
-    before = time.perf_counter() - began + max((line.get("train_seconds", 0.0) for line in log.read()), default=0.0)
-
-    def save(folder: Path) -> None:
-        engine.save(folder)
-        if ranks.index() == 0:
-            log.copy_to(folder / LOG)
 
     with (
         recomputing(transformer_blocks(learner) if config.gradient_checkpointing else []),
         recording(log, accelerator, config, done) as record,
     ):
-        if not done:
-            evaluate(learner, 0, {}, record, checkpoints)
-        updates, seconds = Updates(engine), 0.0
-        for step in range(done + 1, config.steps + 1):
-            began = time.perf_counter()
-            with watch.step():
-                train_step(updates, step)
-            seconds += time.perf_counter() - began
+        Loop(engine, watch, checkpoints, record).run(report)
+    ranks.barrier()  # the last checkpoint is there for all to read
 
-            is_last = step == config.steps
-            evaluates = is_last or step % config.eval_every == 0
-            if evaluates or step % config.log_every == 0:
-                values = {**updates.summary(seconds), "lr": engine.optimizer.param_groups[0]["lr"]}
-                values |= {"loss_scale": engine.loss_scale} if engine.is_scaled else {}
-                values["train_seconds"] = before = before + seconds
-                if evaluates:
-                    evaluate(learner, step, values, record, checkpoints)
-                else:
-                    with writing(step, checkpoints):
-                        record(step, values)
-                seconds = 0.0
+
+class Loop:
+    def __init__(self, engine: Engine, watch: StateWatch, checkpoints: Checkpoints, record: Recorder) -> None:
+        self.engine, self.watch, self.checkpoints, self.record = engine, watch, checkpoints, record
+        self.learner, self.config = engine.learner, engine.config
+        self.updates = Updates(engine)
+        self.step = self.first_step = self.saved_step = checkpoints.latest_step()  # `step` is the last whole one
+        self.train_seconds = max((line.get("train_seconds", 0.0) for line in record.log.read()), default=0.0)
+        self.unlogged_seconds = 0.0
+        self.is_saving = False
+
+    def run(self, report: ranks.Report) -> None:
+        try:
+            with stopping.watchdog(lambda: not (self.updates.is_mid_step or self.is_saving)):
+                self._take_steps(report)
+        except (Exception, KeyboardInterrupt, ranks.StepAbandoned) as error:
+            is_everywhere = ranks.count() == 1 or isinstance(error, ranks.SharedError | ranks.StepAbandoned)
+            if is_everywhere and self.step > self.saved_step and not (self.updates.is_mid_step or self.is_saving):
+                self._save()
+                ranks.barrier()  # no process may end the job before the first has written
+            if not isinstance(error, ranks.StepAbandoned):
+                raise
+
+    def _take_steps(self, report: ranks.Report) -> None:
+        config, began = self.config, time.perf_counter()
+        with torch.no_grad():
+            self.learner.start()
+        self.train_seconds += time.perf_counter() - began
+        if self.step == 0:
+            self._log({}, evaluates=True)
+
+        while self.step < config.steps:
+            began = time.perf_counter()
+            with self.watch.step():
+                train_step(self.updates, self.step + 1)
+            self.step += 1
+            self.updates.is_mid_step = False
+            self.unlogged_seconds += time.perf_counter() - began
+
+            is_last = self.step == config.steps
+            if is_last and self.first_step == 0 and self.updates.count == 0:
+                self.saved_step = self.step  # there is nothing worth saving
+                raise WorkbookError("No step has called update(batch), so nothing was learned.")
+            if is_last or self._is_due(config.eval_every, config.log_every):
+                self._log(self._summarize(), evaluates=is_last or self._is_due(config.eval_every))
             stops = ranks.anyone(stopping.is_requested())
-            if is_last or stops or any(step % n == 0 for n in (config.checkpoint_every, config.keep_every) if n):
-                if is_last and not done and not updates.count:
-                    raise WorkbookError("No step has called update(batch), so nothing was learned.")
-                watch.check_checkpoint()
-                engine.check_agreement(step)
-                with writing(step, checkpoints):
-                    checkpoints.save(step, save, config.keep_checkpoints, config.keep_every)
-            report(step)
+            if is_last or stops or self._is_due(config.checkpoint_every, config.keep_every):
+                self._save()
+            report(self.step)
             if stops:
                 break
+
+    def _is_due(self, *intervals: int | None) -> bool:
+        return any(self.step % interval == 0 for interval in intervals if interval)
+
+    def _summarize(self) -> dict[str, float]:
+        """Return the log's values for the steps since its last line."""
+        values = self.updates.summary(self.unlogged_seconds) | {"lr": self.engine.optimizer.param_groups[0]["lr"]}
+        if self.engine.is_scaled:
+            values["loss_scale"] = self.engine.loss_scale
+        self.train_seconds += self.unlogged_seconds
+        self.unlogged_seconds = 0.0
+        return values | {"train_seconds": self.train_seconds}
+
+    @torch.no_grad()
+    def _log(self, values: dict[str, float], evaluates: bool) -> None:
+        """Write a line of the log, even if evaluation fails. Every process takes part in evaluation."""
+        samples = None
+        try:
+            if evaluates:
+                with seeded(self.learner.seed, self.step):
+                    values = values | self.learner.evaluate()
+                    samples = self.learner.samples() if self.config.tracker else None
+        finally:
+            if values:
+                with self._writing():
+                    self.record(self.step, values, samples)
+
+    def _save(self) -> None:
+        with self._writing():
+            self.watch.check_checkpoint()
+            self.engine.check_agreement(self.step)
+            self.checkpoints.save(self.step, self.engine.save, self.config.keep_checkpoints, self.config.keep_every)
+        self.saved_step = self.step
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        self.is_saving = True  # and stays so after a failure, which a second try would only repeat
+        try:
+            yield
+        except Exception as error:  # on a full disk, safetensors and torch each raise their own kinds
+            if ranks.is_lost_peer(error) or isinstance(error, torch.OutOfMemoryError | WorkbookError):
+                raise
+            raise WorkbookError(
+                f"Cannot save step {self.step} in {self.checkpoints.folder}: {first_line(error)}\n"
+                "If the disk is full, make room."
+            ) from error
+        self.is_saving = False
 
 
 @contextmanager
@@ -101,38 +164,15 @@ def shortcuts_of_a_step(learner: Trainee) -> Iterator[None]:
 
 @torch.no_grad()
 def train_step(updates: Updates, step: int) -> None:
-    learner, updates.step = updates.engine.learner, step
+    learner = updates.engine.learner
+    updates.step = step
     updates.engine.set_learning_rate(schedule(learner.config, step))
     with seeded(learner.seed, step, stream=1), shortcuts_of_a_step(learner):
         metrics = learner.step(step, updates)
     if isinstance(metrics, Iterator):
         raise WorkbookError("step must not yield its batches. Call update(batch) on each.")
-    check_alike([], step)
-    updates.note(metrics)
-
-
-@torch.no_grad()
-def evaluate(learner: Trainee, step: int, values: dict[str, float], record: Recorder, checkpoints: Checkpoints) -> None:
-    """Every process takes part: the sampler and the judges divide the rows among them."""
-    with seeded(learner.seed, step):
-        values, samples = values | learner.evaluate(), learner.samples() if learner.config.tracker else None
-    if values:
-        with writing(step, checkpoints):
-            record(step, values, samples)
-
-
-@contextmanager
-def writing(step: int, checkpoints: Checkpoints) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # on a full disk, safetensors and torch each raise their own kinds
-        if ranks.is_lost_peer(error) or isinstance(error, torch.OutOfMemoryError):
-            raise
-        before = f"the checkpoint of step {done}" if (done := checkpoints.latest_step()) else "the start"
-        raise WorkbookError(
-            f"Cannot save step {step} in {checkpoints.folder}: {first_line(error)}\n"
-            f"If the disk is full, make room. Running it again goes on from {before}."
-        ) from error
+    check_same_batch([], step)
+    updates.add_metrics(metrics)
 
 
 def engine_for(config: TrainingConfig) -> type[Engine]:
@@ -148,7 +188,7 @@ def engine_for(config: TrainingConfig) -> type[Engine]:
 
 
 def schedule(config: TrainingConfig, step: int) -> float:
-    """The share of the peak learning rate. It depends on the step alone, not on the processes or on resuming."""
+    """Return the share of the peak learning rate. It depends on the step alone, not on processes or on resuming."""
     warmup = round(config.warmup * config.steps)
     if step <= warmup:
         return step / warmup

@@ -11,9 +11,10 @@ from typing import Any
 
 from accelerate import Accelerator
 
+from course_lib.core import ranks
 from course_lib.runtime.config import TrainingConfig
 from course_lib.runtime.digests import digest
-from course_lib.runtime.storage import to_json, write_text
+from course_lib.runtime.storage import read_record, to_json, write_text
 
 Record = dict[str, Any]
 
@@ -33,7 +34,7 @@ class MetricLog:
         return [record for record in self.all() if record["stage"] == self.stage]
 
     def follow(self) -> Iterator[list[Record]]:
-        """Each `next` gives what `read` would, and reads only the lines that were added since the last."""
+        """Yield the stage's log each time it is asked for, reading only the lines that were added since."""
         records: list[Record] = []
         place = 0
         while True:
@@ -44,17 +45,13 @@ class MetricLog:
             records = records + [record for record in _parsed(lines) if record["stage"] == self.stage]
             yield records
 
-    def copy_to(self, path: Path) -> None:
-        with path.open("a", encoding="utf-8") as file:
-            file.writelines(to_json(record) + "\n" for record in self.read())
-
     def rewind(self, step: int) -> None:
         """Forget what was logged after `step`, since a resumed run will log it again."""
         kept = [record for record in self.all() if record["stage"] != self.stage or record["step"] <= step]
         write_text(self.path, "".join(to_json(record) + "\n" for record in kept))
 
     def all(self) -> list[Record]:
-        """Of every stage."""
+        """Return the lines of every stage."""
         return _parsed(self.path.read_bytes()) if self.path.exists() else []
 
 
@@ -75,7 +72,7 @@ class Recorder:
     accelerator: Accelerator
 
     def __call__(self, step: int, values: dict[str, float], samples: Table | None = None) -> None:
-        if not self.accelerator.is_main_process:
+        if ranks.index() > 0:
             return
         self.log.append(step, values)
         for tracker in self.accelerator.trackers:
@@ -90,11 +87,12 @@ class Recorder:
 
 @contextmanager
 def recording(log: MetricLog, accelerator: Accelerator, config: TrainingConfig, done: int) -> Iterator[Recorder]:
-    """A stage that is resumed after `done` steps goes on with the same curves."""
+    """Open the tracker, if any. A stage that is resumed after `done` steps goes on with the same curves."""
     folder = log.path.parent.resolve()
     project = os.environ.get("WANDB_PROJECT", "rl-workbook") if config.tracker == "wandb" else log.stage
-    attempt = len(list(folder.glob("attempt-*")))
-    wandb = {"name": f"{folder.name}/{log.stage}", "id": digest(folder, log.stage, attempt), "resume": "allow"}
+    run_id = read_record(folder / "run.json")["id"] if config.tracker else None
+    attempt = len(list(folder.glob(f"attempt-*/checkpoints/{log.stage}")))
+    wandb = {"name": f"{folder.name}/{log.stage}", "id": digest(run_id, log.stage, attempt), "resume": "allow"}
     options = {
         "tensorboard": {"purge_step": done + 1 if done else 0},
         "wandb": wandb | {"dir": folder, "config": config.flat(), "settings": {"silent": True, "console": "off"}},
@@ -108,7 +106,7 @@ def recording(log: MetricLog, accelerator: Accelerator, config: TrainingConfig, 
 
 
 def markdown(table: Table) -> str:
-    """With every mark written as an entity, so that a sample stays text."""
+    """Return a Markdown table, with all punctuation as entities, so that a sample stays text."""
 
     def cell(value: Any) -> str:
         text = f"{value:.3f}" if isinstance(value, float) else str(value).replace("\n", "↵")

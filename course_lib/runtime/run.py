@@ -1,330 +1,346 @@
-"""A run's folder: who it belongs to, and its results. A folder never holds two different runs."""
+"""A run: some stages of training and their results, in one folder. A call trains, and resuming is asked for.
 
-import itertools
+    resume    default folder                          a named folder that holds a run
+    None      trains, in a new folder                 finished: as False. Unfinished: refused
+    True      goes on with the latest such run        goes on with it
+    False     trains, in a new folder                 trains, and moves that run to attempt-N/
+
+Opening a run changes nothing. An earlier run is moved when the first stage begins, after the input has been checked.
+"""
+
+import functools
 import platform
 import shutil
 import time
+import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
+from dataclasses import dataclass
+from datetime import datetime
 from importlib.metadata import version
+from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
-from weakref import WeakValueDictionary
-
-from filelock import FileLock, Timeout
+from typing import Any, Concatenate, ParamSpec
 
 import course_lib
-from course_lib.core import ranks
+from course_lib.core import ranks, torchrun
 from course_lib.core.errors import WorkbookError, first_line
-from course_lib.data.folders import RUN_CONTENTS
-from course_lib.runtime import nodes
 from course_lib.runtime.checkpoints import Checkpoints
-from course_lib.runtime.format_1 import rests_on_own_cloning
-from course_lib.runtime.identity import Changes, Identity, Settings, changes, described, is_adjustment, name_for
-from course_lib.runtime.launch import launch
+from course_lib.runtime.config import Count, parse
+from course_lib.runtime.launch import check_processes, launch
 from course_lib.runtime.metrics import MetricLog, Record
-from course_lib.runtime.storage import read_record, saving, unused_path, write_record
-from course_lib.runtime.survey import Survey
+from course_lib.runtime.resuming import Differences, Settings, conflicts, describe, differences
+from course_lib.runtime.run_folder import (
+    FolderLock,
+    check_apart,
+    latest_run,
+    move_to_attempt,
+    new_folder,
+    run_contents,
+    stored_run,
+)
+from course_lib.runtime.storage import saving, write_record
 
-T = TypeVar("T")
-
-
-def stored_run(directory: Path) -> dict[str, Any] | None:
-    """Its `run.json`. A run that failed before it made anything, say on a broken reward, has no claim."""
-    if not (directory / "run.json").exists():
-        return None
-    record = read_record(directory / "run.json")
-    if not ("lesson" in record and all(isinstance(record.get(name), dict) for name in ("config", "stages"))):
-        raise WorkbookError(f"{directory / 'run.json'} is damaged. Restore it, or choose another output_dir.")
-    has_made = any((directory / name).exists() for name in ("sft", "reward"))
-    return record if has_made or _has_results(directory, record["stages"]) else None
+P = ParamSpec("P")
 
 
-def stored_runs(folders: Iterable[Path]) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """Those that can be read."""
-    for folder in sorted(folders):
-        with suppress(WorkbookError):
-            if record := stored_run(folder):
-                yield folder, record
+@dataclass(frozen=True)
+class Stage:
+    """An `output_dir` that makes a `train_*` call a stage of a lesson, with that lesson's `resume` and processes."""
+
+    run: "Run"
+    name: str
+
+    def __fspath__(self) -> str:
+        return str(self.run.directory / "stages" / self.name)
+
+    def log(self, method: str) -> list[Record]:
+        return MetricLog(Path(self, "metrics.jsonl"), method).read()
 
 
-def _has_results(directory: Path, stages: Iterable[str]) -> bool:
-    is_finished = any((directory / name).exists() for name in ("results.json", "policy"))
-    return is_finished or any(any((directory / "checkpoints" / stage).glob("*step-*")) for stage in stages)
+def rank_zero_only(method: Callable[Concatenate["Run", P], None]) -> Callable[Concatenate["Run", P], None]:
+    """Under torchrun, let rank 0 alone change the folder, and tell the others what it now holds."""
+
+    @functools.wraps(method)
+    def wrapper(run: "Run", /, *arguments: P.args, **options: P.kwargs) -> None:
+        def work() -> tuple[Path, dict[str, Any]]:
+            method(run, *arguments, **options)
+            return run.directory, run.record
+
+        if not run.is_under_torchrun:
+            work()
+            return
+        with ranks.distributed():
+            ranks.barrier()  # nobody is reading the folder any more
+        run.directory, run.record = torchrun.on_rank_zero("run", work)
+
+    return wrapper
 
 
 class Run:
-    """A lesson's training stages and results, in one folder.
+    """`config` holds the settings and the data's digests, which resuming compares.
 
-    `config` is everything that decides the results. With no `output_dir` the folder is named after it, so a changed
-    setting starts a new run. A named folder that holds another run is refused, and so is one that is in use.
-    `home` is a default folder that the caller has found, and `notes` go into `run.json`.
+    `code` names the user's functions, for `compare_runs` alone. `inputs` are the models that the run reads.
+    `is_local` keeps it to this process, even under torchrun.
     """
+
+    directory: Path
+    how_to_resume = "To go on from there, make the same call with resume=True."
 
     def __init__(
         self,
-        lesson: str,
+        name: str,
         config: Settings,
-        output_dir: str | Path | None = None,
+        output_dir: str | PathLike[str] | None = None,
         *,
-        resume: bool = True,
-        num_processes: int = 1,
+        resume: bool | str | None = None,
+        num_processes: int | str = 1,
+        code: Settings | None = None,
+        inputs: Iterable[Any] = (),
         is_local: bool = False,
-        home: Path | None = None,
-        notes: Settings | None = None,
     ) -> None:
-        self.lesson, self.config, self.resume, self.num_processes = lesson, dict(config), resume, num_processes
+        self.name, self.config = name, dict(config)
+        self.resume: bool | None = parse(resume, bool | None, "resume")
+        self.num_processes: int = parse(num_processes, Count, "num_processes")
+        self.is_under_torchrun = torchrun.world_size() > 1 and not is_local
         self.monitor: Callable[[list[Record]], None] = lambda log: None  # is shown a stage's log as it grows
         self.warn: Callable[[str], None] = warnings.warn  # is told of each sign of a broken run
-        self.say: Callable[[str], None] = print  # is told what was loaded, and why a run is not the one expected
-        self.trained: set[str] = set()  # the stages that took steps since it was opened
-        self.found: dict[str, Settings] = {}  # each stage that was entered, as it had been stored
+        self.say: Callable[[str], None] = print if torchrun.rank() == 0 else lambda notice: None
+        self.entered: set[str] = set()  # the stages that were trained or loaded through this object
         self.world_size = 1  # the most processes that any stage saw
-        self._is_named = output_dir is not None
-        self.has_workers = not is_local and num_processes * nodes.count() > 1
-        self._lent: Callable[..., Any] | None = None
-        self._started = time.monotonic()
-        self._notes, self._working_state = dict(notes or {}), set[str]()
-        self._home = home or Path("runs", lesson, name_for(config))
-        self._open(self._home if output_dir is None else Path(output_dir).expanduser())
+
+        self._parent = output_dir if isinstance(output_dir, Stage) else None
+        if self._parent:
+            lesson = self._parent.run
+            self.num_processes, self.how_to_resume = lesson.num_processes, lesson.how_to_resume
+            if self.resume is None:
+                self.resume = bool(lesson.resume) and self._parent.name not in lesson.entered
+        check_processes(self.num_processes)
+
+        self.record: dict[str, Any] = {
+            "id": uuid.uuid4().hex[:12],
+            "lesson": name,
+            "started": datetime.now().astimezone().isoformat(),
+            "config": self.config,
+            "code": dict(code or {}),
+            "stages": {},
+            "finished": False,
+        }
+        self._opened_at = time.monotonic()
+        self._has_begun = False
+        self._lock: FolderLock | None = None
+        self._outer_workers = ranks.workers
+        self._open(None if output_dir is None else Path(output_dir).expanduser(), list(inputs))
+
+    @property
+    def has_workers(self) -> bool:
+        return self.num_processes > 1 and not self.is_under_torchrun
 
     @property
     def is_finished(self) -> bool:
-        """Whether what the folder holds is the end of this very run, so that there is nothing to write."""
-        with suppress(WorkbookError, KeyError):
-            ended_with = read_record(self.directory / "results.json")["config"]
-            return not self._record.get("has_trained_on") and not changes(ended_with, self.config)
-        return False
-
-    def launch(self, job: Callable[[ranks.Report], T], report: ranks.Report) -> T:
-        return launch(self.num_processes, self.directory, job, report)
-
-    def lend_workers(self) -> None:
-        """Until the results are written, long sampling and scoring outside training go to the workers too."""
-        ranks.workers = self._lent = partial(launch, self.num_processes, self.directory) if self.has_workers else None
-
-    def identity_of(self, stage: str) -> Settings:
-        """As it is stored: empty for a stage that has not begun."""
-        return self._record["stages"].get(stage, {})
-
-    def enter_stage(self, stage: str, identity: Identity | Settings) -> None:
-        """Record what a training stage is made from. If a cell was edited since it last ran, this is another run."""
-        identity = identity if isinstance(identity, Identity) else Identity(identity)
-        self._lock.hold()
-        stages = list(self._record["stages"])
-        if stage in stages and not _has_results(self.directory, stages[stages.index(stage) :]):
-            del self._record["stages"][stage]  # it failed before its first checkpoint, and may have been mended
-        if not self._is_named and (changed := self._changes(self._record, stage, identity)):
-            self._branch(stage, identity, changed)
-        self.found[stage], changed = self.identity_of(stage), self._changes(self._record, stage, identity)
-        if changed and not self._goes_on_with(stage, changed):
-            return
-        if changed or not self.found[stage] or stage in self._record.get("outdated", []):
-            self._record["stages"][stage] = identity.record
-            self._record["outdated"] = [name for name in self._record.get("outdated", []) if name != stage]
-            self._write()
-
-    @contextmanager
-    def watching(self, survey: Callable[[], Survey], before: Survey | None = None) -> Iterator[Callable[[], None]]:
-        """What a user's code changes as it runs, such as a cache, is no edit. It is noted at the end, and on a call."""
-        old = (before or survey()).supplied
-
-        def note() -> None:
-            with suppress(WorkbookError, OSError):  # neither may hide what the block raised
-                now = survey().supplied if old else {}
-                changed = {label for label, new in now.items() if old.get(label, new) != new}
-                is_news = not changed <= set(self._record.get("working_state", []))
-                self._working_state |= changed
-                if is_news and not self.is_finished:
-                    self._write()
-
-        try:
-            yield note
-        finally:
-            note()
-
-    @property
-    def working_state(self) -> list[str]:
-        return sorted(self._working_state.union(self._record.get("working_state", [])))
-
-    @contextmanager
-    def training(self, stage: str) -> Iterator[None]:
-        with self._lock.exclusively():
-            for leftover in self.directory.glob(".job-*"):  # of a kernel that was killed
-                shutil.rmtree(leftover, ignore_errors=True)
-            self.trained.add(stage)
-            self._record["has_trained_on"] = True  # since any results were written
-            self._write()
-            yield
+        """Whether the folder holds this run's results, and nothing has been trained since."""
+        return self.record["finished"]
 
     def log(self, stage: str) -> MetricLog:
         return MetricLog(self.directory / "metrics.jsonl", stage)
 
+    def checkpoints(self, stage: str) -> Checkpoints:
+        return Checkpoints(self.directory / "checkpoints" / stage)
+
+    def use_workers(self) -> None:
+        """Until the run is closed, give long sampling and scoring outside training to its workers too."""
+        ranks.workers = functools.partial(launch, self.num_processes, self.directory) if self.has_workers else None
+
+    def enter_stage(self, stage: str, made_from: Settings) -> None:
+        """Make ready to train a stage, or under `resume` to go on with it. A second time, it is trained again."""
+        if self._parent and not self._has_begun:
+            self._parent.run.enter_call(self._parent.name, is_resumed=bool(self.resume))
+        self._enter_stage(stage, made_from)
+        self._note_entry(stage)
+
+    def enter_call(self, stage: str, is_resumed: bool) -> None:
+        """Make room for a `train_*` call that is one of this run's stages."""
+        self._enter_call(stage, is_resumed)
+        self._note_entry(stage)
+
+    @contextmanager
+    def training(self, stage: str) -> Iterator[None]:
+        """Mark the run as unfinished, set aside the stages that rest on this one, and keep other threads out."""
+        self._start_training(stage)
+        if self._parent:
+            self._parent.run._start_training(self._parent.name)
+        lock = FolderLock.of(self.directory)
+        lock.is_training = True
+        try:
+            yield
+        finally:
+            lock.is_training = False
+
+    @rank_zero_only
+    def begin(self) -> None:
+        """Take the folder over, for a run that saves something without training first."""
+        self._begin()
+
+    @rank_zero_only
     def write_results(self, metrics: Mapping[str, float], **more: Any) -> None:
-        """This ends the run, and leaves its folder free."""
-        versions = {name: version(name) for name in ("torch", "transformers", "accelerate", "datasets")}
+        """Write `results.json`, which finishes the run."""
+        self._begin()
+        libraries = {name: version(name) for name in ("torch", "transformers", "accelerate", "datasets")}
         results = {
-            "lesson": self.lesson,
+            "lesson": self.name,
             "config": self.config,
-            "versions": {"course_lib": course_lib.__version__, "python": platform.python_version(), **versions},
+            "versions": {"course_lib": course_lib.__version__, "python": platform.python_version(), **libraries},
             "world_size": self.world_size,
-            "seconds": round(time.monotonic() - self._started, 1),
+            "seconds": round(time.monotonic() - self._opened_at, 1),
             "metrics": {name: float(value) for name, value in metrics.items()},
         }
         with saving(self.directory / "results.json"):
             write_record(self.directory / "results.json", results | more)
-            self._record |= {"config": self.config, "has_trained_on": False}
-            self._write()
-        self.close()
+            self._update(config=self.config, finished=True)
 
     def close(self) -> None:
-        self._lock.release()
-        if ranks.workers is self._lent:
-            ranks.workers = None
+        """Leave the folder free for another run. One in which nothing was written is removed."""
+        ranks.workers = self._outer_workers if self._parent else None
+        if self._lock:
+            self._lock.release()
+            with suppress(OSError):
+                if [path.name for path in self.directory.iterdir()] == [".lock"]:
+                    shutil.rmtree(self.directory)
 
-    def _write(self) -> None:
-        self._record["working_state"] = self.working_state
-        write_record(self.directory / "run.json", self._record | self._notes)
-
-    def _changes(self, record: Settings, stage: str, identity: Identity) -> Changes:
-        working_state = self._working_state.union(record.get("working_state", []))
-        changed = identity.changes(record["stages"].get(stage, {}), working_state)
-        if rests_on_own_cloning(record, stage):
-            changed.pop("model", None)
-        return changed
-
-    def _goes_on_with(self, stage: str, changed: Changes) -> bool:
-        """Take an adjustment, such as more steps, and refuse any other change."""
-        record, checkpoints = self._record, Checkpoints(self.directory / "checkpoints" / stage)
-        others = {name: values for name, values in changed.items() if not is_adjustment(name, *values)}
-        if others and stage in record.get("outdated", []):  # it rested on a stage that has since been trained further
-            aside = self._set_aside([checkpoints.folder] if checkpoints.folder.exists() else [])
-            self.log(stage).copy_to(aside / "metrics.jsonl")
-            self.log(stage).rewind(-1)
-        else:
-            self._refuse(described(others, is_stage=True), ", or set resume=False, which moves that run to attempt-N/")
-            done = checkpoints.latest_step()
-            if "steps" not in changed and done >= record["stages"][stage]["steps"]:
-                warnings.warn(f"{stage} is finished, and stays as it is ({described(changed)[0]}).", stacklevel=2)
-                return False
-            record.setdefault("adjustments", []).append({"stage": stage, "after_step": done, "changes": changed})
-        later = list(record["stages"])[list(record["stages"]).index(stage) + 1 :]
-        record["outdated"] = list(dict.fromkeys([*record.get("outdated", []), *later]))
-        return True
-
-    def _branch(self, stage: str, identity: Identity, changed: Changes) -> None:
-        """Go on in a folder beside this one, taking along what the stages before this one made."""
-        old, stages, stem = self.directory, self._record["stages"], self._home.name.partition("-")[0]
-        before = {name: stages[name] for name in itertools.takewhile(lambda name: name != stage, stages)}
-
-        def fits(record: Settings) -> bool:
-            is_alike = all(record["stages"].get(name, own) == own for name, own in before.items())
-            has_it = stage in record["stages"] and not self._changes(record, stage, identity)
-            return is_alike and has_it and not changes(record["config"], self.config)
-
-        # A folder is found by what it holds, since the name that it would get changes with releases and machines.
-        siblings = stored_runs(self._home.parent.glob(f"{stem}*"))
-        if (directory := next((folder for folder, record in siblings if fits(record)), None)) is None:
-            directory = self._home.with_name(f"{stem}-{name_for(identity.record, stage, *before)}")
-            directory = unused_path(directory.parent, directory.name) if stored_run(directory) else directory
-            self.say(f"Since {'; '.join(described(changed, is_stage=True)[:4])}, this is a new run, in {directory}.")
-        self._open(directory)
-        for earlier in before:
-            if earlier not in self._record["stages"]:
-                for part in (Path("checkpoints", earlier), Path(earlier)):
-                    if (old / part).is_dir():
-                        shutil.copytree(old / part, directory / part, dirs_exist_ok=True)
-                MetricLog(old / "metrics.jsonl", earlier).copy_to(directory / "metrics.jsonl")
-                self._record["stages"][earlier] = stages[earlier]
-
-    def _open(self, directory: Path) -> None:
-        self.directory = directory
-        self._record: dict[str, Any] = {"lesson": self.lesson, "config": self.config, "stages": {}}
-        present = [directory / name for name in RUN_CONTENTS if (directory / name).exists()]
-        if stored := stored_run(directory):
-            changed = changes({"lesson": stored["lesson"]}, {"lesson": self.lesson})
-            changed = changed or changes(stored["config"], self.config)
-            self._refuse(described({name: pair for name, pair in changed.items() if not is_adjustment(name, *pair)}))
-            if self.resume and (directory / "results.json").exists() and not any(n.endswith("steps") for n in changed):
-                self._refuse([f"it is finished, so give more steps too: {words}" for words in described(changed)])
-        elif present and not (directory / "run.json").exists():
-            self._refuse([f"it has {present[0].name}, but no run.json to say whose"])
+    @rank_zero_only
+    def _open(self, folder: Path | None, inputs: list[Any]) -> None:
+        home = Path("runs", self.name)
+        if folder is not None:
+            check_apart(folder, inputs)
+        elif self.resume:
+            folder = latest_run(home, self.config)
         try:
-            self._lock = FolderLock.of(directory)
-            if stored and self.resume:
-                self._record = stored  # its settings stand until the run has ended with the new ones
-                return
-            if stored:
-                self._set_aside(present)
-            (directory / "metrics.jsonl").unlink(missing_ok=True)
-            self._write()
+            self.directory = folder or new_folder(home)
+            if not self._parent:  # whose own lock covers this folder
+                self._lock = FolderLock.of(self.directory)
+                self._lock.hold()
         except OSError as error:
             raise WorkbookError(
-                f"Cannot write to {directory}: {first_line(error)}. Choose another output_dir."
+                f"Cannot write to {folder or home}: {first_line(error)}. Choose another output_dir."
             ) from error
+        try:
+            self._check_stored(stored_run(self.directory))
+        except WorkbookError:
+            self.close()
+            raise
 
-    def _refuse(self, differences: list[str], other_way: str = "") -> None:
-        if differences:
+    def _check_stored(self, stored: dict[str, Any] | None) -> None:
+        """Apply the rule in this file's table to the run that is in the folder."""
+        folder = self.directory
+        if stored is None:
+            if (found := run_contents(folder, self.name)) and not (folder / "run.json").exists():
+                raise WorkbookError(f"{folder} has {found[0].name}, but no run.json. Choose another output_dir.")
+            if self.resume:
+                self.say(f"There is no run to resume, so this one starts from the beginning, in {folder}.")
+        elif self.resume:
+            if stored["format"] == 1:
+                raise WorkbookError(
+                    f"The run in {folder} was stored by an earlier release, and cannot be resumed. load_policy opens "
+                    "its result, and a train_* call can start from it as model. To train anew, leave resume out."
+                )
+            changed = differences({"lesson": stored["lesson"]}, {"lesson": self.name})
+            changed = changed or differences(stored["config"], self.config)
+            changed.pop("model", None)  # it may have moved, and each stage compares its weights
+            self._refuse(conflicts(changed, stored["finished"]))
+            self.record = stored
+            self.say(f"Resuming the run in {folder}. Settings, data and starting weights are compared; code is not.")
+        elif self.resume is None and not stored["finished"]:
+            way_on = "Give resume=True to go on with it, or" if stored["format"] > 1 else "It cannot be resumed. Give"
             raise WorkbookError(
-                f"{self.directory} holds a different run ({'; '.join(differences[:4])}). Nothing was overwritten. "
-                f"To go on with that run, undo the change. To train anew, choose another output_dir{other_way}."
+                f"{folder} holds an unfinished run. {way_on} resume=False to move it to attempt-N/ and train anew."
             )
 
-    def _set_aside(self, paths: list[Path]) -> Path:
-        """Starting over loses nothing: the earlier attempt moves to `attempt-N/`."""
-        attempt = unused_path(self.directory, "attempt")
-        attempt.mkdir()
-        for path in paths:
-            (attempt / path.relative_to(self.directory)).parent.mkdir(exist_ok=True)
-            path.rename(attempt / path.relative_to(self.directory))
-        return attempt
+    def _refuse(self, changed: Differences) -> None:
+        if changed:
+            raise WorkbookError(
+                f"Cannot resume the run in {self.directory}: {describe(changed)}. Nothing was overwritten. Undo the "
+                "change to go on with it, or give resume=False to train anew."
+            )
 
+    def _begin(self) -> None:
+        """Move any other run out of the folder, and write this one's record."""
+        if self._lock:
+            self._lock.hold()
+        stored = stored_run(self.directory)
+        if stored and stored["id"] == self.record["id"]:
+            return
+        if stored and self._has_begun:
+            raise WorkbookError(f"Another run has taken {self.directory} over. Run the notebook again from the top.")
+        if stored:
+            attempt = move_to_attempt(self.directory, run_contents(self.directory, stored["lesson"]))
+            self.say(f"The earlier run has moved to {attempt}.")
+        if not self._has_begun:
+            (self.directory / "metrics.jsonl").unlink(missing_ok=True)  # of a run that failed before it saved anything
+        self._update()
 
-class FolderLock:
-    """One run at a time in a folder. The system frees the lock when its process ends, however it ends.
+    @rank_zero_only
+    def _enter_stage(self, stage: str, made_from: Settings) -> None:
+        self._begin()
+        stored, done = self.record["stages"].get(stage), 0
+        if stored is not None and stage not in self.entered:
+            done = self.checkpoints(stage).latest_sound_step()
+        if stored is None or not done:
+            self._set_aside([stage, *self._stages_after(stage)] if stored is not None else [])
+            self._update(stages=self.record["stages"] | {stage: made_from})
+            return
+        changed = differences(stored, made_from)
+        self._refuse(conflicts(changed, is_finished=False))
+        if changed and done < made_from["steps"]:
+            adjustments = [
+                *self.record.get("adjustments", []),
+                {"stage": stage, "after_step": done, "changes": changed},
+            ]
+            self._update(stages=self.record["stages"] | {stage: made_from}, adjustments=adjustments)
+        elif changed:
+            self.say(f"{stage} is finished, and stays as it is, though {describe(changed)}.")
 
-    Runs in one process share it, since running a notebook's first cell again opens the folder a second time.
-    """
+    @rank_zero_only
+    def _enter_call(self, stage: str, is_resumed: bool) -> None:
+        self._begin()
+        if stage in self.record["stages"] and not is_resumed:
+            self._set_aside([stage, *self._stages_after(stage)])
+        if stage not in self.record["stages"]:
+            self._update(stages=self.record["stages"] | {stage: {}})
 
-    _known: ClassVar[WeakValueDictionary[Path, "FolderLock"]] = WeakValueDictionary()
+    def _note_entry(self, stage: str) -> None:
+        self.entered = (self.entered | {stage}) & self.record["stages"].keys()
+        self._has_begun = True
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self._file, self._is_training = folder, FileLock(folder / ".lock", thread_local=False), False
+    @rank_zero_only
+    def _start_training(self, stage: str) -> None:
+        for leftover in self.directory.glob(".job-*"):  # of a kernel that was killed
+            shutil.rmtree(leftover, ignore_errors=True)
+        self._set_aside(self._stages_after(stage))
+        self.log(stage).rewind(self.checkpoints(stage).latest_step() or -1)
+        self._update(finished=False)
 
-    @classmethod
-    def of(cls, folder: Path) -> "FolderLock":
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = cls._known.setdefault(folder.resolve(), cls(folder.resolve()))
-        lock.hold()
-        return lock
+    def _stages_after(self, stage: str) -> list[str]:
+        names = list(self.record["stages"])
+        return names[names.index(stage) + 1 :]
 
-    def hold(self) -> None:
-        if self._is_training:
-            raise self._in_use()
-        if not (self.folder / ".lock").exists():  # the folder was deleted, and a lock on its old file guards nothing
-            self.release()
-        try:
-            if not self._file.is_locked:
-                self._file.acquire(timeout=0)
-        except Timeout as error:
-            raise self._in_use() from error
+    def _set_aside(self, stages: list[str]) -> None:
+        """Move these stages to `attempt-N/`, with the results that rest on them."""
+        if not stages:
+            return
+        parts = [Path(parent, stage) for stage in stages for parent in ("checkpoints", "stages")]
+        parts += [Path(name) for name in ("results.json", "policy", *{"sft", "reward"}.intersection(stages))]
+        if paths := [self.directory / part for part in parts if (self.directory / part).exists()]:
+            attempt = move_to_attempt(self.directory, paths)
+            for name in ("run.json", "metrics.jsonl"):
+                with suppress(FileNotFoundError):
+                    shutil.copy(self.directory / name, attempt)
+            self.say(f"What this run had of {', '.join(stages)} has moved to {attempt}.")
+        for stage in stages:
+            self.log(stage).rewind(-1)
+        kept = {name: made_from for name, made_from in self.record["stages"].items() if name not in stages}
+        self._update(stages=kept, finished=False)
 
-    def release(self) -> None:
-        self._file.release(force=True)
-
-    @contextmanager
-    def exclusively(self) -> Iterator[None]:
-        """While a stage is being trained, another thread is refused as well."""
-        self.hold()
-        self._is_training = True
-        try:
-            yield
-        finally:
-            self._is_training = False
-
-    def _in_use(self) -> WorkbookError:
-        return WorkbookError(
-            f"Another run is using {self.folder}. Wait for it, shut its kernel down, or choose another output_dir."
-        )
+    def _update(self, **changes: Any) -> None:
+        self.record = self.record | changes
+        write_record(self.directory / "run.json", self.record)

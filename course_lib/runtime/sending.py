@@ -1,4 +1,4 @@
-"""A job's trip to its workers. What lay on the kernel's GPU arrives on each worker's own, and the kernel makes room."""
+"""Send a job to its workers. What lay on the kernel's GPU arrives on each worker's own, and frees the kernel's."""
 
 import gc
 import io
@@ -21,14 +21,14 @@ SECONDS_TO_LET_GO = 60  # a worker that was killed holds its GPU's memory a litt
 
 
 def store(job: Any, path: Path) -> None:
-    """Storages go in torch's format, so that workers can map them into memory: one copy then serves a whole machine."""
+    """Pickle a job. Its storages go in torch's format, so that all workers can map one copy into memory."""
     packer = _Packer(pickled := io.BytesIO())
     packer.dump(job)
     torch.save((pickled.getvalue(), packer.storages), path, pickle_protocol=5)
 
 
 def load(path: Path, device: torch.device) -> Any:
-    """The job, with `device` in place of any GPU. The rest stays in the file until it is moved or sharded."""
+    """Return the job, with `device` in place of any GPU. CPU tensors stay in the file until they are moved."""
 
     def place(storage: Any, origin: str) -> Any:
         return storage if origin == "cpu" else storage.to(device=device)
@@ -38,7 +38,7 @@ def load(path: Path, device: torch.device) -> Any:
 
 
 class _Packer(cloudpickle.Pickler):
-    """Leaves numbered gaps: 0 for a GPU, 1 for a GPU's name, and one more for each storage."""
+    """Pickles with persistent ids: 0 for a GPU, 1 for a GPU's name, and 2, 3, ... for the storages."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=5)
@@ -56,7 +56,7 @@ class _Packer(cloudpickle.Pickler):
         return None
 
     def reducer_override(self, value: Any) -> Any:
-        """torch would make plain parameters of 4-bit and 8-bit ones, which alone know to take their scales along."""
+        """Keep the class of 4-bit and 8-bit parameters, which torch would make plain, losing their scales."""
         kind = type(value)
         if kind is not nn.Parameter and kind.__reduce_ex__ is nn.Parameter.__reduce_ex__:
             return _parameter, (kind, value.data, value.requires_grad), vars(value), None, None, _set_attributes
@@ -64,12 +64,12 @@ class _Packer(cloudpickle.Pickler):
 
 
 class _Unpacker(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, fillings: list[Any]) -> None:
+    def __init__(self, file: io.BytesIO, objects: list[Any]) -> None:
         super().__init__(file)
-        self.fillings = fillings
+        self.objects = objects
 
-    def persistent_load(self, gap: int) -> Any:
-        return self.fillings[gap]
+    def persistent_load(self, index: int) -> Any:
+        return self.objects[index]
 
 
 def _parameter(kind: type[nn.Parameter], data: Tensor, requires_grad: bool) -> Tensor:
@@ -85,7 +85,7 @@ def _is_gpu(device: torch.device) -> bool:
 
 
 def all_tensors() -> list[Tensor]:
-    """Every one in this process, if it has a GPU: a job does not mention each model that the notebook has loaded."""
+    """Return every tensor in this process, if it has a GPU. A notebook may hold models that the job does not use."""
     if not _is_gpu(best_device()):
         return []
     gc.collect()
@@ -97,7 +97,7 @@ def all_tensors() -> list[Tensor]:
 
 @contextmanager
 def parked(tensors: Iterable[Tensor]) -> Iterator[None]:
-    """Those on a GPU wait in main memory. They stay the same objects, and those that share a storage still do."""
+    """Move GPU tensors to main memory for the block. They stay the same objects, and share the same storages."""
     sharing: defaultdict[tuple[torch.device, int], list[Tensor]] = defaultdict(list)
     for tensor in tensors:
         if _is_gpu(tensor.device) and _is_plain(tensor):
@@ -113,7 +113,7 @@ def parked(tensors: Iterable[Tensor]) -> Iterator[None]:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    """Whether it is just a view of a storage. One that wraps other tensors is parked when they are."""
+    """Return whether a tensor is just a view of a storage. One that wraps others is moved when they are."""
     is_special = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
     wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     return tensor.layout == torch.strided and not is_special and not wraps
@@ -130,7 +130,7 @@ def _bring_back(away: list[tuple[list[Tensor], torch.device]]) -> None:
                 if time.monotonic() > deadline:
                     raise WorkbookError(
                         "Another program took the GPU's memory while the workers ran, so the models cannot return to "
-                        "it. Restart the kernel. Running it again goes on from the last checkpoint."
+                        "it. Restart the kernel."
                     ) from error
                 time.sleep(0.1)
     except KeyboardInterrupt:  # a model left half here and half there would be of no use

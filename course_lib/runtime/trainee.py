@@ -1,27 +1,21 @@
-"""What the training loop asks of a method, and what it finds out for itself. Methods subclass `Learner`."""
+"""The hooks that the training loop calls on a method. Methods subclass `Learner`."""
 
-import random
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from numbers import Number
+import inspect
+from collections import Counter
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, Protocol, Self
 
-import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from course_lib.core.episodes import Episodes, Pairs
 from course_lib.core.errors import WorkbookError
 from course_lib.core.fast.halves import matrix_layers
 from course_lib.core.fast.layers import blocks_of
 from course_lib.core.judges import Judge
 from course_lib.core.models import LanguageModel
 from course_lib.core.rewards import EpisodeReward
-from course_lib.runtime.digests import digest, is_library
 from course_lib.runtime.metrics import Record
-from course_lib.runtime.survey import own_names
 
 Terms = dict[str, Float[Tensor, "actions"]]
 
@@ -45,6 +39,7 @@ class Trainee(nn.Module):
     model: LanguageModel
     config: Any
     seed: int
+    starting_weights: list[float]  # a summary of the base model's, which resuming compares
     built: set[str]  # the names of the networks that it made for itself
 
     # The loss is a mean over the batch's tokens; or over its episodes, of each one's own mean; or, given a number, of
@@ -54,48 +49,48 @@ class Trainee(nn.Module):
     has_stepped = False
 
     def step(self, number: int, update: Update) -> Mapping[str, float] | None:
-        """Step 1, 2, ...: make batches, call `update` on each, and return any numbers to log.
+        """Take step 1, 2, ...: make batches, call `update` on each, and return any numbers to log.
 
         It runs without gradients, and with random numbers that depend only on the seed and on `number`.
         """
         raise WorkbookError(f"{type(self).__name__} needs a method step(self, number, update).")
 
     def forward(self, batch: Any) -> Terms:
-        """The "loss" of each action or of each episode, and any other terms to log. `update` does the averaging."""
+        """Return the "loss" of each action or of each episode, and any other terms to log. `update` averages them."""
         raise WorkbookError(f"{type(self).__name__} needs a method forward(self, batch), which returns the loss.")
 
     def calibrate(self) -> None:
-        """Called once in a run's life, before its first step, to set weights from the data."""
+        """Set weights from the data. It is called once in a run's life, before its first step."""
 
     def start(self) -> None:
-        """Called on each process before it takes any step, also when resuming."""
+        """Prepare for the steps. It is called on each process, also when resuming."""
 
     def learning_rates(self) -> dict[nn.Module, float]:
-        """The peak learning rate of each part. A weight in several has that of the first, and one in none has `lr`."""
+        """Return each part's peak learning rate. A weight in several parts gets the first, and one in none, `lr`."""
         return {self: self.config.lr}
 
     def evaluate(self) -> dict[str, float]:
-        """Numbers to log every `eval_every` steps."""
+        """Return numbers to log every `eval_every` steps."""
         return {}
 
     def symptoms(self, log: list[Record]) -> list[str]:
-        """What looks wrong with the run so far, in plain words."""
+        """Return what looks wrong with the run so far, in plain words."""
         return []
 
     def samples(self) -> dict[str, list[Any]]:
-        """A small table for a tracker, by column."""
+        """Return a small table of samples for a tracker, by column."""
         return {}
 
-    def data(self) -> tuple[Any, ...]:
-        """What a built-in method learns from: with other data, it is another run. A subclass's attributes count too."""
+    def training_data(self) -> tuple[Any, ...]:
+        """Return what a built-in method learns from, which resuming compares."""
         return ()
 
-    def supplied(self) -> dict[str, Any]:
-        """Likewise the functions that it was given, such as a reward."""
-        return {}
-
     def __setattr__(self, name: str, value: Any) -> None:
-        """A separate model that only scores is no part of this one, and so is neither saved nor sharded with it."""
+        hidden = inspect.getattr_static(type(self), name, None)
+        is_read_only = isinstance(hidden, property) and hidden.fset is None
+        if is_read_only or (inspect.isfunction(hidden) and not callable(value)):
+            raise WorkbookError(f"self.{name} would hide the learner's own {name}. Choose another name.")
+        # A separate model that only scores is no part of this one, and so is neither saved nor sharded with it.
         if isinstance(value, Judge) or (name == "reward" and not isinstance(value, EpisodeReward)):
             vars(self)[name] = value
         else:
@@ -103,12 +98,12 @@ class Trainee(nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         if name in vars(self).get("_unsaved", ()):
-            raise _unsaved_state(name)
+            raise unsaved_state_error(name)
         return super().__getattr__(name)
 
 
 def changing_weights(trainee: Trainee) -> dict[str, Tensor]:
-    """What a checkpoint must hold: all but the frozen parts of pretrained models."""
+    """Return what a checkpoint must hold: all but the frozen parts of pretrained models."""
     modules = trainee.named_modules(remove_duplicate=False)
     pretrained = tuple(f"{name}." for name, part in modules if isinstance(part, LanguageModel))
     trained = {name: weight for name, weight in trainee.named_parameters() if weight.requires_grad}
@@ -122,7 +117,7 @@ def transformer_blocks(trainee: Trainee) -> list[nn.Module]:
 
 
 def sharded_units(trainee: Trainee) -> list[nn.Module]:
-    """The parts whose weights are gathered only while they run. Blocks that share layers give those layers."""
+    """Return the parts whose weights are gathered only while they run: blocks, or the layers that blocks share."""
     blocks = transformer_blocks(trainee)
     uses: Counter[Any] = Counter(weight for block in blocks for weight in block.parameters())
     units: list[nn.Module] = []
@@ -133,71 +128,7 @@ def sharded_units(trainee: Trainee) -> list[nn.Module]:
     return list(dict.fromkeys([*units, *heads]))
 
 
-class StateWatch:
-    """Stops a user's method that carries something from one step to the next which no checkpoint would hold.
-
-    An attribute that a step has changed is hidden from the next. That may set it afresh, but not read it.
-    """
-
-    def __init__(self, trainee: Trainee) -> None:
-        self.trainee, self.names = trainee, own_names(trainee)
-        self.is_users = not is_library(type(trainee).__module__) and not trainee.config.is_sharded
-        self.changed: list[str] = []
-        self.frozen, self.shapes = self._frozen(), {name: one.shape for name, one in trainee.named_buffers()}
-
-    @contextmanager
-    def step(self) -> Iterator[None]:
-        attributes = vars(self.trainee)
-        attributes["_unsaved"] = hidden = {name: attributes.pop(name) for name in self.changed}
-        before = self._fingerprints()
-        try:
-            yield
-        finally:
-            attributes.update(hidden | attributes)
-            del attributes["_unsaved"]
-        self.changed = [name for name, new in self._fingerprints().items() if name not in before or before[name] != new]
-        for name in self.changed:
-            if hasattr(type(self.trainee), name):  # hiding it would only uncover the class's own value
-                raise _unsaved_state(name)
-
-    def check_checkpoint(self) -> None:
-        """It holds no frozen model, and is loaded into buffers of their first shapes."""
-        for name, weights in self._frozen().items():
-            if weights != self.frozen.get(name):
-                raise _unsaved_state(name)
-        for name, buffer in self.trainee.named_buffers(recurse=False):
-            if buffer.shape != self.shapes.get(name):
-                raise WorkbookError(f"The buffer {name} has changed its shape, so resuming would fail. Fix its size.")
-
-    def _frozen(self) -> dict[str, str]:
-        weights = self.trainee.named_parameters() if self.is_users else ()
-        saved = set(changing_weights(self.trainee).values()) if self.is_users else set()
-        return {name: digest(w.flatten()[:: w.numel() // 100 + 1]) for name, w in weights if w not in saved}
-
-    def _fingerprints(self) -> dict[str, Any]:
-        return {name: _fingerprint(value) for name, value in vars(self.trainee).items() if name in self.names}
-
-
-def _fingerprint(value: Any, depth: int = 3) -> Any:
-    """Cheap enough to take at every step."""
-    if isinstance(value, Tensor):
-        return id(value), 0 if value.is_inference() else value._version
-    if isinstance(value, np.ndarray):
-        return id(value), hash(value.flat[:: value.size // 4096 + 1].tobytes())
-    if isinstance(value, Iterator | random.Random | torch.Generator | np.random.Generator | np.random.RandomState):
-        return object()  # these move on whenever they are used
-    if isinstance(value, str | Number | None):
-        return repr(value)
-    if depth == 0 or callable(value):
-        return None  # a function may keep a cache
-    if isinstance(value, Mapping | list | tuple | deque | set):
-        items = list(value.values() if isinstance(value, Mapping) else value)
-        return len(items), [_fingerprint(item, depth - 1) for item in items[:64] + items[64:][-64:]]
-    is_batch = isinstance(value, Episodes | Pairs)  # which never changes, but for what it has cached
-    return id(value), None if is_batch else _fingerprint(getattr(value, "__dict__", None), depth)
-
-
-def _unsaved_state(name: str) -> WorkbookError:
+def unsaved_state_error(name: str) -> WorkbookError:
     return WorkbookError(
         f"self.{name} changes in one step and is used in the next, but a checkpoint would not hold it, so a resumed "
         "run would go wrong. Keep such a number or tensor in a buffer (self.register_buffer), or work it out from the "

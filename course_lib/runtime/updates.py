@@ -26,14 +26,18 @@ class Updates:
     """What a method's `step` is given as `update`. It also keeps the terms for the next line of the log."""
 
     def __init__(self, engine: Engine) -> None:
-        self.engine, self.step, self.count = engine, 0, 0
+        self.engine = engine
+        self.step = 0
+        self.count = 0
+        self.is_mid_step = False  # whether this step has begun to change the weights
         self.seen: Seen = defaultdict(list)
         self.n_actions = 0
 
     def __call__(self, batch: Batch) -> Mapping[str, float]:
         if not hasattr(batch, "n_actions") or batch.n_actions == 0:
             raise WorkbookError(f"update takes Episodes that have actions, not {batch!r:.60}.")
-        check_alike(_checksum(batch) if ranks.count() > 1 else [], self.step)
+        self.is_mid_step = True
+        check_same_batch(_checksum(batch) if ranks.count() > 1 else [], self.step)
         # Each process has its own dropout, which must not use up the random numbers that the step shares with others.
         with torch.enable_grad(), apart(ranks.index()):
             terms = accumulate_gradients(self.engine, batch)
@@ -44,8 +48,8 @@ class Updates:
         self.count, self.n_actions = self.count + 1, self.n_actions + batch.n_actions
         return Means(terms)
 
-    def note(self, metrics: Any) -> None:
-        """What the step returned."""
+    def add_metrics(self, metrics: Any) -> None:
+        """Keep what the step returned, for the log."""
         try:
             for name, value in dict(metrics or {}).items():
                 self.seen[name].append(torch.tensor([float(value)]))
@@ -55,7 +59,7 @@ class Updates:
             ) from error
 
     def summary(self, seconds: float) -> dict[str, float]:
-        """Each term's mean since the last summary."""
+        """Return each term's mean since the last summary."""
         terms, rate = gathered(self.seen), self.n_actions / seconds
         self.seen, self.n_actions = defaultdict(list), 0
         summary = {name: values.mean() for name, values in terms.items()}
@@ -70,7 +74,7 @@ class Updates:
 
 
 class Means(Mapping[str, float]):
-    """They are worked out only if asked for, since that makes every process wait for its device."""
+    """Each term's mean, computed only if asked for, since that makes every process wait for its device."""
 
     def __init__(self, terms: Seen) -> None:
         self._terms = terms
@@ -90,7 +94,7 @@ class Means(Mapping[str, float]):
 
 
 def accumulate_gradients(engine: Engine, batch: Batch) -> Seen:
-    """Leave in `.grad` the gradient of the whole batch's mean loss, however it is split up. Returns the terms."""
+    """Leave in `.grad` the gradient of the whole batch's mean loss, however it is split up. Return the terms."""
     learner, average, seen = engine.learner, engine.learner.average, defaultdict(list)
     if average not in ("token", "episode") and not (isinstance(average, Real) and average > 0):
         raise WorkbookError(f"average must be 'token', 'episode' or a number above 0, not {average!r}.")
@@ -98,24 +102,28 @@ def accumulate_gradients(engine: Engine, batch: Batch) -> Seen:
     count = batch.n_actions if average == "token" else len(batch) * (1 if average == "episode" else average)
     scale = ranks.count() / float(count)
     needed = _rows_with_loss(batch)
+    per_episode: set[str] = set()  # the terms that have a value for each episode, and not for each action
     pieces = ranks.deal(needed, engine.config.microbatch_size)
-    for index, (rows, counts) in enumerate(pieces):
+    for index, (rows, is_real) in enumerate(pieces):
         with engine.accumulating(is_last=index == len(pieces) - 1):
             piece = batch[rows].to(engine.accelerator.device)
             terms = _checked_terms(engine.model(piece), piece, average)
             with tf32_products(learner.model.uses_tf32):
-                engine.backward(terms["loss"].sum() * scale * counts)
+                engine.backward(terms["loss"].sum() * scale * is_real)
         for name, values in terms.items():
-            seen[name].append(torch.as_tensor(values).detach().flatten()[: None if counts else 0])
-    if len(needed) < len(batch) and ranks.index() == 0:  # the rows that were left out count in the log's means too
-        n_skipped = batch.n_actions - batch[needed].n_actions
-        for parts in seen.values():
+            values = torch.as_tensor(values).detach().flatten()
+            seen[name].append(values if is_real else values[:0])
+            if len(values) != piece.n_actions or (name == "loss" and average == "episode"):
+                per_episode.add(name)
+    if len(needed) < len(batch) and ranks.index() == 0:  # the rows that were skipped count as zeros in the log
+        for name, parts in seen.items():
+            n_skipped = len(batch) - len(needed) if name in per_episode else batch.n_actions - batch[needed].n_actions
             parts.append(parts[0].new_zeros(n_skipped))
     return dict(seen)
 
 
 def _rows_with_loss(batch: Any) -> ranks.Indices:
-    """Not those whose note `has_zero_loss` says that every term is 0. If that is all, one still gives a gradient: 0."""
+    """Return the rows without the note `has_zero_loss`. If all have it, return one, whose gradient is 0."""
     if "has_zero_loss" not in getattr(batch, "notes", {}):
         return torch.arange(len(batch))
     rows = (~batch.notes["has_zero_loss"].any(1)).nonzero()[:, 0]
@@ -123,7 +131,7 @@ def _rows_with_loss(batch: Any) -> ranks.Indices:
 
 
 def _checked_terms(result: Any, batch: Any, average: Any) -> Terms:
-    """With a loss whose sum, over the count that `average` names, is the mean that is wanted."""
+    """Check what `forward` returned. Under `average = "episode"`, the loss becomes each episode's own mean."""
     terms = {"loss": result} if isinstance(result, Tensor) else result
     if not isinstance(terms, Mapping) or not isinstance(loss := terms.get("loss"), Tensor):
         raise WorkbookError(f'forward must return a dict with a tensor as its "loss", not {result!r:.80}.')
@@ -146,12 +154,12 @@ def _checked_terms(result: Any, batch: Any, average: Any) -> Terms:
 
 
 def gathered(seen: Seen) -> dict[str, Float[Tensor, "all"]]:
-    everyones = ranks.gather({name: torch.cat([v.float() for v in values]).cpu() for name, values in seen.items()})
-    return {name: torch.cat([theirs[name] for theirs in everyones if name in theirs]) for name in seen}
+    all_terms = ranks.gather({name: torch.cat([v.float() for v in values]).cpu() for name, values in seen.items()})
+    return {name: torch.cat([theirs[name] for theirs in all_terms if name in theirs]) for name in seen}
 
 
-def check_alike(checksum: list[float], step: int) -> None:
-    """Each process trains on its own rows of the batch, so all must have the same one. An empty sum ends the step."""
+def check_same_batch(checksum: list[float], step: int) -> None:
+    """Check that all processes have the same batch, since each trains on its own rows of it. [] ends a step."""
     for theirs in ranks.gather(checksum) if ranks.count() > 1 else ():
         if (
             not isinstance(theirs, list)
@@ -166,7 +174,7 @@ def check_alike(checksum: list[float], step: int) -> None:
 
 
 def _checksum(value: Any) -> list[float]:
-    """Of every tensor in a batch. It depends on the order of the rows."""
+    """Return a number for each tensor in a batch, which depends on the order of the rows."""
     if isinstance(value, Tensor):
         rows = value.detach().cpu().reshape(len(value), -1).double().abs().sum(1)
         return [float(rows @ torch.arange(1.0, len(rows) + 1, dtype=torch.float64).sin().abs())]

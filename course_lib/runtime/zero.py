@@ -1,5 +1,7 @@
 """DeepSpeed's ZeRO. Stage 2 shards the gradients and the optimiser's state, and stage 3 the weights as well."""
 
+import os
+import sys
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ from course_lib.runtime.trainee import changing_weights, sharded_units, transfor
 
 class ZeroEngine(Engine):
     def prepare(self) -> tuple[Any, Any]:
+        os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # DeepSpeed builds its kernels with ninja
         learner, config, settings = self.learner, self.config, zero_settings(self.config)
         self.is_scheduled = "scheduler" in settings
         self.shards_weights = settings["zero_optimization"]["stage"] == 3
@@ -37,9 +40,8 @@ class ZeroEngine(Engine):
         if self.shards_weights:
             units = sharded_units(learner)
             in_units = {weight for unit in units for weight in unit.parameters()}
-            for unit in set(units) - set(
-                transformer_blocks(learner)
-            ):  # a head reads its layers' weights without calling them
+            # A head reads its layers' weights without calling them.
+            for unit in set(units) - set(transformer_blocks(learner)):
                 deepspeed.utils.set_z3_leaf_module(unit, True)
             # A weight at a time, so no device ever holds the whole model.
             deepspeed.zero.Init(module=learner, config_dict_or_path=settings, dtype=torch.float32)

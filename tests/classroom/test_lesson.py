@@ -1,16 +1,12 @@
 import json
 
 import pytest
-from course_lib._released import profiles as released
 
 from course_lib import WorkbookError, load_table
 from course_lib.classroom.lesson import Lesson
-from course_lib.classroom.lessons import kit_of
 from course_lib.classroom.lessons.lesson2_ilql import PROFILES as ILQL
 from course_lib.classroom.lessons.lesson3_sentiment import PROFILES as SENTIMENT
 from course_lib.policies.text_policy import TextPolicy
-from course_lib.runtime.digests import ADDED
-from course_lib.runtime.run import Run
 
 
 @pytest.fixture(autouse=True)
@@ -43,15 +39,6 @@ def test_a_wrong_parameter_is_refused_before_anything_is_written(tmp_path, wrong
     assert not list(tmp_path.iterdir())
 
 
-def test_an_edited_data_file_is_another_run(tmp_path):
-    folders = []
-    for text in ("one", "two"):
-        (tmp_path / "a.txt").write_text(text)
-        folders.append(Lesson("a", SENTIMENT, data="a.txt").run.directory)
-    assert folders[0] != folders[1]
-    assert Lesson("a", SENTIMENT, data=["in", "memory"]).tables == {"data": ["in", "memory"]}
-
-
 def test_a_claim_is_enforced_only_at_the_defaults_and_results_are_kept(model):
     changed, default = Lesson("a", ILQL, seed=1), Lesson("a", ILQL)
     changed.finish({"x": 1}, {"pigs fly": False}, TextPolicy(model))
@@ -59,7 +46,7 @@ def test_a_claim_is_enforced_only_at_the_defaults_and_results_are_kept(model):
         default.finish({"x": 1}, {"pigs fly": False}, TextPolicy(model))
     for lesson in (changed, default):
         results = json.loads((lesson.run.directory / "results.json").read_text())
-        assert (results["format"], results["metrics"], results["claims"]) == (1, {"x": 1}, {"pigs fly": False})
+        assert (results["format"], results["metrics"], results["claims"]) == (2, {"x": 1}, {"pigs fly": False})
 
 
 def test_an_encoding_reaches_the_lessons_tables(tmp_path):
@@ -75,21 +62,18 @@ def test_an_override_with_no_effect_is_named():
         Lesson("a", ILQL, overrides={"rank": 4})
 
 
-@pytest.mark.parametrize(
-    ("lesson", "name"),
-    [("03", "SENTIMENT"), ("04", "PPO"), ("06", "BABYAI"), ("07", "TEMPERATURE"), ("09", "SHOWDOWN")],
-)
-def test_a_released_lessons_folder_keeps_its_settings_and_a_new_one_does_not(tmp_path, capsys, lesson, name):
-    today = kit_of(lesson).PROFILES
-    then = getattr(released, name)
-    settings = {key: value for key, value in then["laptop"].flat().items() if key.split(".")[-1] not in ADDED}
-    Run(lesson, {"profile": "laptop", **settings}, tmp_path / "old")
-    (tmp_path / "old" / "results.json").write_text("{}")
-    for _ in range(2):
-        assert Lesson(lesson, today, output_dir=tmp_path / "old").config == then["laptop"] != today["laptop"]
-        assert "keeps its own" in capsys.readouterr().out
+def test_resuming_knows_a_table_by_its_contents(tmp_path, model):
+    def folder(name, text):
+        (tmp_path / name).write_text(text)
+        lesson = Lesson("a", SENTIMENT, data=name, resume=True, edition=2)
+        lesson.finish({}, {}, TextPolicy(model))
+        return lesson.run.directory
 
-    Lesson(lesson, then, output_dir=tmp_path / "new")
-    (tmp_path / "new" / "results.json").write_text("{}")
-    with pytest.raises(WorkbookError, match="different run"):
-        Lesson(lesson, today, output_dir=tmp_path / "new")
+    assert folder("a.txt", "one") == folder("b.txt", "one") != folder("a.txt", "two")
+    assert Lesson("a", SENTIMENT, data=["in", "memory"]).tables == {"data": ["in", "memory"]}
+
+
+def test_an_old_copy_is_refused_before_it_could_load_anything(tmp_path):
+    with pytest.raises(WorkbookError, match="workbook init --update"):
+        Lesson("02_ilql", ILQL, "laptop", 0, 1, None, True, {})
+    assert not list(tmp_path.iterdir())

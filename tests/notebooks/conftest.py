@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -14,7 +15,6 @@ import pytest
 from playwright.sync_api import Browser, Error, sync_playwright
 
 from course_lib.cli import main
-from course_lib.runtime.nodes import _free_port
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 SETTINGS = {
@@ -75,7 +75,9 @@ class Lab:
 
 @pytest.fixture(scope="module")
 def lab(browser, tmp_path_factory):
-    home, port, token = tmp_path_factory.mktemp("lab"), _free_port("127.0.0.1"), secrets.token_hex()
+    home, token = tmp_path_factory.mktemp("lab"), secrets.token_hex()
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
     for name, settings in SETTINGS.items():
         path = home / "config" / "lab" / "user-settings" / "@jupyterlab" / f"{name}.jupyterlab-settings"
         path.parent.mkdir(parents=True)

@@ -86,7 +86,8 @@ def test_it_runs_on_two_processes_and_leaves_its_results(name, tiny, tmp_path, m
     small = {"model": str(tiny / "gpt2"), "reward_model": str(tiny / "classifier")}
     models = small if name[1] in "49" else {}  # the test in a browser has their own
     results = run(name, tmp_path, MOVE_CONTROLS, num_processes=2, **models)
-    assert (results["format"], results["lesson"], results["world_size"]) == (1, name, 2)
+    assert (results["format"], results["lesson"], results["world_size"]) == (2, name, 2)
+    assert not list(tmp_path.rglob("attempt-*")), "a stage is trained twice"
     assert all(isinstance(results["metrics"][metric], float) for metric in METRICS[name])
     assert (tmp_path / "metrics.jsonl").stat().st_size
     assert list((tmp_path / "checkpoints").iterdir())

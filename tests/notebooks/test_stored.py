@@ -3,9 +3,7 @@
 import json
 import re
 import runpy
-import sys
 import tomllib
-from unittest.mock import patch
 
 import jupytext
 import pytest
@@ -81,21 +79,16 @@ def test_the_first_cell_installs_only_what_is_missing(is_installed, tmp_path, mo
     (tmp_path / "cell.py").write_text(jupytext.read(SHIPPED / "01_random_walks.py").cells[0].source)
     monkeypatch.setattr("subprocess.run", lambda command, check: commands.append(command[1:]))
     monkeypatch.setattr("importlib.util.find_spec", lambda name: is_installed or None)
-    with patch.dict(sys.modules, {"chardet.old": sys}):
-        runpy.run_path(tmp_path / "cell.py")
-        assert ("chardet.old" in sys.modules) == is_installed
+    runpy.run_path(tmp_path / "cell.py")
     assert commands == [["-m", "pip", "install", "--quiet", f"git+{set_address.repository()}"]] * (not is_installed)
 
 
 def test_the_floors_admit_colabs_versions():
-    """But for two that its kernel does not need. `make colab` runs the notebooks on them."""
+    """But for one that its kernel does not need. `make colab` runs the notebooks on them."""
     root = SHIPPED.parent
     colab = dict(re.findall(r"(?m)^(\S+)==(\S+)", (root / "tools" / "colab-versions.txt").read_text().lower()))
     ours = map(Requirement, tomllib.loads((root / "pyproject.toml").read_text("utf-8"))["project"]["dependencies"])
-    assert {one.name for one in ours if one.name in colab and colab[one.name] not in one.specifier} == {
-        "chardet",
-        "peft",
-    }
+    assert {one.name for one in ours if one.name in colab and colab[one.name] not in one.specifier} == {"peft"}
 
 
 @pytest.mark.parametrize("name", notebook_names())

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import stat
-import warnings
 from collections import namedtuple
 from functools import partial
 from pathlib import Path
@@ -19,7 +18,6 @@ from course_lib import WorkbookError, load_policy
 from course_lib.core import pretrained
 from course_lib.core.fast import caches
 from course_lib.core.judges import Classifier
-from course_lib.recipes import from_texts
 from course_lib.recipes.from_prompts import GRPORecipe, PPORecipe
 
 TEXTS = [f"text {n} {'ab' * (n % 5)}" for n in range(24)]
@@ -31,7 +29,7 @@ def lengths(texts):
     return [len(text) for text in texts]
 
 
-def files(folder="."):
+def files(folder="out"):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
 
 
@@ -55,63 +53,33 @@ def machine(monkeypatch):
 bc = partial(course_lib.train_bc, "models/base", TEXTS, steps=2)
 
 
-@pytest.mark.parametrize("folder", ["out", None])
-def test_a_new_default_hides_no_run(folder, monkeypatch, capsys):
-    first = bc(output_dir=folder)
-    later = from_texts.CloningRecipe().updated({"lr": 0.5, "max_tokens": 5, "tuning": "lora"})
-    monkeypatch.setattr(from_texts, "CloningRecipe", lambda: later)
-    before = files()
-    assert greedy(bc(output_dir=folder)) == greedy(first)
-    assert "cloning.lr=0.0001 (by default 0.5)" in capsys.readouterr().out
-    assert files() == before
-
-
-def test_by_default_a_setting_that_is_no_longer_named_makes_another_run():
-    bc(lr=0.01), bc(), bc(lr=1e-4), bc(lr=0.01)
-    assert len(list(Path("runs/train_bc").iterdir())) == 2
-
-
-@pytest.mark.parametrize("folder", ["out", None])
-def test_a_path_may_be_spelled_otherwise(folder, capsys):
-    bc(output_dir=folder)
-    for spelling in ("./models/base/", Path("models/base").resolve()):
-        course_lib.train_bc(spelling, TEXTS, steps=2, output_dir=folder)
-        assert "only loaded" in capsys.readouterr().out
-
-
-def test_a_real_difference_is_put_in_words(tiny):
-    bc(output_dir="out")
-    with pytest.raises(WorkbookError, match=r"the table given as data has other contents.*another output_dir"):
-        course_lib.train_bc("models/base", TEXTS[1:], steps=2, output_dir="out")
-    shutil.copytree("out/policy/model", "models/base", dirs_exist_ok=True)
-    with pytest.raises(WorkbookError, match=r"\(the model has other weights\)"):
-        bc(output_dir="out")
-
-
-def test_runs_outlive_the_folder_of_their_base():
-    reward = partial(course_lib.train_reward_model, data=PAIRS, output_dir="rm", steps=2)
-    dpo = partial(course_lib.train_dpo, data=PAIRS, output_dir="dpo", steps=2)
-    scores, texts = reward("models/base")(TEXTS), greedy(dpo("models/base"))
-    bc(output_dir="bc")
-    Path("models").rename("moved")
-    for model in ("models/base", "moved/base"):
-        assert reward(model)(TEXTS) == pytest.approx(scores, abs=1e-5)
-        assert greedy(dpo(model)) == texts
+def test_runs_share_their_base_and_outlive_it(tmp_path):
+    scores = course_lib.train_reward_model("models/base", PAIRS, output_dir="rm", steps=2)(TEXTS)
+    texts = [greedy(course_lib.train_dpo("models/base", PAIRS, output_dir="dpo", steps=2, seed=n)) for n in range(2)]
+    child = greedy(course_lib.train_grpo("dpo", TEXTS, lengths, output_dir="child", **ONLINE))
+    bases = ["rm/sft", "dpo/policy/model", "dpo/attempt-1/policy/model"]
+    assert len({Path(base, "model.safetensors").stat().st_ino for base in bases}) == 1
+    for folder in ("models", tmp_path / "cache"):
+        shutil.rmtree(folder)
+    assert [greedy(load_policy(folder)) for folder in ("dpo/attempt-1", "dpo")] == texts
+    shutil.rmtree("dpo")
+    assert greedy(load_policy("child")) == child
     assert load_policy(Path("rm").rename("elsewhere"))(TEXTS) == pytest.approx(scores, abs=1e-3)
-    with pytest.raises(WorkbookError, match=r"load_policy\('bc'\) opens"):
-        bc(output_dir="bc")
 
 
-def test_a_users_files_in_a_policy_stay():
+def test_a_users_files_in_a_policy_stay_and_another_policy_is_refused():
     course_lib.train_dpo("models/base", PAIRS, output_dir="out", steps=1)
-    mine = [Path("out/policy", name) for name in ("notes.txt", "model/eval.json", "plots/a.png", "adapter/card.md")]
+    names = ("model_best.safetensors", "vocab.csv", "model/tokenizer.py", "plots/a.png", "adapter/card.md")
+    mine = [Path("out/policy", name) for name in names]
     for path in mine:
         path.parent.mkdir(exist_ok=True)
         path.write_text("mine")
-    course_lib.train_dpo("models/base", PAIRS, output_dir="out", steps=2)
-    bc().save("out/policy")
-    assert [path.read_text() for path in mine] == ["mine"] * 4
-    assert not Path("out/policy/adapter/adapter_model.safetensors").exists()
+    course_lib.train_dpo("models/base", PAIRS, output_dir="out", steps=2, resume=True)
+    assert [path.read_text() for path in mine] == ["mine"] * 5
+    before = files("out")
+    with pytest.raises(WorkbookError, match="run"):
+        bc().save("out/policy")
+    assert files("out") == before
 
 
 @pytest.mark.parametrize("umask", [0o022, 0o007])
@@ -125,13 +93,13 @@ def test_modes_follow_the_umask(umask):
     assert {stat.S_IMODE(path.stat().st_mode) for path in files("out")} == {0o666 & ~umask}
 
 
-@pytest.mark.parametrize("folder", ["out", None])
 @pytest.mark.parametrize("method", ["ppo", "ilql"])
-def test_a_run_whose_reward_is_a_model_moves_between_machines(method, folder, tiny, machine, capsys):
+def test_a_run_whose_reward_is_a_model_moves_between_machines(method, tiny, machine, capsys):
     def train(**more):
         classifier = Classifier(tiny / "classifier")
         options = {"ppo": ONLINE, "ilql": {"steps": 1, "cloning.steps": 1}}[method] | more
-        return getattr(course_lib, f"train_{method}")("models/base", TEXTS, classifier, output_dir=folder, **options)
+        call = getattr(course_lib, f"train_{method}")
+        return call("models/base", TEXTS, classifier, output_dir="out", resume=True, **options)
 
     machine(True)
     train()
@@ -140,24 +108,8 @@ def test_a_run_whose_reward_is_a_model_moves_between_machines(method, folder, ti
     assert train().model.dtype == torch.float32
     assert f"{method} is finished" in capsys.readouterr().out
     assert files() == before
-    if folder:
-        train(steps=2)
-        assert "goes on from step 1" in capsys.readouterr().out
-
-
-def test_one_edited_reward_is_not_taken_for_another_machines_rounding(machine):
-    def train(bonus):
-        def reward(texts):
-            return [len(text) + bonus * (text == "1") for text in texts]
-
-        texts = list(map(str, range(200)))
-        course_lib.train_ilql("models/base", texts, reward, output_dir="out", steps=1, clone_first=False)
-
-    machine(True)
-    train(0)
-    machine(False)
-    with pytest.raises(WorkbookError, match="other rewards"):
-        train(0.5)
+    train(steps=2)
+    assert "goes on from step 1" in capsys.readouterr().out
 
 
 def test_a_policy_computes_as_it_was_trained(machine, monkeypatch):
@@ -174,18 +126,15 @@ def test_a_policy_computes_as_it_was_trained(machine, monkeypatch):
     assert load_policy("asked").model.dtype == torch.bfloat16
 
 
-def test_a_lost_log_a_stray_checkpoint_and_a_damaged_policy_are_made_good():
+def test_lost_results_a_stray_checkpoint_and_a_damaged_policy_are_made_good():
     texts = greedy(bc(output_dir="out"))
-    log = Path("out/metrics.jsonl").read_text()
-    for name in ("metrics.jsonl", "results.json"):
-        Path("out", name).unlink()
+    Path("out/results.json").unlink()
     for stray in ("step-0000040 2", "step-7", "step-0000002 copy"):
         Path("out/checkpoints/cloning", stray).mkdir()
-    assert greedy(bc(output_dir="out")) == texts
-    assert Path("out/metrics.jsonl").read_text() == log
+    assert greedy(bc(output_dir="out", resume=True)) == texts
     assert "loss" in json.loads(Path("out/results.json").read_text())["metrics"]
     os.truncate("out/policy/model/model.safetensors", 5000)
-    bc(output_dir="out")
+    bc(output_dir="out", resume=True)
     assert greedy(load_policy("out")) == texts
 
 
@@ -196,18 +145,10 @@ def test_a_failed_write_of_the_policy_loses_no_training(monkeypatch, capsys):
     bc(output_dir="out", lr=0.01)
     with monkeypatch.context() as patch, pytest.raises(WorkbookError, match=r"(?s)Cannot save out/policy.*make room"):
         patch.setattr(transformers.PreTrainedModel, "save_pretrained", on_a_full_disk)
-        bc(output_dir="out", steps=4)
+        bc(output_dir="out", steps=4, lr=0.01, resume=True)
     stale = greedy(load_policy("out"))
-    assert greedy(bc(output_dir="out", steps=4)) == greedy(load_policy("out")) != stale
+    assert greedy(bc(output_dir="out", steps=4, lr=0.01, resume=True)) == greedy(load_policy("out")) != stale
     assert "only loaded" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("record", ["{}", '{"format": 1}', "[]"])
-def test_a_damaged_run_record(record):
-    bc(output_dir="out")
-    Path("out/run.json").write_text(record)
-    with pytest.raises(WorkbookError, match=r"run\.json.*damaged"):
-        bc(output_dir="out")
 
 
 def test_a_cache_too_large_for_the_disk_is_refused_before_any_work(monkeypatch):
@@ -222,23 +163,16 @@ def test_data_and_output_in_one_folder(capsys):
     Path("data").mkdir()
     pd.DataFrame({"text": TEXTS}).to_csv("data/a.csv")
     for _ in range(2):
-        course_lib.train_bc("models/base", "data", output_dir="data", steps=1)
+        course_lib.train_bc("models/base", "data", output_dir="data", steps=1, resume=True)
     assert "only loaded" in capsys.readouterr().out
 
 
-def test_an_encoding_takes_effect_and_is_kept():
+def test_an_encoding_takes_effect_and_another_is_no_resuming():
     Path("a.csv").write_bytes("text\nПлохо\nХорошо\n".encode("koi8-r"))
     train = partial(course_lib.train_bc, "models/base", "a.csv", output_dir="out", steps=60, lr=0.02)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*encoding")
-        assert train(encoding="koi8-r").generate(["Пл"], temperature=0) == train().generate(["Пл"], temperature=0)
-    assert load_policy("out").generate(["Пл"], temperature=0) == ["охо"]
-    with pytest.raises(WorkbookError, match="how it is read"):
-        train(encoding="cp1251")
-    lhts = partial(course_lib.train_lhts, "models/base", "a.csv", output_dir="lhts", steps=1)
-    lhts(encoding="koi8-r")
-    with pytest.raises(WorkbookError, match="read as other text"):
-        lhts(encoding="cp1251")
+    assert train(encoding="koi8-r").generate(["Пл"], temperature=0) == ["охо"]
+    with pytest.raises(WorkbookError, match="encoding was 'koi8-r', now 'cp1251'"):
+        train(encoding="cp1251", resume=True)
 
 
 @pytest.mark.parametrize(

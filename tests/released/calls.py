@@ -60,9 +60,7 @@ class Counting:
         return "more", len(action) / 10, self.turns == 2
 
 
-GAMES = [
-    {"messages": [*CHAT, {"role": "assistant", "content": word}], "rewards": [word.count("b")]} for word in WORDS
-]
+GAMES = [{"messages": [*CHAT, {"role": "assistant", "content": word}], "rewards": [word.count("b")]} for word in WORDS]
 QUICK_ILQL = {"rank": 2, "steps": 2, "cloning": {"steps": 2}}
 LATER_CALLS = {
     "chained": call("train_dpo", "named/conversation", "pairs.jsonl", steps=2, as_chat=True, eval_data="pairs.jsonl"),

@@ -1,10 +1,7 @@
 """Real processes, on gloo: how they share work, and how they end."""
 
 import os
-import signal
 import socket
-import subprocess
-import sys
 import time
 from contextlib import suppress
 
@@ -12,7 +9,6 @@ import psutil
 import pytest
 import torch
 from kills import wait_for_the_end
-from tiny_runs import train
 from torch.testing import assert_close
 
 from course_lib import WorkbookError
@@ -25,7 +21,6 @@ from course_lib.methods.evaluation import held_out_loss
 from course_lib.methods.ilql import ILQL, ILQLConfig, expectile_loss
 from course_lib.methods.ppo import PPO, PPOConfig, policy_loss
 from course_lib.runtime import launch as launching
-from course_lib.runtime import nodes
 from course_lib.runtime.launch import launch
 from course_lib.runtime.run import Run
 
@@ -93,10 +88,10 @@ def test_a_kernel_hands_long_work_to_its_workers_until_the_run_ends(tmp_path):
         return ranks.shared(lambda rows: torch.full_like(rows, os.getpid()), torch.arange(n_rows), 100).tolist()
 
     run = Run("test", {}, tmp_path, num_processes=2)
-    run.lend_workers()
+    run.use_workers()
     assert set(who(10)) == {os.getpid()}
     assert len(set(who(300)) - {os.getpid()}) == 2
-    run.write_results({})
+    run.close()
     assert set(who(300)) == {os.getpid()}
 
 
@@ -134,29 +129,3 @@ def test_more_processes_than_gpus_is_refused_with_both_counts(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with pytest.raises(WorkbookError, match="is 8, but the number of GPUs is 2"):
         launching.check_processes(8)
-
-
-def test_two_nodes_learn_what_one_process_does(tmp_path, monkeypatch):
-    alone = train("ppo", Run("test", {}, tmp_path / "alone"))
-    address = f"127.0.0.1:{nodes._free_port('127.0.0.1')}"
-    with subprocess.Popen([sys.executable, "-m", "course_lib.cli", "join", address]) as other:
-        try:
-            monkeypatch.setenv("WORKBOOK_NODES", "2")
-            monkeypatch.setenv("WORKBOOK_ADDRESS", address)
-            for n in (1, 2):
-                run = Run("test", {}, tmp_path / str(n), num_processes=n)
-                assert_close(train("ppo", run), alone, atol=2e-4, rtol=1e-4)
-                assert run.world_size == 2 * n
-            ancestors = launch(2, tmp_path, lambda _: ranks.gather([p.pid for p in psutil.Process().parents()]))
-            assert [other.pid in line for line in ancestors] == [False, False, True, True]
-        finally:
-            other.send_signal(signal.SIGKILL)
-
-
-@pytest.mark.parametrize(("address", "cause"), [("", "HOST:PORT"), ("127.0.0.1:{}", "Only 0 of 2 other nodes")])
-def test_nodes_that_cannot_meet(address, cause, tmp_path, monkeypatch):
-    monkeypatch.setenv("WORKBOOK_NODES", "3")
-    monkeypatch.setenv("WORKBOOK_ADDRESS", address.format(nodes._free_port("127.0.0.1")))
-    monkeypatch.setattr(nodes, "SECONDS_TO_JOIN", 0.1)
-    with pytest.raises(WorkbookError, match=cause):
-        launch(1, tmp_path, print)

@@ -13,19 +13,30 @@ from pathlib import Path
 import psutil
 import pytest
 import tiny_runs
+import torch
 from kills import wait_for_the_end
 from tiny_runs import train
 from torch.testing import assert_close
 
 from course_lib import WorkbookError
 from course_lib.cli.notebooks import SHIPPED
-from course_lib.methods.cloning import CloningConfig, fit_cloning
+from course_lib.methods.cloning import Cloning, CloningConfig, fit_cloning
+from course_lib.methods.ppo import PPO
+from course_lib.runtime import stopping
 from course_lib.runtime.checkpoints import Checkpoints
 from course_lib.runtime.run import Run
 
 
+@pytest.fixture
+def interruptible():
+    """A background job starts with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def run_in(folder, **options):
-    return Run("test", {}, folder, **options)
+    return Run("test", {}, folder, resume=True, **options)
 
 
 def steps_in(folder, stage="cloning"):
@@ -47,7 +58,6 @@ def at_step(run, step, act):
 @pytest.mark.parametrize(
     ("n_processes", "methods"),
     [
-        (1, ["ilql", "grpo", "lhts"]),
         (2, ["ppo"]),
         pytest.param(1, list(tiny_runs.CONFIGS), marks=pytest.mark.slow),
         pytest.param(2, list(tiny_runs.CONFIGS), marks=pytest.mark.slow),
@@ -62,14 +72,14 @@ def test_every_method_survives_kills_and_no_worker_outlives_its_kernel(n_process
 
 
 @pytest.mark.parametrize("n_processes", [1, 2])
-def test_an_interrupt_saves_and_stops(n_processes, tmp_path):
-    alone = train("ilql", run_in(tmp_path / "alone", num_processes=n_processes), steps=60)
+def test_an_interrupt_saves_and_stops(n_processes, tmp_path, interruptible):
+    alone = train("ilql", run_in(tmp_path / "alone", num_processes=n_processes), steps=30)
     run = at_step(run_in(tmp_path / "a", num_processes=n_processes), 2, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
-        train("ilql", run, steps=60)
-    assert 2 <= steps_in(tmp_path / "a", "ilql")[-1] == run.log("ilql").read()[-1]["step"] < 60
-    assert_close(train("ilql", run, steps=60), alone, atol=0, rtol=0)
-    assert [record["step"] for record in run.log("ilql").read()] == list(range(61))
+        train("ilql", run, steps=30)
+    assert 2 <= steps_in(tmp_path / "a", "ilql")[-1] == run.log("ilql").read()[-1]["step"] < 30
+    assert_close(train("ilql", run_in(tmp_path / "a", num_processes=n_processes), steps=30), alone, atol=0, rtol=0)
+    assert [record["step"] for record in run.log("ilql").read()] == list(range(31))
 
 
 @pytest.mark.parametrize(
@@ -97,7 +107,9 @@ def test_a_second_run_is_refused_and_sigterm_saves_the_first(runner, n_processes
     assert first.returncode
     for process in family:
         wait_for_the_end(process)
-    assert steps_in(tmp_path) == [Run("01_random_walks", config, tmp_path).log("cloning").read()[-1]["step"]]
+    assert steps_in(tmp_path) == [
+        Run("01_random_walks", config, tmp_path, resume=True).log("cloning").read()[-1]["step"]
+    ]
 
 
 def test_a_second_run_in_the_same_process_is_refused_while_the_first_trains(tmp_path):
@@ -105,16 +117,17 @@ def test_a_second_run_in_the_same_process_is_refused_while_the_first_trains(tmp_
         train("cloning", at_step(run_in(tmp_path), 1, lambda: run_in(tmp_path)))
 
 
-def test_a_full_disk_leaves_the_checkpoint_before(tmp_path):
+def test_a_full_disk_leaves_the_checkpoint_before(tmp_path, capsys):
     alone, limits = train("cloning", run_in(tmp_path / "alone")), resource.getrlimit(resource.RLIMIT_FSIZE)
     run = at_step(run_in(tmp_path), 3, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1])))
     try:
-        with pytest.raises(WorkbookError, match=r"(?s)Cannot save step 4.*from the checkpoint of step 2"):
+        with pytest.raises(WorkbookError, match="Cannot save step 4"):
             train("cloning", run, checkpoint_every=2)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert os.listdir(tmp_path / "checkpoints" / "cloning") == ["step-0000002"]
-    assert_close(train("cloning", run, checkpoint_every=2), alone, atol=0, rtol=0)
+    assert "Step 2 of cloning is saved" in capsys.readouterr().err
+    assert_close(train("cloning", run_in(tmp_path), checkpoint_every=2), alone, atol=0, rtol=0)
 
 
 DAMAGE = {
@@ -161,49 +174,28 @@ def test_a_run_goes_on_in_less_memory(tmp_path):
     shutil.rmtree(tmp_path / "checkpoints" / "cloning" / "step-0000004")
     resumed = train("cloning", run_in(tmp_path), checkpoint_every=2, microbatch_size=1, gradient_checkpointing=True)
     assert_close(resumed["model.network.lm_head.weight"], whole["model.network.lm_head.weight"], atol=1e-5, rtol=0)
-    assert json.loads((tmp_path / "run.json").read_text())["adjustments"][0]["after_step"] == 2
 
 
 def test_a_new_learning_rate_holds_from_the_checkpoint_on(tmp_path):
     flat = {"schedule": "constant", "warmup": 0, "checkpoint_every": 2}
     train("cloning", Run("test", {"cloning.lr": 0.003}, tmp_path), **flat)
     shutil.rmtree(tmp_path / "checkpoints" / "cloning" / "step-0000004")
-    train("cloning", run := Run("test", {"cloning.lr": 0.5}, tmp_path), lr=0.5, **flat)
+    train("cloning", run := Run("test", {"cloning.lr": 0.5}, tmp_path, resume=True), lr=0.5, **flat)
     assert [record["lr"] for record in run.log("cloning").read() if record["step"]] == [0.003, 0.003, 0.5, 0.5]
 
 
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        ({"steps": 3}, "steps was 4, now 3"),
-        ({"steps": 8, "batch_size": 4}, "batch_size was 5, now 4"),
-        ({"lr": 0.1}, "finished, so give more steps too: lr was"),
-    ],
-)
-def test_other_changes_are_refused_and_leave_the_run_as_it_was(change, cause, tmp_path):
-    def attempt(**changes):
-        train("cloning", run := Run("test", tiny_runs.SMALL | changes, tmp_path), **changes)
-        run.write_results({})
-
-    attempt()
-    before = (tmp_path / "run.json").read_text()
-    with pytest.raises(WorkbookError, match=cause):
-        attempt(**change)
-    assert (tmp_path / "run.json").read_text() == before
-
-
-def test_a_finished_stage_of_an_unfinished_run_stays_at_its_learning_rate(tmp_path):
+def test_a_finished_stage_of_an_unfinished_run_stays_at_its_learning_rate(tmp_path, capsys):
     before = train("cloning", run_in(tmp_path))
-    with pytest.warns(UserWarning, match="finished, and stays as it is"):
-        assert_close(train("cloning", run_in(tmp_path), lr=0.5), before)
+    assert_close(train("cloning", run_in(tmp_path), lr=0.5), before)
+    assert "finished, and stays as it is" in capsys.readouterr().out
     assert json.loads((tmp_path / "run.json").read_text())["stages"]["cloning"]["lr"] == 0.003
 
 
-def test_training_a_stage_further_redoes_only_what_rested_on_it(model, episodes, tmp_path):
+def test_training_a_stage_further_redoes_the_later_ones(model, episodes, tmp_path):
     def stages(steps, evaluate=None):
         run, short = run_in(tmp_path), CloningConfig(steps=1)
+        fit_cloning(model, episodes, short, run, stage="earlier", evaluate=evaluate)
         first = fit_cloning(model, episodes, CloningConfig(steps=steps), run, stage="first")
-        fit_cloning(model, episodes, short, run, stage="apart", evaluate=evaluate)
         return first, fit_cloning(first, episodes, short, run, stage="second")
 
     stages(1)
@@ -211,3 +203,69 @@ def test_training_a_stage_further_redoes_only_what_rested_on_it(model, episodes,
     assert_close(second.state_dict(), fit_cloning(first, episodes, CloningConfig(steps=1)).state_dict())
     assert steps_in(tmp_path / "attempt-1", "second") == [1]
     assert len(run_in(tmp_path).log("second").read()) == 1
+
+
+def ppo_until(trouble, model, folder, n_processes=1, **settings):
+    """Train PPO with a reward that calls `trouble` in step 4, on the last process alone. Return its weights."""
+    first_pid = os.getpid()
+
+    def reward(completions, trainer_state, **_):
+        is_last = os.getpid() == first_pid or os.environ["RANK"] == "1"
+        if trainer_state.global_step == 3 and is_last:
+            trouble()
+        return [len(text.encode()) for text in completions]
+
+    settings |= {"steps": 5, "batch_size": 4, "epochs": 1, "response_length": (3, 3), "kl_control": "adaptive"}
+    return PPO(model, ["a", "b"], reward, **settings).fit(run_in(folder, num_processes=n_processes)).model.state_dict()
+
+
+@pytest.mark.parametrize(("n_processes", "sharding"), [(1, None), (2, None), (2, "fsdp")])
+def test_a_reward_that_raises_loses_no_step(n_processes, sharding, model, tmp_path):
+    with pytest.raises(WorkbookError, match="ZeroDivisionError"):
+        ppo_until(lambda: 1 / 0, model, tmp_path, n_processes, sharding=sharding)
+    assert steps_in(tmp_path, "ppo") == [3]
+    resumed = ppo_until(list, model, tmp_path, n_processes, sharding=sharding)
+    assert_close(resumed, ppo_until(list, model, tmp_path / "alone"), atol=2e-4 * (n_processes - 1), rtol=0)
+
+
+@pytest.mark.parametrize("n_processes", [1, 2])
+def test_sigterm_ends_a_reward_that_hangs_and_saves_the_last_step(n_processes, model, tmp_path, monkeypatch):
+    kernel = os.getpid()
+
+    def hang():
+        os.kill(kernel, signal.SIGTERM)
+        while True:
+            try:
+                time.sleep(600)
+            except Exception:  # as a client that retries does
+                continue
+
+    monkeypatch.setattr(stopping, "GRACE_SECONDS", 0.1)
+    before = signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
+    try:
+        with pytest.raises(SystemExit, match="terminated"):
+            ppo_until(hang, model, tmp_path, n_processes)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert steps_in(tmp_path, "ppo") == [3]
+
+
+@pytest.mark.parametrize(("fails", "saved"), [("before the update", [2]), ("after the update", [])])
+def test_only_a_whole_step_is_saved(fails, saved, model, episodes, tmp_path):
+    class Counting(Cloning):
+        def build(self, base):
+            super().build(base)
+            self.register_buffer("count", torch.zeros(()))
+
+        def step(self, number, update):
+            self.count += 1
+            assert (number, fails) != (3, "before the update")
+            super().step(number, update)
+            assert (number, fails) != (3, "after the update")
+
+    with pytest.raises(AssertionError):
+        Counting(model, episodes, steps=4).fit(run_in(tmp_path))
+    assert steps_in(tmp_path) == saved
+    fails, learner = "never", Counting(model, episodes, steps=4)
+    learner.fit(run_in(tmp_path))
+    assert learner.count == 4

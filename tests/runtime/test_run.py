@@ -1,112 +1,235 @@
+"""The one rule for runs: a call trains, and resuming is asked for."""
+
 import json
-import re
+import os
+import shutil
+from functools import partial
+from pathlib import Path
 
-import numpy as np
 import pytest
+import torch
+from torch.testing import assert_close
 
-from course_lib import WorkbookError
-from course_lib.runtime.digests import digest
-from course_lib.runtime.run import Run
-from course_lib.runtime.storage import atomic_folder, cached
+import course_lib
+from course_lib import WorkbookError, load_policy
+from course_lib.methods.cloning import Cloning
+from course_lib.runtime.run import Run, Stage
+
+TEXTS = [f"text {n} {'ab' * (n % 5)}" for n in range(12)]
+PAIRS = [{"prompt": text, "chosen": "good", "rejected": "bad"} for text in TEXTS]
+ONLINE = {"steps": 3, "batch_size": 4, "group_size": 2, "max_new_tokens": 3, "precision": "fp32"}
+
+bc = partial(course_lib.train_bc, "base", TEXTS, steps=2, precision="fp32")
+grpo = partial(course_lib.train_grpo, "base", TEXTS, **ONLINE)
 
 
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+@pytest.fixture(autouse=True)
+def here(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(tiny / "gpt2", "base")
 
 
-@pytest.mark.parametrize("resume", [True, False])
-@pytest.mark.parametrize(("lesson", "tau", "cause"), [("a", 0.9, "tau was 0.7, now 0.9"), ("b", 0.7, "lesson was 'a'")])
-def test_a_folder_with_another_run_is_refused_untouched(tmp_path, resume, lesson, tau, cause):
-    Run("a", {"tau": 0.7}, tmp_path).write_results({"x": 1})
-    before = contents(tmp_path)
+def files(folder="."):
+    paths = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock")
+    return {path.relative_to(folder): path.read_bytes() for path in paths if path.parts[0] != "cache"}
+
+
+def record(folder, name="run.json"):
+    return json.loads(Path(folder, name).read_text())
+
+
+def weights(policy):
+    return policy.model.state_dict()
+
+
+def lengths(texts):
+    return [len(text.encode()) for text in texts]
+
+
+def failing_at(step):
+    def reward(completions, trainer_state, **_):
+        if trainer_state.global_step + 1 == step:
+            raise ConnectionError("the judge is down")
+        return lengths(completions)
+
+    return reward
+
+
+@pytest.mark.parametrize("resume", [None, False])
+def test_a_call_trains_in_a_new_folder_whatever_its_reward_reads(resume, monkeypatch):
+    def reward(texts):
+        return [int(os.environ["SIGN"]) * length for length in lengths(texts)]
+
+    for sign in ("1", "-1"):
+        monkeypatch.setenv("SIGN", sign)
+        grpo(reward, resume=resume)
+    first, second = (record(f"runs/train_grpo/run-{n}", "results.json")["metrics"]["reward"] for n in (1, 2))
+    assert first > 0 > second
+
+
+@pytest.mark.parametrize("resume", [None, False])
+def test_a_finished_run_moves_aside_whole_and_the_users_files_stay(resume):
+    first = bc(output_dir="out", lr=0.01)
+    before = files("out")
+    Path("out/notes.txt").write_text("mine")
+    second = bc(output_dir="out", resume=resume)
+    assert files("out/attempt-1") == before
+    assert Path("out/notes.txt").read_text() == "mine"
+    assert record("out")["config"]["cloning.lr"] != 0.01
+    assert record("out")["id"] != record("out/attempt-1")["id"]
+    assert_close(weights(load_policy("out/attempt-1")), weights(first))
+    assert_close(weights(load_policy("out")), weights(second))
+
+
+@pytest.mark.parametrize("folder", ["out", None])
+def test_a_failing_reward_loses_no_step_and_another_judge_goes_on(folder, capsys):
+    unbroken = grpo(failing_at(0), output_dir="alone")
+    with pytest.raises(WorkbookError, match="the judge is down"):
+        grpo(failing_at(3), output_dir=folder)
+    assert (
+        "Step 2 of grpo is saved. To go on from there, make the same call with resume=True" in capsys.readouterr().err
+    )
+    resumed = grpo(lambda completions, **_: lengths(completions), output_dir=folder, resume=True)
+    assert_close(weights(resumed), weights(unbroken), atol=0, rtol=0)
+    said = capsys.readouterr().out
+    assert "goes on from step 2 of 3" in said
+    assert "code is not" in said
+
+
+def test_an_unfinished_run_is_refused_with_both_choices():
+    with pytest.raises(WorkbookError, match="judge is down"):
+        grpo(failing_at(2), output_dir="out")
+    before = files("out")
+    with pytest.raises(WorkbookError, match=r"unfinished.*resume=True.*resume=False"):
+        grpo(lengths, output_dir="out")
+    assert files("out") == before
+    grpo(lengths, output_dir="out", resume=False)
+    assert files("out/attempt-1") == before
+
+
+def test_a_run_that_saved_nothing_does_not_block_its_correction():
+    with pytest.raises(WorkbookError, match="judge is down"):
+        grpo(failing_at(1), output_dir="out")
+    grpo(lengths, output_dir="out")
+    assert not Path("out/attempt-1").exists()
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (partial(course_lib.train_bc, "base", "missing.csv"), "no file"),
+        (partial(course_lib.train_bc, "/no/such/model", TEXTS), "Cannot load"),
+        (partial(grpo, lambda texts: 1 / 0), "ZeroDivisionError"),
+        (partial(course_lib.train_grpo, "base", ["long" * 40], lengths), "limit"),
+        (partial(course_lib.train_bc, "out", TEXTS), "contains out"),
+        (partial(course_lib.train_dpo, "out/policy", PAIRS), "contains out/policy"),
+        (partial(grpo, [lengths, "out/policy"]), "contains out/policy"),
+    ],
+)
+def test_bad_input_moves_nothing_and_leaves_no_folder(call, cause):
+    bc(output_dir="out")
+    before = files()
     with pytest.raises(WorkbookError, match=cause):
-        Run(lesson, {"tau": tau}, tmp_path, resume=resume)
-    assert contents(tmp_path) == before
+        call(output_dir="out")
+    assert files() == before
+    if "contains" not in cause:
+        with pytest.raises(WorkbookError, match=cause):
+            call()
+        assert not list(Path().glob("runs/*/*"))
 
 
-def test_a_strangers_results_are_not_overwritten(tmp_path):
-    (tmp_path / "results.json").write_text("mine")
-    with pytest.raises(WorkbookError, match=r"results\.json"):
-        Run("a", {}, tmp_path)
-    assert contents(tmp_path) == {tmp_path / "results.json": b"mine"}
+def test_the_models_own_folder_and_a_strangers_results_are_refused():
+    Path("out").mkdir()
+    Path("out/results.json").write_text("mine")
+    before = files()
+    for folder, cause in (("base", "contains base"), ("out", r"results\.json, but no run\.json")):
+        with pytest.raises(WorkbookError, match=cause):
+            bc(output_dir=folder, resume=False)
+    assert files() == before
 
 
-def test_a_run_that_made_nothing_does_not_block_its_correction(tmp_path):
-    Run("a", {"model": "misspelt"}, tmp_path)
-    Run("a", {"model": "right"}, tmp_path).write_results({})
-    assert json.loads((tmp_path / "results.json").read_text())["config"] == {"model": "right"}
+def test_resuming_finds_the_latest_run_of_these_settings(capsys):
+    bc(lr=0.01), bc(lr=0.01), bc(lr=0.02), bc(seed=1)
+    before, _ = files(), capsys.readouterr()
+    for settings, number in (({"lr": 0.01}, 2), ({"lr": 0.02}, 3), ({"seed": 1}, 4)):
+        policy = bc(resume=True, **settings)
+        assert f"run-{number}." in capsys.readouterr().out
+        assert_close(weights(policy), weights(load_policy(f"runs/train_bc/run-{number}")))
+    assert files() == before
+    bc(resume=True)
+    assert "no run to resume" in capsys.readouterr().out
+    bc(resume=True, seed=1, steps=3)
+    assert record("runs/train_bc/run-4", "results.json")["config"]["cloning.steps"] == 3
 
 
-def test_starting_over_keeps_the_earlier_attempt(tmp_path):
-    Run("a", {}, tmp_path).write_results({"x": 1})
-    Run("a", {}, tmp_path, resume=False)
-    assert json.loads((tmp_path / "attempt-1" / "results.json").read_text())["metrics"] == {"x": 1}
-    assert not (tmp_path / "results.json").exists()
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"steps": 1}, "steps was 2, now 1"),
+        ({"steps": 4, "batch_size": 4}, "batch_size was 16, now 4"),
+        ({"lr": 0.1}, "lr was 0.0001, now 0.1"),
+        ({"text": "text"}, "columns.text was None, now 'text'"),
+        ({"data": TEXTS[1:]}, "data has other contents"),
+        ({"model": "tuned/policy"}, "other weights"),
+    ],
+)
+def test_resuming_refuses_a_difference_by_name(change, cause):
+    bc(output_dir="out")
+    shutil.copytree("out", "tuned")
+    before = files()
+    with pytest.raises(WorkbookError, match=cause):
+        course_lib.train_bc(**{"model": "base", "data": TEXTS, **bc.keywords} | change, output_dir="out", resume=True)
+    assert files() == before
 
 
-def test_by_default_a_changed_setting_or_stage_starts_a_new_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_the_model_may_move_and_round_differently(capsys):
+    bc(output_dir="out")
+    model = course_lib.load_model("base", "fp32")
+    for weight in model.parameters():
+        weight.data = weight.data * (1 + torch.randn_like(weight) * 2**-23)
+    Path("base").rename("moved")
+    for source in ("./moved/", model):
+        course_lib.train_bc(source, TEXTS, **bc.keywords, output_dir="out", resume=True)
+        assert "only loaded" in capsys.readouterr().out
 
-    def folder(tau, data):
-        run = Run("a", {"tau": tau})
-        run.enter_stage("ilql", {"data": data})
+
+@pytest.mark.parametrize("text", ["{}", '{"format": 2}', "[]"])
+def test_a_damaged_record_is_named(text):
+    bc(output_dir="out")
+    Path("out/run.json").write_text(text)
+    with pytest.raises(WorkbookError, match=r"run\.json.*damaged"):
+        bc(output_dir="out")
+
+
+def test_a_cell_that_is_run_again_trains_and_sets_the_later_stages_aside(model, episodes):
+    def cell(stage, lr=0.01):
+        if stage == "call":
+            return bc(output_dir=Stage(run, stage), lr=lr)
+        return Cloning(model, episodes, steps=2, lr=lr).fit(run, stage)
+
+    def stages(folder):
+        return {path.name for path in Path(folder).glob("*/*") if path.parent.name in ("checkpoints", "stages")}
+
+    Run("lesson", {}, "out").write_results({})
+    for resume in (None, True):  # under True, each stage's first time only loads
+        run = Run("lesson", {}, "out", resume=resume)
+        first = [cell(stage) for stage in ("one", "two", "call", "four")]
         run.write_results({})
-        return run.directory
+    assert [path.name for path in Path("out").glob("attempt-*")] == ["attempt-1"]
 
-    folders = [folder(0.7, "x"), folder(0.9, "x"), folder(0.7, "y")]
-    assert len(set(folders)) == 3
-    assert [folder(0.7, "x"), folder(0.9, "x"), folder(0.7, "y")] == folders
-
-
-def test_running_a_cell_again_stays_in_the_same_run(tmp_path):
-    run = Run("a", {}, tmp_path)
-    for _ in range(2):
-        run.enter_stage("ilql", {"adam_betas": (0.9, 0.95)})
-        run.write_results({})
-    assert json.loads((tmp_path / "run.json").read_text())["stages"]["ilql"]["adam_betas"] == [0.9, 0.95]
+    assert not torch.equal(cell("call", lr=0.1).model.embeddings, first[2].model.embeddings)
+    assert (stages("out"), stages("out/attempt-2")) == ({"one", "two", "call"}, {"call", "four"})
+    assert not torch.equal(cell("two", lr=0.1).model.embeddings, first[1].model.embeddings)
+    assert (stages("out"), stages("out/attempt-3")) == ({"one", "two"}, {"two", "call"})
+    assert {line["stage"] for line in run.log("one").all()} == {"one", "two"}
+    assert len(run.log("two").read()) == 1
+    assert not Path("out/results.json").exists()
 
 
-def test_an_edited_stage_takes_the_earlier_stages_to_its_new_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    run = Run("a", {})
-    for stage in ("sft", "ppo"):
-        run.enter_stage(stage, {"loss": "ours"})
-        run.log(stage).append(1, {"loss": 2})
-        (run.directory / "checkpoints" / stage / "step-0000001").mkdir(parents=True)
-    (run.directory / "sft").mkdir()
-    run.enter_stage("ppo", {"loss": "yours"})
-    made = {path.relative_to(run.directory).as_posix() for path in run.directory.rglob("*") if path.is_dir()}
-    assert made == {"sft", "checkpoints", "checkpoints/sft", "checkpoints/sft/step-0000001"}
-    assert (len(run.log("sft").read()), len(run.log("ppo").read())) == (1, 0)
-
-
-def test_objects_arrays_and_patterns_are_known_by_their_content():
-    class Counter:
-        def __init__(self, word):
-            self.word, self.me = word, self
-
-    for make in (Counter, re.compile, lambda word: np.array([len(word)])):
-        assert digest(make("good")) == digest(make("good")) != digest(make("bad"))
-
-
-def test_a_function_is_known_by_its_code_and_what_it_reads():
-    def scaled(factor):
-        return lambda x: factor * x
-
-    assert digest(scaled(2)) == digest(scaled(2)) != digest(scaled(3))
-    assert digest(lambda x: x + 1) != digest(lambda x: x - 1)
-
-
-def test_a_failed_write_leaves_the_old_folder(tmp_path):
-    with atomic_folder(tmp_path / "a") as folder:
-        (folder / "file").write_text("old")
-    with pytest.raises(OSError, match="full"), atomic_folder(tmp_path / "a") as folder:
-        (folder / "file").write_text("new")
-        raise OSError("disk full")
-    assert contents(tmp_path) == {tmp_path / "a" / "file": b"old"}
-
-
-def test_a_damaged_cache_entry_is_made_again(tmp_path):
-    assert [cached("kind", "key", lambda: 1), cached("kind", "key", lambda: 2)] == [1, 1]
-    (tmp_path / "cache" / "kind" / "key.json").write_text("{")
-    assert cached("kind", "key", lambda: 3) == 3
+def test_a_notebook_does_not_write_into_a_run_that_replaced_its_own(model, episodes):
+    run = Run("lesson", {}, "out")
+    Cloning(model, episodes, steps=1).fit(run)
+    run.write_results({})
+    bc(output_dir="out")
+    with pytest.raises(WorkbookError, match="taken out over"):
+        Cloning(model, episodes, steps=1).fit(run)

@@ -20,7 +20,7 @@ SHARDINGS = ["fsdp", "zero2", "zero3"]
 
 
 def on(n_processes, folder):
-    return Run("test", {}, folder, num_processes=n_processes)
+    return Run("test", {}, folder, resume=True, num_processes=n_processes)
 
 
 def assert_alike(one, two):

@@ -18,17 +18,18 @@ from course_lib.classroom.plots import BLUE, GREY, ORANGE, panels
 from course_lib.core.errors import WorkbookError
 from course_lib.core.judges import Classifier
 from course_lib.core.models import LanguageModel
-from course_lib.core.pretrained import load_language_model, save_language_model
+from course_lib.core.pretrained import load_language_model
 from course_lib.core.rewards import Reward
 from course_lib.methods.cloning import CloningConfig
 from course_lib.methods.ppo import PPOConfig, adapted_kl_coef
 from course_lib.methods.reward_model import RewardConfig, bradley_terry_loss
 from course_lib.policies.loading import load_policy
 from course_lib.policies.reward_function import RewardModel, last_positions
+from course_lib.policies.saving import save_model
 from course_lib.policies.text_policy import AdapterPolicy, TextPolicy
 from course_lib.runtime.config import Count, NonNegative, Positive, Range, Whole
 from course_lib.runtime.metrics import Record
-from course_lib.runtime.storage import atomic_folder, read_record, saving
+from course_lib.runtime.storage import read_record
 from course_lib.tasks.summaries import (
     Posts,
     RougeJudge,
@@ -252,8 +253,7 @@ def brought_base(config: SummariesLesson) -> tuple[LanguageModel | None, TextPol
 
 def store_and_reopen(model: LanguageModel, folder: Path, config: SummariesLesson) -> LanguageModel:
     """The fine-tuned model is the base of all that follows, so it is saved first and quantised, if at all, after."""
-    with saving(folder), atomic_folder(folder) as scratch:
-        save_language_model(model, scratch)
+    save_model(model, folder)
     return load_language_model(folder, config.loading.precision, config.loading.bits)
 
 

@@ -1,5 +1,6 @@
 """Lesson 9: settings, exercises, and the scoreboard of where each method ended and what it cost."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -29,8 +30,8 @@ from course_lib.methods.ppo import PPOConfig
 from course_lib.policies.adapters import Lora
 from course_lib.policies.steering import Steering
 from course_lib.runtime.config import Config, Count, OpenShare, Positive, Range
-from course_lib.runtime.identity import changes
 from course_lib.runtime.metrics import MetricLog
+from course_lib.runtime.resuming import differences
 from course_lib.runtime.run import Run
 from course_lib.runtime.storage import read_record
 from course_lib.tasks.walks.frontier import Frontier, Point, chances_of_best
@@ -318,14 +319,15 @@ def earlier_runs(config: ShowdownLesson, run: Run) -> dict[str, Path]:
         wanted = {
             n: value for n, value in settings.items() if n.split(".")[0] in ("seed", "model", "reward_model", *own)
         }
+        latest_first = sorted(Path("runs", lesson).glob("*"), key=os.path.getmtime, reverse=True)
         # `workbook run --out` puts lessons side by side.
-        for folder in [run.directory.parent / lesson, *sorted(Path("runs", lesson).glob("*"))] if config.reuse else ():
+        for folder in [run.directory.parent / lesson, *latest_first] if config.reuse else ():
             with suppress(WorkbookError, KeyError):  # unfinished, or damaged
                 stored = read_record(folder / "results.json")["config"]
                 shared = {name: value for name, value in wanted.items() if name in stored}
                 if (
                     stored["data"] is None
-                    and not changes(shared, stored)
+                    and not differences(shared, stored)
                     and (folder / "policy" / "policy.json").exists()
                 ):
                     found.setdefault(method, folder)

@@ -67,9 +67,11 @@ def demonstrations(
                 bar.update()
         return examples
 
+    if labels not in (bots_labels, own_labels):  # a reader's own function may change, which a key would not show
+        return collect()
     who = None if player is BOT else (player.model, str(player.model.dtype))
     wording = play(game, BOT, seeds[:1])[0].prompts  # so that a change in how prompts are written is noticed
-    key = digest(game, wording, version("minigrid"), n_labels, str(seeds), who, labels)
+    key = digest(game, wording, version("minigrid"), n_labels, str(seeds), who, labels.__name__)
     return [Example(*row) for row in cached("demonstrations", key, collect)]
 
 

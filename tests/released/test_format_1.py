@@ -11,10 +11,8 @@ from course_lib.core.episodes import build_episodes
 from course_lib.methods.ilql import ILQL, ILQLConfig
 from course_lib.policies.reward_function import RewardModel
 from course_lib.runtime.checkpoints import Checkpoints
-from course_lib.runtime.identity import name_for
 from course_lib.runtime.loop import fit
 from course_lib.runtime.metrics import MetricLog
-from course_lib.runtime.run import Run
 from course_lib.runtime.storage import read_record
 from course_lib.runtime.trainee import changing_weights
 
@@ -23,7 +21,7 @@ STORED = Path(__file__).parent / "format_1"
 
 def test_an_ilql_policy():
     policy = load_policy(STORED / "ilql" / "policy")
-    assert policy.generate(["1", "2", "3"]) == [" 5 0", " 5 0", " 2 5 0"]
+    assert policy.generate(["1", "2", "3"], seed=policy.sampling.seed) == [" 5 0", " 5 0", " 2 5 0"]
     assert policy.value("1") == pytest.approx(-4.3964, abs=1e-3)
 
 
@@ -37,7 +35,9 @@ def test_an_adapter_policy_and_a_reward_adapter():
 def test_a_checkpoint_is_sound_and_trains_on(tmp_path):
     folder = shutil.copytree(STORED / "ilql", tmp_path / "run")
     policy, stored = load_policy(folder), read_record(folder / "run.json")["stages"]["ilql"]
-    config = ILQLConfig().updated({name: stored[name] for name in stored.keys() & ILQLConfig().flat().keys()})
+    config = ILQLConfig(td_lambda=0).updated(
+        {name: stored[name] for name in stored.keys() & ILQLConfig().flat().keys()}
+    )
     walks = build_episodes([[1], [2]], [[5, 0], [5, 0]], eos_id=0).with_scores([-2, -2])
     learner = ILQL(policy.model, walks, config.updated({"steps": 31, "lr": 1e-6}))
     checkpoints = Checkpoints(folder / "checkpoints" / "ilql")
@@ -46,14 +46,3 @@ def test_a_checkpoint_is_sound_and_trains_on(tmp_path):
     fit(learner, checkpoints, MetricLog(folder / "metrics.jsonl", "ilql"), lambda step: None)
     assert learner.policy.value("1") == pytest.approx(-4.3964, abs=1e-3)
     assert torch.load(checkpoints.path(31) / "optimizer.pt")["state"][0]["step"] == 31
-
-
-def test_a_default_folder_keeps_its_name():
-    later = {"ilql.sharding": None, "ilql.gradient_checkpointing": False, "ilql.keep_every": None}
-    assert name_for({"tau": 0.7} | later) == "4dea174a2a94"
-
-
-def test_a_run(tmp_path):
-    run = Run("fixture", {"tau": 0.7, "a later setting": 1}, shutil.copytree(STORED / "ilql", tmp_path / "run"))
-    assert [record["step"] for record in run.log("ilql").read()] == [10, 20, 30]
-    assert Checkpoints(run.directory / "checkpoints" / "ilql").latest_step() == 30

@@ -1,0 +1,60 @@
+"""Compare a stored run's settings with a new call's, to decide whether `resume=True` may go on with it."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from course_lib.runtime.storage import to_json
+
+Settings = Mapping[str, Any]
+Differences = dict[str, tuple[Any, Any]]  # each name's stored value, and its new one
+
+# These leave the trained weights alone. ILQL spends its budget after training.
+IGNORED = ("tracker", "kl_budget", "microbatch_size", "gradient_checkpointing")
+IN_WORDS = {
+    "weights": "the starting model has other weights",
+    "tokens": "the data, or how it is read, has changed",
+    "deepspeed_settings": "the deepspeed_config file was edited",
+}
+
+
+def differences(stored: Settings, new: Settings) -> Differences:
+    """Return the stored settings that have another value now. A table is compared by its digest, not by its path."""
+    new = json.loads(to_json(new))  # a tuple is stored as a list
+    return {
+        name: (old, new.get(name))
+        for name, old in json.loads(to_json(stored)).items()
+        if short_name(name) not in IGNORED and f"{name}_digest" not in stored and not _is_same(name, old, new.get(name))
+    }
+
+
+def _is_same(name: str, old: Any, new: Any) -> bool:
+    if name == "weights":
+        return all(math.isclose(a, b, abs_tol=1e-4) for a, b in zip(old, new, strict=True))
+    if isinstance(old, str) and isinstance(new, str) and os.path.exists(os.path.expanduser(new)):
+        return os.path.realpath(os.path.expanduser(old)) == os.path.realpath(os.path.expanduser(new))
+    return old == new
+
+
+def conflicts(changed: Differences, is_finished: bool) -> Differences:
+    """Return the differences that rule resuming out. More steps do not, nor a new learning rate for steps to come."""
+    more_steps = {name for name, (old, new) in changed.items() if short_name(name) == "steps" and new > old}
+    rates = {name for name in changed if short_name(name) == "lr" or name.endswith("_lr")}
+    allowed = more_steps | (rates if more_steps or not is_finished else set())
+    return {name: values for name, values in changed.items() if name not in allowed}
+
+
+def describe(changed: Differences) -> str:
+    def in_words(name: str, old: Any, new: Any) -> str:
+        if name.endswith("_digest"):
+            return f"{name.removesuffix('_digest')} has other contents"
+        return IN_WORDS.get(name, f"{name} was {old!r}, now {new!r}")
+
+    return "; ".join([in_words(name, *values) for name, values in changed.items()][:4])
+
+
+def short_name(name: str) -> str:
+    """Return "lr" for "ppo.lr"."""
+    return name.rpartition(".")[2]
