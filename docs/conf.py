@@ -13,7 +13,7 @@ from course_lib.cli.pages import with_controls
 
 project = html_title = "RL workbook"
 root_doc = "docs/index"
-include_patterns = ["docs/**.md", "notebooks/*.ipynb"]
+include_patterns = ["CHANGELOG.md", "docs/**.md", "notebooks/*.ipynb"]
 exclude_patterns = ["**/.ipynb_checkpoints", "notebooks/start_here.ipynb"]
 extensions = ["myst_nb", "sphinx.ext.autodoc"]
 
