@@ -1,4 +1,4 @@
-"""The one way from a row to tokens and back, for training, rewards and `generate`. The agent's tokens are actions."""
+"""Turn rows into tokens and back, for training, rewards and `generate`. The assistant's tokens are the actions."""
 
 import itertools
 import re
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from course_lib.core.episodes import Episodes, Tokens, build_episodes
+from course_lib.core.episodes import Episodes, Tokens, build_episodes, unpadded
 from course_lib.core.errors import WorkbookError
 from course_lib.core.joining import encode_after
 from course_lib.core.messages import (
@@ -24,11 +24,13 @@ from course_lib.core.messages import (
     with_usual_roles,
 )
 from course_lib.core.models import LanguageModel
-from course_lib.core.templates import REASONING, Marked, tokenizing
+from course_lib.core.templates import REASONING_KEYS, Marked, tokenizing
+
+BAD_PROMPTS = 'prompts must be a list of strings, such as ["The film was"], or of conversations.'
 
 
 class Prompt(list[int]):
-    """A prompt's tokens, which remember their row. So a reward gets its answer key, however they were shuffled."""
+    """A prompt's token ids with their `row`, so that a reward can read its other columns after shuffling."""
 
     def __init__(self, tokens: Tokens, row: Row) -> None:
         super().__init__(tokens)
@@ -36,30 +38,41 @@ class Prompt(list[int]):
 
 
 def as_read(model: LanguageModel, row: Row) -> Row:
-    """A prompt that is a string is text to go on from, or a user's turn, as the model has been set."""
+    """Return the row with a string prompt as a user message or as plain text, by `model.string_prompt`."""
     return row.as_chat() if model.string_prompt == "user_turn" else row.as_text()
 
 
 def marked_tokens(model: LanguageModel, rows: Sequence[Row]) -> list[Marked]:
-    """Each row up to the agent's last token, which ends its turn. A row with no response gives its prompt."""
-    given, rows = rows, [as_read(model, row) for row in rows]
-    marked = {n: one for n, row in enumerate(rows) if (one := _in_template(model, row)) is not None}
-    _warn_of_spelled_tokens(model, [row for n, row in enumerate(given) if rows[n].is_chat or n not in marked])
-    for encode, is_chat in ((_bare if model.chat_format == "bare" else _in_plain_chat, True), (_as_text, False)):
-        places = [n for n, row in enumerate(rows) if n not in marked and row.is_chat == is_chat]
-        marked |= zip(places, encode(model, [rows[n] for n in places]), strict=True)
-    return [marked[n] for n in range(len(rows))]
+    """Tokenize rows into (token, is_action) pairs, through the last response. A row with none gives its prompt."""
+    read = [as_read(model, row) for row in rows]
+    templated = [_tokenize_with_template(model, row) for row in read]
+    special = model.tokenizer.convert_ids_to_tokens(list(model.template.control_ids)) if model.template else []
+    typed = [row for i, row in enumerate(rows) if not row.is_chat and (read[i].is_chat or templated[i] is None)]
+    misread = [row for row in typed if any(token in row.text for token in special)]
+    if misread:
+        warnings.warn(
+            f"{misread[0].where} has a chat template's special tokens in it, which are spelled out as ordinary text. "
+            "Give the messages themselves, or set as_chat=False and give just what apply_chat_template returns.",
+            stacklevel=2,
+        )
+    rest = [row for row, tokens in zip(read, templated, strict=True) if tokens is None]
+    tokenize_chats = _tokenize_bare_chats if model.chat_format == "bare" else _tokenize_plain_chats
+    chats = iter(tokenize_chats(model, [row for row in rest if row.is_chat]))
+    texts = iter(_tokenize_texts(model, [row for row in rest if not row.is_chat]))
+    return [next(chats if read[i].is_chat else texts) if one is None else one for i, one in enumerate(templated)]
 
 
 def prompt_tokens(model: LanguageModel, prompts: Sequence[Any]) -> list[Prompt]:
-    """Each is a string, a list of messages, a dict of `messages` and `tools`, or a `Row`."""
+    """Tokenize prompts. Each is a string, a list of messages, a dict of `messages` and `tools`, or a `Row`."""
     if isinstance(prompts, str | Mapping):
-        raise WorkbookError('prompts must be a list of strings, such as ["The film was"], or of conversations.')
+        raise WorkbookError(BAD_PROMPTS)
     if all(isinstance(prompt, Prompt) for prompt in prompts):
         return list(prompts)
     rows = [_prompt_row(prompt, f"Prompt {index}") for index, prompt in enumerate(prompts)]
     marked = marked_tokens(model, rows)
-    if model.string_prompt == "unexpected" and not _are_written_out(model, rows):
+    strings = [row.prompt for row in rows if row.prompt and not row.is_chat]
+    formatted = (model.template.written_out(text) if model.template else AGENT_CUE in text for text in strings)
+    if model.string_prompt == "unexpected" and not all(formatted):
         warnings.warn(
             "This model was trained on conversations, but a string is only text to go on from. For a reply, give "
             'messages: [[{"role": "user", "content": "Hello"}]].',
@@ -73,29 +86,12 @@ def _prompt_row(prompt: Any, where: str) -> Row:
         return replace(prompt, response=[] if prompt.is_chat else "", gap="")
     if isinstance(prompt, str):
         return Row(prompt, where=where)
-    if isinstance(prompt, list):
-        return Row(read_messages(prompt, where), [], where=where)
+    prompt = {"messages": prompt} if isinstance(prompt, list) else prompt
     if not (isinstance(prompt, Mapping) and "messages" in prompt):
-        raise WorkbookError('prompts must be a list of strings, such as ["The film was"], or of conversations.')
+        raise WorkbookError(BAD_PROMPTS)
     tools = {"tools": read_tools(prompt["tools"], where)} if prompt.get("tools") else {}
     options = {**(prompt.get("chat_template_kwargs") or {}), **tools}
     return Row(read_messages(prompt["messages"], where), [], options=options, where=where)
-
-
-def _are_written_out(model: LanguageModel, rows: Sequence[Row]) -> bool:
-    """Whether the user has put every string into the model's format already."""
-    texts = [row.prompt for row in rows if row.prompt and not row.is_chat]
-    return all(model.template.written_out(text) if model.template else AGENT_CUE in text for text in texts)
-
-
-def _warn_of_spelled_tokens(model: LanguageModel, rows: Sequence[Row]) -> None:
-    marks = model.tokenizer.convert_ids_to_tokens(list(model.template.control_ids)) if model.template else []
-    if row := next((row for row in rows for mark in marks if not row.is_chat and mark in row.text), None):
-        warnings.warn(
-            f"{row.where} has a chat template's special tokens in it, which are spelled out as ordinary text. Give "
-            "the messages themselves, or set as_chat=False and give just what apply_chat_template returns.",
-            stacklevel=2,
-        )
 
 
 @contextmanager
@@ -106,20 +102,23 @@ def naming_row(row: Row) -> Iterator[None]:
         raise WorkbookError(f"{row.where}: {error}") from error
 
 
-def _in_template(model: LanguageModel, row: Row) -> Marked | None:
-    """None for a row that does not go through the model's chat template."""
-    if (template := model.template) is None:
+def _tokenize_with_template(model: LanguageModel, row: Row) -> Marked | None:
+    """Tokenize a conversation, or a text already in the template's format. Return None for any other row."""
+    template = model.template
+    if template is None:
         return None
     with naming_row(row):
         if row.is_chat and row.response:
             return template.marked(with_usual_roles(through_last_reply(row.messages)), len(row.prompt), **row.options)
         if row.is_chat:
-            return [(token, False) for token in template.prompt(with_usual_roles(row.prompt), **row.options)]
-        if (written := template.written_out(row.prompt or row.response)) is None:
-            return None
+            tokens = template.whole(with_usual_roles(row.prompt), add_generation_prompt=True, **row.options)
+            return [(token, False) for token in tokens]
+        formatted = template.written_out(row.prompt or row.response)
+    if formatted is None:
+        return None
     if not row.prompt:
-        return written if any(is_action for _, is_action in written) else None
-    prompt = [(token, False) for token, _ in written]
+        return formatted if any(is_action for _, is_action in formatted) else None
+    prompt = [(token, False) for token, _ in formatted]
     if not row.response:
         return prompt
     stop = template.stop_ids[0]
@@ -127,93 +126,87 @@ def _in_template(model: LanguageModel, row: Row) -> Marked | None:
     return prompt + [(token, True) for token in [*encode_after(model, ["\n"], [text])[0], stop]]
 
 
-def _in_plain_chat(model: LanguageModel, rows: Sequence[Row]) -> list[Marked]:
-    """As "User: Hello\\nAssistant: Hi". Each of the agent's turns ends with EOS, which gives the word back."""
+def _tokenize_plain_chats(model: LanguageModel, rows: Sequence[Row]) -> list[Marked]:
+    """Tokenize conversations as "User: Hello\\nAssistant: Hi", with EOS after each assistant turn."""
     conversations = []
     for row in rows:
-        if model.chat_format != "format_1":
+        if model.chat_format != "format_1":  # such a stored policy ignores tools and reasoning
             check_plain(row)
         turns = transcript(through_last_reply(row.messages) if row.response else row.prompt)
         turns += [] if row.response else [Turn(AGENT_CUE, False)]
-        if not model.is_causal:  # its encoder reads all but the last turn
+        if not model.is_causal:  # the encoder reads all but the last turn
             reply = [Turn(turns.pop().text[1:], True)] if row.response else []
             turns = [Turn("".join(turn.text for turn in turns), False), *reply]
         conversations.append(turns)
-    first = model.encode_prompts([turns[0].text for turns in conversations])
-    later = iter(model.encode([turn.text for turns in conversations for turn in turns[1:]]))
-    marked = []
-    for row, turns, opening in zip(rows, conversations, first, strict=True):
-        n_given = len(transcript(row.prompt)) if model.is_causal else 1
-        pieces = enumerate(zip(turns, [opening, *itertools.islice(later, len(turns) - 1)], strict=True))
-        marked.append(
-            [
-                (token, turn.is_agent and place >= n_given)
-                for place, (turn, tokens) in pieces
-                for token in tokens + [model.eos_id] * turn.is_agent
-            ]
-        )
+    first_turns = iter(model.encode_prompts([turns[0].text for turns in conversations]))
+    later_turns = iter(model.encode([turn.text for turns in conversations for turn in turns[1:]]))
+    marked: list[Marked] = []
+    for row, turns in zip(rows, conversations, strict=True):
+        n_prompt_turns = len(transcript(row.prompt)) if model.is_causal else 1
+        marked.append([])
+        for index, turn in enumerate(turns):
+            tokens = next(later_turns if index else first_turns) + ([model.eos_id] if turn.is_agent else [])
+            marked[-1] += [(token, turn.is_agent and index >= n_prompt_turns) for token in tokens]
     return marked
 
 
-def _bare(model: LanguageModel, rows: Sequence[Row]) -> list[Marked]:
+def _tokenize_bare_chats(model: LanguageModel, rows: Sequence[Row]) -> list[Marked]:
     conversations = [through_last_reply(row.messages) if row.response else row.prompt for row in rows]
     tokens = iter(model.encode([message["content"] for messages in conversations for message in messages]))
-    return [
-        [
-            (token, message["role"] == "assistant" and place >= len(row.prompt))
-            for place, message in enumerate(messages)
-            for token in next(tokens)
-        ]
-        for row, messages in zip(rows, conversations, strict=True)
-    ]
+    marked = []
+    for row, messages in zip(rows, conversations, strict=True):
+        is_action = [message["role"] == "assistant" and i >= len(row.prompt) for i, message in enumerate(messages)]
+        marked.append([(token, flag) for flag in is_action for token in next(tokens)])
+    return marked
 
 
 def between_turns(model: LanguageModel, action: Tokens, text: str, options: Mapping[str, Any]) -> list[int]:
-    """What the model reads after its `action`, when an environment answers with `text`. A cut turn is closed first."""
+    """Tokenize the observation `text` and the next generation prompt, after a stop token if `action` lacks one."""
     if model.template:
         return model.template.follow_up(text, action[-1] in model.template.stop_ids, **options)
     if model.chat_format == "bare":
         return model.encode([text])[0]
     reply = transcript([{"role": "assistant", "content": ""}, {"role": "user", "content": unforged(model, text)}])[-1]
-    return [model.eos_id] * (action[-1] != model.eos_id) + [*itertools.chain(*model.encode([reply.text, AGENT_CUE]))]
+    stop = [] if action[-1] == model.eos_id else [model.eos_id]
+    return [*stop, *itertools.chain(*model.encode([reply.text, AGENT_CUE]))]
 
 
 def unforged(model: LanguageModel, text: str) -> str:
-    """In the "User:" format a turn begins with plain words, so a line that looks like one is indented."""
+    """Indent lines such as "Assistant: ...", which the plain format would read as a new turn."""
     return text if model.template else re.sub(r"\n(?=(User|Assistant|System|Tool):)", "\n ", text)
 
 
 def turn_text(model: LanguageModel, action: Tokens) -> str:
-    """As a message holds it: without its stop token, or the space after "Assistant:"."""
+    """Decode an assistant turn, without its stop token or the space after "Assistant:"."""
     (text,) = model.decode([action])
     return text if model.template else text.removeprefix(" ")
 
 
 def check_plain(row: Row) -> None:
-    """For a row that goes through no template."""
+    """Refuse tools and warn of reasoning: without a chat template, neither can be written."""
     messages = row.messages if row.is_chat else []
     if row.options.get("tools") or any("tool_calls" in message for message in messages):
         raise WorkbookError(f"{row.where} has tools, which only a chat template can write. Use a model that has one.")
-    if any(key in message for message in messages for key in REASONING):
+    if any(key in message for message in messages for key in REASONING_KEYS):
         warnings.warn("The User: format leaves out reasoning_content. To keep it, put it in content.", stacklevel=2)
 
 
-def _as_text(model: LanguageModel, rows: Sequence[Row]) -> list[Marked]:
+def _tokenize_texts(model: LanguageModel, rows: Sequence[Row]) -> list[Marked]:
     if not model.is_causal and any(row.response for row in rows) and not any(row.prompt for row in rows):
         raise WorkbookError("An encoder-decoder needs rows of one prompt and one response. Name both columns.")
     for row in rows:
         check_plain(row)
-    prompts, texts = [row.prompt for row in rows], [row.gap + row.response for row in rows]
-    is_apart = model.chat_format == "format_1" or not model.is_causal or not any(texts)
-    responses = model.encode(texts) if is_apart else encode_after(model, prompts, texts)
+    prompts = [row.prompt for row in rows]
+    texts = [row.gap + row.response for row in rows]
+    responses = encode_after(model, prompts, texts) if any(texts) else [[] for _ in rows]
     return [
-        [(token, False) for token in prompt] + [(token, True) for token in response + [model.eos_id] * bool(text)]
+        [(token, False) for token in prompt] + [(token, True) for token in [*response, model.eos_id] if text]
         for prompt, response, text in zip(model.encode_prompts(prompts), responses, texts, strict=True)
     ]
 
 
 def turn_episodes(model: LanguageModel, rows: Sequence[Marked], max_tokens: int) -> Episodes:
-    """The first token of a text with no prompt serves as its prompt, as the user's first words will in `generate`."""
+    """Build episodes from marked rows. A text with no prompt uses its first token as one."""
     starts = [max(1, [is_action for _, is_action in row].index(True)) if len(row) > 1 else 0 for row in rows]
     prompts = [[token for token, _ in row[:start]] for row, start in zip(rows, starts, strict=True)]
     responses = [row[start:] for row, start in zip(rows, starts, strict=True)]
@@ -223,7 +216,7 @@ def turn_episodes(model: LanguageModel, rows: Sequence[Marked], max_tokens: int)
 def marked_episodes(
     model: LanguageModel, prompts: Sequence[Tokens], responses: Sequence[Marked], limit: int
 ) -> Episodes:
-    """Like `build_episodes`, for responses that may have others' turns in them."""
+    """Build episodes whose responses may hold user or tool turns, which are masked out."""
     tokens = [[token for token, _ in response] for response in responses]
     episodes = build_episodes(prompts, tokens, model.eos_id, limit, model.stop_ids)
     kept = zip(responses, episodes.action_mask.sum(1).tolist(), strict=True)
@@ -234,57 +227,54 @@ def marked_episodes(
 def with_turn_rewards(
     episodes: Episodes, marked: Sequence[Marked], rewards: Sequence[Sequence[float]], rows: Sequence[Row]
 ) -> Episodes:
-    """Each on its turn's last action. Those of turns that were cut off go to the last action kept, so returns hold."""
-    places, first = [], 0
-    for tokens, own, row, n_kept in zip(marked, rewards, rows, episodes.action_mask.sum(1).tolist(), strict=True):
-        turns = [len(list(run)) for is_action, run in itertools.groupby(flag for _, flag in tokens) if is_action]
-        if len(turns) != len(own):
+    """Put each turn's reward on its last action. Truncated turns add theirs to the last action kept."""
+    action_rewards = []
+    counts = episodes.action_mask.sum(1).tolist()
+    for tokens, turn_rewards, row, n_kept in zip(marked, rewards, rows, counts, strict=True):
+        lengths = [len(list(run)) for is_action, run in itertools.groupby(flag for _, flag in tokens) if is_action]
+        if len(lengths) != len(turn_rewards):
             raise WorkbookError(
                 f"{row.where}: two of the assistant's turns run together. Join them, and their rewards."
             )
-        places += [first + min(end, n_kept) - 1 for end in itertools.accumulate(turns)]
-        first += n_kept
-    values = torch.tensor([reward for own in rewards for reward in own], dtype=torch.float32)
-    return replace(
-        episodes, rewards=episodes.at_positions(torch.zeros(first).index_add(0, torch.tensor(places), values))
-    )
+        last_actions = torch.tensor(lengths).cumsum(0).clamp(max=n_kept) - 1
+        action_rewards.append(torch.zeros(n_kept).index_add(0, last_actions, torch.tensor(turn_rewards).float()))
+    return replace(episodes, rewards=episodes.at_positions(torch.cat(action_rewards)))
 
 
 def shown(model: LanguageModel, episodes: Episodes, count: int = 3) -> list[str]:
-    """The first few exactly as the model reads them, with each run of actions between ⟦ and ⟧."""
-    examples, some = [], episodes[:count]
-    for tokens, length, mask in zip(
-        some.tokens.tolist(), some.lengths.tolist(), some.action_mask.tolist(), strict=True
-    ):
-        example, done, before = "", 0, ""
-        for is_action, run in itertools.groupby([False, *mask][:length]):
-            done += len(list(run))
-            with tokenizing:  # from the start each time, since a tokenizer may drop the space before a piece
-                text = model.tokenizer.decode(tokens[:done], clean_up_tokenization_spaces=False).rstrip("\ufffd")
-            example, before = example + (f"⟦{text[len(before) :]}⟧" if is_action else text[len(before) :]), text
+    """Decode the first `count` episodes, special tokens included, with the actions between ⟦ and ⟧."""
+    examples = []
+    for tokens, mask in zip(unpadded(episodes[:count]), episodes.action_mask[:count].tolist(), strict=True):
+        example = previous = ""
+        end = 0
+        for is_action, run in itertools.groupby([False, *mask][: len(tokens)]):
+            end += len(list(run))
+            with tokenizing:  # decode from the start: a piece decoded alone may lose its leading space
+                text = model.tokenizer.decode(tokens[:end], clean_up_tokenization_spaces=False).rstrip("\ufffd")
+            piece = text[len(previous) :]
+            example += f"⟦{piece}⟧" if is_action else piece
+            previous = text
         examples.append(example)
     return examples
 
 
 def whole_texts(model: LanguageModel, episodes: Episodes) -> list[str]:
-    rows = zip(episodes.tokens.tolist(), episodes.lengths.tolist(), strict=True)
-    return model.decode([row[:length] for row, length in rows])
+    return model.decode(unpadded(episodes))
 
 
 def prompt_texts(model: LanguageModel, episodes: Episodes) -> list[str]:
-    rows = zip(episodes.tokens.tolist(), episodes.prompt_lengths.tolist(), strict=True)
-    return model.decode([row[:length] for row, length in rows])
+    return model.decode(openings(episodes, len(episodes)))
 
 
 def continuations(model: LanguageModel, episodes: Episodes) -> list[str]:
-    """Cut from the whole text, since some tokenizers drop the space before a response that is decoded alone."""
-    if not model.is_causal:  # its response is a text of its own
+    """Decode the responses. They are cut from the whole texts, because decoded alone they may lose a space."""
+    if not model.is_causal:  # the decoder starts a new text
         return model.decode(episodes.responses)
     texts = zip(whole_texts(model, episodes), prompt_texts(model, episodes), strict=True)
     return [whole[len(prompt) :] for whole, prompt in texts]
 
 
 def openings(episodes: Episodes, count: int = 8) -> list[list[int]]:
-    """The prompts of the first few episodes."""
-    some = episodes[:count]
-    return [row[:length].tolist() for row, length in zip(some.tokens, some.prompt_lengths, strict=True)]
+    """Return the prompt tokens of the first `count` episodes."""
+    rows = zip(episodes.tokens[:count].tolist(), episodes.prompt_lengths[:count].tolist(), strict=True)
+    return [tokens[:length] for tokens, length in rows]

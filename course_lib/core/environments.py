@@ -1,36 +1,37 @@
-"""A user's environment, and one game in it. Whatever goes wrong there is reported with its row and its turn."""
+"""Step through a user's environment, and report its errors with the row and the turn."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
-from reprlib import repr as short
+from reprlib import repr as brief
 from typing import Any, Protocol
 
 from course_lib.core.errors import WorkbookError, first_line
 from course_lib.core.messages import Message, holds_messages, parsed, read_messages
 from course_lib.core.seeding import seeded
 
-MAX_TURNS = 8  # unless another limit is given
+MAX_TURNS = 8  # the default of max_turns
 
 
 class Environment(Protocol):
     def reset(self, **row: Any) -> str | list[Message]:
-        """The first text that the agent reads. To put a system turn before it, return messages."""
+        """Return the first observation: a string, or messages if there is a system prompt."""
 
     def step(self, action: str) -> tuple[str, float, bool]:
-        """The next text, the reward for this turn, and whether the episode is over."""
+        """Return the next observation, this turn's reward, and whether the episode is over."""
 
 
 MakeEnvironment = Callable[[], Environment]
 
 
 class Start(dict[str, Any]):
-    """A row for `reset`, which remembers where it came from. Its `chat_template_kwargs` are the template's."""
+    """The arguments of one `reset`. `where` names the row, and `options` go to the chat template."""
 
     def __init__(self, row: Mapping[str, Any], where: str) -> None:
         super().__init__(row)
-        self.where, self.options = where, parsed(self.pop("chat_template_kwargs", None) or {})
+        self.where = where
+        self.options = parsed(self.pop("chat_template_kwargs", None) or {})
         if not isinstance(self.options, Mapping):
             raise WorkbookError(f"{where}: chat_template_kwargs is {self.options!r:.60}, which is no dict.")
 
@@ -50,19 +51,21 @@ def check_environment(environment: Any) -> None:
 
 
 class LiveEpisode:
-    """The messages and rewards so far. The environment's random numbers depend only on `seeds` and the turn."""
+    """An episode in progress. The environment's RNG is seeded by `seeds` and the turn."""
 
     def __init__(self, make: MakeEnvironment, start: Start, seeds: Sequence[int]) -> None:
-        self.where, self.seeds, self.rewards, self.is_over = start.where, seeds, list[float](), False
-        with self._guarded(0):
+        self.where = start.where
+        self.seeds = seeds
+        self.rewards: list[float] = []
+        self.is_over = False
+        with self._running_turn(0):
             self.environment = make()
-            first = self.environment.reset(**deepcopy(dict(start)))  # a row starts many episodes
-            self.messages = _opening(first)
+            self.messages = _parse_reset(self.environment.reset(**deepcopy(dict(start))))  # episodes share rows
 
     def step(self, action: str) -> str:
-        """The environment's next text."""
-        with self._guarded(len(self.rewards) + 1):
-            text, reward, self.is_over = _outcome(self.environment.step(action))
+        """Take the action, record the turn, and return the next observation."""
+        with self._running_turn(len(self.rewards) + 1):
+            text, reward, self.is_over = _parse_step(self.environment.step(action))
         self.rewards.append(reward)
         self.messages.append({"role": "assistant", "content": action})
         if text or not self.is_over:
@@ -70,7 +73,7 @@ class LiveEpisode:
         return text
 
     @contextmanager
-    def _guarded(self, turn: int) -> Iterator[None]:
+    def _running_turn(self, turn: int) -> Iterator[None]:
         try:
             with seeded(*self.seeds, stream=2 + turn):
                 yield
@@ -80,29 +83,29 @@ class LiveEpisode:
             raise WorkbookError(f"{self.where}: the environment failed {when}. {cause}") from error
 
 
-def _opening(first: Any) -> list[Message]:
-    if isinstance(first, str):
-        return [{"role": "user", "content": first}]
-    if not (isinstance(first, list) and holds_messages(first)):
-        raise TypeError(f"reset must return a text, or a list of messages, not {first!r:.60}")
-    messages = read_messages(first, "What reset returned")
+def _parse_reset(returned: Any) -> list[Message]:
+    if isinstance(returned, str):
+        return [{"role": "user", "content": returned}]
+    if not (isinstance(returned, list) and holds_messages(returned)):
+        raise TypeError(f"reset must return a text, or a list of messages, not {returned!r:.60}")
+    messages = read_messages(returned, "What reset returned")
     if any(message["role"] == "assistant" for message in messages):
         raise ValueError("reset's messages have a turn of the assistant's, but every such turn must be played")
     return messages
 
 
-def _outcome(returned: Any) -> tuple[str, float, bool]:
+def _parse_step(returned: Any) -> tuple[str, float, bool]:
     match returned:
         case (str() as text, reward, is_over) if hasattr(reward, "__float__") and math.isfinite(reward):
-            if not isinstance(is_over, float) and is_over in (True, False):  # a float is a reward in the wrong place
+            if not isinstance(is_over, float) and is_over in (True, False):  # a float is a misplaced reward
                 return text, float(reward), bool(is_over)
-    raise TypeError(f"step must return a text, a finite reward, and True or False for the end, not {short(returned)}")
+    raise TypeError(f"step must return a text, a finite reward, and True or False for the end, not {brief(returned)}")
 
 
 def cuts(
     wheres: Sequence[str], turns: Sequence[int], ended: Sequence[bool], max_turns: int
 ) -> Iterator[tuple[str, str]]:
-    """For each reason why episodes were cut short: its name, and their count with the first of them."""
+    """Yield a label and a summary for each reason why episodes were truncated."""
     for reason, is_at_limit in ((f"at max_turns ({max_turns})", True), ("by the model's context", False)):
         cut = [n for n, count in enumerate(turns) if not ended[n] and (count >= max_turns) == is_at_limit]
         if cut:

@@ -36,14 +36,14 @@ class Episodes:
     lengths: Int[Tensor, "batch"]
     action_mask: Bool[Tensor, "batch time-1"]
     rewards: Float[Tensor, "batch time-1"]
-    ended: Bool[Tensor, "batch"]  # by EOS, rather than cut at a length limit; no reward follows either
-    notes: Mapping[str, Shaped[Tensor, "batch time-1 ..."]] = field(default_factory=dict)  # more per-action data
+    ended: Bool[Tensor, "batch"]  # True after EOS, False if truncated; both are terminal
+    notes: Mapping[str, Shaped[Tensor, "batch time-1 ..."]] = field(default_factory=dict)  # such as log-probs
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def __getitem__(self, rows: Tensor | slice | list[int]) -> "Episodes":
-        """Some of the episodes, without the padding that they don't need."""
+        """Return these rows, padded only to the longest of them."""
         lengths = self.lengths[rows]
         width = int(lengths.max())
         return Episodes(
@@ -64,12 +64,12 @@ class Episodes:
 
         tensors = {one.name: move(getattr(self, one.name)) for one in fields(self) if one.name != "notes"}
         moved = Episodes(**tensors, notes={name: move(note) for name, note in self.notes.items()})
-        vars(moved)["places"] = move(self.places)  # found here, where the batch was put together
+        vars(moved)["places"] = move(self.places)  # fill the cache now, to save a GPU sync later
         return moved
 
     @cached_property
     def places(self) -> Int[Tensor, "actions"]:
-        """Of the actions, among the flattened positions. Unlike a mask, they select without asking a GPU how many."""
+        """The actions' indices in the flattened mask. Indexing with the mask itself would sync the GPU."""
         return self.action_mask.flatten().nonzero()[:, 0]
 
     @property
@@ -109,14 +109,13 @@ class Episodes:
         return [list(compress(tokens, mask)) for tokens, mask in rows]
 
     def at_actions(self, values: Shaped[Tensor, "batch time-1 ..."]) -> Shaped[Tensor, "actions ..."]:
-        if values.shape[:2] != self.action_mask.shape:
-            raise IndexError(
-                f"Values of shape {tuple(values.shape)} do not fit {tuple(self.action_mask.shape)} actions."
-            )
+        shape, expected = tuple(values.shape), tuple(self.action_mask.shape)
+        if shape[:2] != expected:
+            raise IndexError(f"Values of shape {shape} do not fit {expected} actions.")
         return values.flatten(0, 1)[self.places.to(values.device)]
 
     def at_positions(self, values: Shaped[Tensor, "actions ..."]) -> Shaped[Tensor, "batch time-1 ..."]:
-        """The inverse of `at_actions`, with zeros where there is no action."""
+        """Invert `at_actions`: return the values in their positions, with zeros elsewhere."""
         padded = values.new_zeros(self.action_mask.numel(), *values.shape[1:])
         padded[self.places.to(values.device)] = values
         return padded.unflatten(0, self.action_mask.shape)
@@ -124,12 +123,12 @@ class Episodes:
     def by_response(
         self, values: Shaped[Tensor, "actions"]
     ) -> tuple[Shaped[Tensor, "batch longest"], Bool[Tensor, "batch longest"]]:
-        """Each episode's first action in column 0, whatever its prompt, with zeros after its last; and their mask."""
+        """Return the values with one left-aligned, zero-padded row per response, and their mask."""
         mask = length_mask(self.action_mask.sum(1))
         return values.new_zeros(mask.shape).masked_scatter(mask, values), mask
 
     def with_scores(self, scores: Float[Tensor, "batch"] | Sequence[float]) -> Self:
-        """The same episodes, each rewarded with its score on its last action."""
+        """Return a copy in which each episode's score is the reward of its last action."""
         column = torch.as_tensor(scores, dtype=torch.float32, device=self.tokens.device).reshape(-1, 1)
         if len(column) != len(self):
             raise WorkbookError(f"There are {len(column)} scores for {len(self)} episodes. Give one for each.")
@@ -139,7 +138,7 @@ class Episodes:
         return replace(self, rewards=score_rewards(column[:, 0], self.action_mask))
 
     def with_notes(self, **notes: Tensor) -> Self:
-        """A note has a value for each position. One with a value for each episode is given to all of its actions."""
+        """Return a copy with these notes added. A per-episode note is broadcast to the episode's actions."""
         mask = self.action_mask
         for name, note in notes.items():
             if note.shape == mask.shape[:1]:
@@ -152,10 +151,14 @@ class Episodes:
         return replace(self, notes={**self.notes, **notes})
 
     def note(self, name: str) -> Shaped[Tensor, "actions ..."]:
-        """A note's value at each action."""
+        """Return a note's value at each action."""
         if name not in self.notes:
             raise unknown("note", name, self.notes)
         return self.at_actions(self.notes[name])
+
+
+def unpadded(episodes: Episodes) -> list[list[int]]:
+    return [row[:length] for row, length in zip(episodes.tokens.tolist(), episodes.lengths.tolist(), strict=True)]
 
 
 def length_mask(lengths: Int[Tensor, "batch"]) -> Bool[Tensor, "batch longest"]:
@@ -165,27 +168,27 @@ def length_mask(lengths: Int[Tensor, "batch"]) -> Bool[Tensor, "batch longest"]:
 def score_rewards(
     scores: Float[Tensor, "batch"], action_mask: Bool[Tensor, "batch time"]
 ) -> Float[Tensor, "batch time"]:
-    """Each episode's score on its last action, and 0 elsewhere."""
+    """Return per-token rewards: each episode's score on its last action, and 0 elsewhere."""
     is_last = action_mask & (action_mask.cumsum(1) == action_mask.sum(1, keepdim=True))
     return torch.where(is_last, scores[:, None], 0.0)
 
 
 def returns_to_go(rewards: Float[Tensor, "batch time"]) -> Float[Tensor, "batch time"]:
-    """The sum of the rewards from each action on, its own included."""
+    """Sum the rewards from each action on, its own included."""
     return rewards.flip(1).cumsum(1).flip(1)
 
 
 def join_episodes(pieces: Sequence[Episodes]) -> Episodes:
-    def joined(tensors: list[Tensor]) -> Tensor:
+    def pad_and_cat(tensors: list[Tensor]) -> Tensor:
         return pad_sequence([row for tensor in tensors for row in tensor], batch_first=True)
 
     return Episodes(
-        joined([piece.tokens for piece in pieces]),
+        pad_and_cat([piece.tokens for piece in pieces]),
         torch.cat([piece.lengths for piece in pieces]),
-        joined([piece.action_mask for piece in pieces]),
-        joined([piece.rewards for piece in pieces]),
+        pad_and_cat([piece.action_mask for piece in pieces]),
+        pad_and_cat([piece.rewards for piece in pieces]),
         torch.cat([piece.ended for piece in pieces]),
-        {name: joined([piece.notes[name] for piece in pieces]) for name in pieces[0].notes},
+        {name: pad_and_cat([piece.notes[name] for piece in pieces]) for name in pieces[0].notes},
     )
 
 
@@ -195,10 +198,7 @@ def per_action(
     size: int | None,
     order: ranks.Indices | None = None,
 ) -> Shaped[Tensor, "batch time-1 ..."]:
-    """`work` of all the episodes, done `size` at a time and shared among the processes. It is 0 at other positions.
-
-    They are batched in this `order`, by default that of their lengths.
-    """
+    """Return `work`'s values by position. The ranks share batches of `size`, taken in `order` or else by length."""
 
     def padded(rows: ranks.Indices) -> Tensor:
         values = work(episodes[rows]).cpu()
@@ -210,7 +210,7 @@ def per_action(
 
 
 def shorten(prompt: Tokens, limit: int) -> list[int]:
-    """Cut a prompt in the middle, so that its title and its closing cue (such as "TL;DR:") both stay."""
+    """Truncate a prompt in the middle, to keep both its start and its final cue, such as "TL;DR:"."""
     if len(prompt) <= limit:
         return list(prompt)
     return [*prompt[: limit // 2], *prompt[limit // 2 - limit :]]
@@ -219,10 +219,10 @@ def shorten(prompt: Tokens, limit: int) -> list[int]:
 def build_episodes(
     prompts: Sequence[Tokens], responses: Sequence[Tokens], eos_id: int, limit: int | None = None, stop_ids: Tokens = ()
 ) -> Episodes:
-    """Episodes with no rewards yet. A response that ended has `eos_id`, or one of `stop_ids`, as its last token.
+    """Pad prompts and responses into `Episodes` with zero rewards.
 
-    An empty prompt becomes a single EOS, since the first action needs a state. Past `limit` tokens, the prompt and
-    the response are each entitled to half, and a response that loses its end loses its EOS too.
+    An episode has `ended` if its last token is `eos_id` or in `stop_ids`, so a truncated one has not. An empty
+    prompt becomes one EOS. Over `limit` tokens, the prompt and the response can each keep at least half of it.
     """
     if not prompts:
         raise WorkbookError("There are no episodes: give at least one prompt.")
@@ -249,7 +249,7 @@ def build_episodes(
 
 @dataclass(frozen=True)
 class Pairs:
-    """For each prompt, the preferred response and the other. An update splits these pair by pair."""
+    """A batch of preference pairs. Indexing keeps the two sides of a pair together."""
 
     chosen: Episodes
     rejected: Episodes
@@ -264,9 +264,9 @@ class Pairs:
         return Pairs(self.chosen.to(device), self.rejected.to(device))
 
     def distinct(self) -> "Pairs | None":
-        """Without those whose sides are the same tokens, as two texts may be once they are cut. None if all are."""
-        sides = (zip(side.tokens.tolist(), side.lengths.tolist(), strict=True) for side in (self.chosen, self.rejected))
-        rows = [row for row, ((a, m), (b, n)) in enumerate(zip(*sides, strict=True)) if a[:m] != b[:n]]
+        """Return the pairs whose sides differ, or None if none do. Truncation can make two sides equal."""
+        sides = zip(unpadded(self.chosen), unpadded(self.rejected), strict=True)
+        rows = [row for row, (chosen, rejected) in enumerate(sides) if chosen != rejected]
         return self[rows] if rows else None
 
     @property
@@ -275,5 +275,5 @@ class Pairs:
 
     @property
     def n_actions(self) -> int:
-        """What the loss is averaged over: one choice for each pair."""
+        """The count that the loss is averaged over. Each pair counts once."""
         return len(self)

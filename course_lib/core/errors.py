@@ -1,19 +1,19 @@
-"""The one exception for bad input, and help in wording it."""
+"""The exception raised for bad input, and helpers that word its message."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 
 class WorkbookError(ValueError):
-    """Something that the user can put right. The message gives the cause and the fix."""
+    """An error that the user can fix. The message gives the cause and the fix."""
 
     def _render_traceback_(self) -> list[str]:
-        """In a notebook, show the message alone: the library's stack would only bury it."""
+        """Return the message alone, which IPython shows in place of the library's traceback."""
         return [f"{type(self).__name__}: {self}"]
 
 
 def unknown(kind: str, name: object, valid: Iterable[str], where: str = "") -> WorkbookError:
-    """The error for a name that is not one of `valid`, with the nearest one that is."""
+    """Return the error for a name that is not in `valid`. It suggests the closest match."""
     choices = list(valid)
     nearest = get_close_matches(str(name), choices, n=1)
     guess = f" Did you mean {nearest[0]!r}?" if nearest else ""
@@ -21,5 +21,5 @@ def unknown(kind: str, name: object, valid: Iterable[str], where: str = "") -> W
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's complaint, short enough to quote."""
+    """Return the first line of an error's message, short enough to quote in one of ours."""
     return (str(error).strip() or type(error).__name__).splitlines()[0][:300]

@@ -1,10 +1,6 @@
-"""The one rollout: a model writes episodes, which come back with their rewards and what training needs to know.
+"""Sample episodes from a model, with the rewards, log-probs and values that training needs."""
 
-A prompt with a reward function is an environment of one turn, whose episodes are all scored at once.
-"""
-
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,7 +19,7 @@ from course_lib.core.messages import holds_messages
 from course_lib.core.models import LanguageModel
 from course_lib.core.rewards import Reward, scores_apart
 from course_lib.core.sampler import Choices, Step, sample
-from course_lib.core.turns import play, transcript_episodes
+from course_lib.core.turns import Write, play, transcript_episodes
 
 
 @torch.no_grad()
@@ -41,16 +37,15 @@ def rollout(
     batch_size: int | None = 32,
     exact: bool = True,
 ) -> Episodes:
-    """An episode for each of `starts`, sampled from `model` itself, with no temperature and no top-k.
+    """Sample one episode for each of `starts`, at temperature 1 with no top-k, and return them.
 
-    `starts` are prompts, as texts, conversations or tokens, and `reward` scores their responses. Or they are dicts,
-    each given to the `reset` of a new `environment()`. `max_new_tokens` limits a turn, for all episodes or for each.
+    `starts` are prompts (strings, conversations or token ids), whose responses `reward` scores. Or they are dicts,
+    each passed to the `reset` of a new `environment()`. `max_new_tokens` limits a turn: give one number, or one per
+    episode. With no `seed`, one is drawn from torch. Ranks share the work, and each gets every episode.
 
-    The notes hold each action's `log_prob`; with a `reference`, its `reference_log_prob`; and with a `critic`, the
-    `value` before it; and in an environment, its `turn`. With no `seed`, one is drawn from torch. Processes share the
-    work, and each gets all episodes.
-
-    In 16 bits the sampler rounds otherwise than a training pass, so `log_prob` takes a pass more, unless not `exact`.
+    The notes hold each action's `log_prob`, its `reference_log_prob` (with a `reference`), the `value` of the state
+    before it (with a `critic`), and its `turn` (in an environment). In 16 bits the sampler rounds differently from
+    training, so an extra forward pass recomputes `log_prob`, unless `exact=False`.
     """
     if isinstance(starts, str) or len(starts) == 0 or max_turns < 1:
         raise WorkbookError("A rollout needs a list of prompts, or of rows for its environment, and at least one turn.")
@@ -60,64 +55,58 @@ def rollout(
         raise WorkbookError("critic must be a course_lib.core.heads.Critic. Apply a head of your own in forward.")
     limits = torch.as_tensor(max_new_tokens).expand(len(starts))
     seeds = np.atleast_1d(int(torch.randint(2**31, ())) if seed is None else seed).tolist()
-    # Unless the sampler's numbers are those of a training pass, the first ratio of new to old would not be 1.
-    trusts_sampler = fast.is_on() and (model.is_exact or not exact) and (critic is None or critic.trunk is None)
+    # The first importance ratio is 1 only if the sampler's log-probs equal those of a training pass.
+    reuse_log_probs = fast.is_on() and (model.is_exact or not exact) and (critic is None or critic.trunk is None)
 
     def observe(step: Step, choices: Choices, taken: Int[Tensor, "rows"]) -> dict[str, Tensor]:
-        if not trusts_sampler:
+        if not reuse_log_probs:
             return {}
-        log_probs = step.log_probs(taken[:, None])[:, 0]
-        return {"log_prob": log_probs} | ({} if critic is None else {"value": critic.head(step.hidden)})
+        notes = {"log_prob": step.log_probs(taken[:, None])[:, 0]}
+        return notes if critic is None else {**notes, "value": critic.head(step.hidden)}
 
-    write = partial(sample, model, max_new_tokens=int(limits.max()), seed=seeds, observe=observe)
+    generate = partial(sample, model, max_new_tokens=int(limits.max()), seed=seeds, observe=observe)
     if environment is None:
-        episodes = _one_turn(model, write, reward, starts, limits)
+        episodes = _single_turn(model, generate, reward, starts, limits)
     else:
         check_environment(environment)
-        played = play(model, write, environment, as_starts(starts), limits.tolist(), max_turns, seeds)
+        played = play(model, generate, environment, as_starts(starts), limits.tolist(), max_turns, seeds)
         episodes = transcript_episodes(model, played)
 
-    if not trusts_sampler:
-        episodes = episodes.with_notes(**_measured(model, critic, episodes, batch_size))
+    if not reuse_log_probs:
+        episodes = episodes.with_notes(**_forward_notes(model, critic, episodes, batch_size))
     if reference is not None:
         episodes = episodes.with_notes(reference_log_prob=reference.all_log_probs(episodes, batch_size))
     return episodes
 
 
-def _one_turn(
-    model: LanguageModel,
-    write: Callable[[list[Any]], Episodes],
-    reward: Reward | None,
-    starts: Sequence[Any],
-    limits: Int[Tensor, "batch"],
+def _single_turn(
+    model: LanguageModel, generate: Write, reward: Reward | None, starts: Sequence[Any], limits: Int[Tensor, "batch"]
 ) -> Episodes:
     if any(isinstance(start, Mapping) for start in starts):
         raise WorkbookError("Rows are for an environment. Give one, or give prompts.")
-    are_words = [isinstance(one, str) or holds_messages(one) for one in starts]
-    encoded = iter(prompt_tokens(model, list(itertools.compress(starts, are_words))))
-    prompts = [next(encoded) if is_words else one for one, is_words in zip(starts, are_words, strict=True)]
-    episodes = _cut(model, write(prompts), limits)
+    texts = {i: start for i, start in enumerate(starts) if isinstance(start, str) or holds_messages(start)}
+    tokenized = dict(zip(texts, prompt_tokens(model, list(texts.values())), strict=True))
+    prompts: list[Any] = [tokenized.get(i, start) for i, start in enumerate(starts)]  # the rest are token ids
+    episodes = sampled = generate(prompts)
+    if (sampled.action_mask.sum(1) > limits).any():  # cut each response, and its notes, to its own limit
+        responses = [response[:limit] for response, limit in zip(sampled.responses, limits.tolist(), strict=True)]
+        cut = build_episodes(openings(sampled, len(sampled)), responses, model.eos_id, stop_ids=model.stop_ids)
+        mask = cut.action_mask
+        episodes = cut.with_notes(**{name: note[:, : mask.shape[1]] * mask for name, note in sampled.notes.items()})
     if reward is None:
         return episodes
     scores = scores_apart(reward, model, episodes, prompts)
     episodes = episodes.with_scores(scores.pop("reward"))
-    return episodes.with_notes(**{name: one[:, None].expand_as(episodes.rewards) for name, one in scores.items()})
+    return episodes.with_notes(**{name: part[:, None].expand_as(episodes.rewards) for name, part in scores.items()})
 
 
-def _cut(model: LanguageModel, written: Episodes, limits: Int[Tensor, "batch"]) -> Episodes:
-    if (written.action_mask.sum(1) <= limits).all():
-        return written
-    responses = [response[:limit] for response, limit in zip(written.responses, limits.tolist(), strict=True)]
-    cut = build_episodes(openings(written, len(written)), responses, model.eos_id, stop_ids=model.stop_ids)
-    mask = cut.action_mask
-    return cut.with_notes(**{name: note[:, : mask.shape[1]] * mask for name, note in written.notes.items()})
-
-
-def _measured(model: LanguageModel, critic: Critic | None, episodes: Episodes, size: int | None) -> dict[str, Tensor]:
-    def measure(batch: Episodes) -> Float[Tensor, "actions notes"]:
+def _forward_notes(
+    model: LanguageModel, critic: Critic | None, episodes: Episodes, size: int | None
+) -> dict[str, Tensor]:
+    def forward(batch: Episodes) -> Float[Tensor, "actions notes"]:
         states = model.states(batch)
         values = [] if critic is None else [critic(batch, states)]
         return torch.stack([model.log_probs(batch, states), *values], dim=1)
 
-    notes = per_action(measure, episodes, size, model.reading_order(episodes))
+    notes = per_action(forward, episodes, size, model.reading_order(episodes))
     return dict(zip(("log_prob", "value"), notes.unbind(2), strict=False))

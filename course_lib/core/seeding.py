@@ -1,4 +1,4 @@
-"""Random numbers that depend on a few seeds alone, so that resuming needs no generator's state."""
+"""Random numbers derived from seeds such as (seed, step), so that checkpoints need no RNG state."""
 
 import itertools
 import random
@@ -16,17 +16,17 @@ _current: ContextVar[tuple[tuple[int, ...], Iterator[int]] | None] = ContextVar(
 
 @contextmanager
 def seeded(*seeds: int, stream: int | None = None) -> Iterator[None]:
-    """Seed torch, numpy and Python inside the block, and leave the caller's random numbers as they were.
+    """Seed torch, numpy and Python inside the block, and restore their RNG states after it.
 
-    Trailing zeros change nothing, so a block that calls `apart` names a `stream`, lest the first process repeat it.
+    Give a `stream` if the block calls `apart`: numpy ignores trailing zero seeds, so rank 0 would repeat the block.
     """
     seed = int(np.random.SeedSequence(seeds, spawn_key=() if stream is None else (stream,)).generate_state(1)[0])
-    python_state, numpy_state = random.getstate(), np.random.get_state()  # a user's reward may draw on these
+    python_state, numpy_state = random.getstate(), np.random.get_state()  # users' rewards may use these
     with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_available() else []):
         random.seed(seed)
         np.random.seed(seed)
         if best_device().type == "cpu":
-            torch.default_generator.manual_seed(seed)  # a hundred times quicker than seeding every kind of device
+            torch.default_generator.manual_seed(seed)  # 100 times faster than seeding every device type
         else:
             torch.manual_seed(seed)
         outer = _current.set((seeds, itertools.count()))
@@ -39,8 +39,9 @@ def seeded(*seeds: int, stream: int | None = None) -> Iterator[None]:
 
 
 def apart(rank: int) -> AbstractContextManager[None]:
-    """Inside `seeded`: random numbers for one process alone, new at each call, which leave the block's own unused."""
-    if (current := _current.get()) is None:
+    """Return a context seeded anew for each rank and call. Outside `seeded`, it does nothing."""
+    current = _current.get()
+    if current is None:
         return nullcontext()
     seeds, calls = current
     return seeded(*seeds, rank, next(calls))
