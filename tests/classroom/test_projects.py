@@ -26,7 +26,11 @@ STAGES = {
     if isinstance(stage, ProjectStage)
 }
 GRAPH = random_graph(0, n_nodes=8, edge_probability=0.3, max_moves=5)
-each_stage = pytest.mark.parametrize(("project", "name"), STAGES)
+
+
+def each_stage(slow=()):
+    cases = [pytest.param(*key, marks=pytest.mark.slow if key in slow else ()) for key in STAGES]
+    return pytest.mark.parametrize(("project", "name"), cases)
 
 
 def edited(solution, edits, folder):
@@ -39,7 +43,7 @@ def edited(solution, edits, folder):
     return runpy.run_path(folder / "attempt.py", vars(inspect.getmodule(solution)))[solution.__name__]
 
 
-@each_stage
+@each_stage()
 def test_wrong_programs_are_rejected_with_their_cause(project, name, tmp_path):
     stage, programs = STAGES[project, name], WRONG[project][name]
     verdicts = {edit: stage.check(edited(stage.solution, edit, tmp_path)) for edit in programs}
@@ -50,7 +54,7 @@ def test_wrong_programs_are_rejected_with_their_cause(project, name, tmp_path):
     assert missed == {}
 
 
-@each_stage
+@each_stage(slow=[("grpo", "TRAIN"), ("ilql", "TRAIN")])  # these train in full; PPO stands for the three
 def test_a_right_program_written_from_the_text_alone_is_accepted(project, name):
     stage = STAGES[project, name]
     answer = runpy.run_path(HERE / "answers" / f"{project}_answers.py")[stage.solution.__name__]
@@ -58,9 +62,7 @@ def test_a_right_program_written_from_the_text_alone_is_accepted(project, name):
     assert (verdict.status, verdict.function) == ("solved", answer), verdict.message
 
 
-@pytest.mark.parametrize(
-    ("project", "name"), [pytest.param(*key, marks=[pytest.mark.slow] * (key[1] == "TRAIN")) for key in STAGES]
-)
+@each_stage(slow=[(project, "TRAIN") for project in WRONG])
 def test_the_solution_is_accepted(project, name):
     assert (
         STAGES[project, name].check(STAGES[project, name].solution).status == "flagged"
