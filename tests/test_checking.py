@@ -3,9 +3,12 @@
 import csv
 import os
 import re
+import tarfile
+from pathlib import Path
 
 import jupytext
 import pytest
+from nbformat.v4 import new_code_cell
 
 from course_lib.cli import main
 from course_lib.cli.notebooks import SHIPPED
@@ -19,15 +22,14 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def copy_of(*answers, name="01_random_walks", only_exercises=True):
-    """With `only_exercises` it trains nothing, and so takes seconds."""
-    text = (SHIPPED / f"{name}.py").read_text("utf-8")
+def copy_of(*answers, name="01_random_walks", text=None):
+    """Return a copy with only its first cells and its exercises, which trains nothing."""
+    text = text or (SHIPPED / f"{name}.py").read_text("utf-8")
     for answer in answers:
         text = text.replace(BLANK, answer, 1)
     notebook = jupytext.reads(text, "py:percent")
     notebook.metadata.pop("jupytext")
-    if only_exercises:
-        notebook.cells = [cell for cell in notebook.cells if re.search(r"\.check\(my|Lesson\(|^profile", cell.source)]
+    notebook.cells = [cell for cell in notebook.cells if re.search(r"\.check\(my|Lesson\(|^profile", cell.source)]
     return notebook
 
 
@@ -42,13 +44,13 @@ def test_it_explains_a_file_that_is_no_notebook(text, tmp_path, capsys):
     assert "a.ipynb" in capsys.readouterr().err
 
 
-def test_a_copy_with_another_kernel_and_no_tags_is_graded_at_smoke_in_a_folder_of_its_own(tmp_path, capsys):
-    notebook = copy_of(RIGHT, "return q.amax(1)", only_exercises=False)
+def test_the_last_releases_copy_with_another_kernel_and_no_tags_is_graded_at_smoke_elsewhere(tmp_path, capsys):
+    with tarfile.open(Path(__file__).with_name("old_copies.tar.xz")) as archive:
+        notebook = copy_of(RIGHT, "return q.amax(1)", text=archive.extractfile("8fdee43.py").read().decode())
     notebook.metadata.kernelspec.name = "conda-env-rl-workbook-py"
     for cell in notebook.cells:
         cell.metadata.clear()
-    notebook.cells[-1].cell_type, notebook.cells[-1].source = "code", "open('stray', 'w'); raise KeyError(profile)"
-    notebook.cells[-1].update(outputs=[], execution_count=None)
+    notebook.cells.append(new_code_cell("open('stray', 'w'); raise KeyError(profile)"))
     jupytext.write(notebook, "mine.ipynb")
     jupytext.write(copy_of(RIGHT, "return q.argmax(1)"), "mine.py", fmt="py:percent")
     assert main(["check", "mine.ipynb"]) == 1
@@ -64,6 +66,7 @@ def test_a_folder_becomes_one_table(tmp_path, capsys):
         "=1+1.ipynb": copy_of(RIGHT, "exit()", "return kit.CLONING_LOSS.solution(*locals().values())"),
         "Żółć, 007/01.ipynb": copy_of(RIGHT, "import os; os._exit(0)"),
         ".ipynb_checkpoints/old.ipynb": copy_of(),
+        "old_copies/update-1/01_random_walks.ipynb": copy_of(),
     }
     for name, notebook in hand_ins.items():
         (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -83,6 +86,7 @@ def test_a_folder_becomes_one_table(tmp_path, capsys):
     assert "--marks" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_an_endless_loop_costs_only_its_own_mark(capsys, monkeypatch):
     monkeypatch.setattr("course_lib.cli.checking.CELLS_SHARE", 1 / 60)
     jupytext.write(copy_of("while True: pass", "return q.masked_fill(~legal, -torch.inf).amax(1)"), "mine.ipynb")
@@ -102,17 +106,9 @@ def test_a_notebook_that_ignores_interrupts_is_stopped_with_its_marks_so_far(cap
     assert "stopped after 45 s" in report
 
 
+@pytest.mark.slow
 def test_it_reports_each_stage_of_a_project(capsys):
     log_probs = "return logits[:, :-1].log_softmax(2).gather(2, tokens[:, 1:, None])[..., 0]"
     jupytext.write(copy_of("return prompts, prompts", log_probs, name="project_grpo"), "mine.py", fmt="py:percent")
     assert main(["check", "mine.py"]) == 1
     assert statuses(capsys.readouterr().out) == ["not yet", "solved", *["not attempted"] * 5]
-
-
-def test_a_copy_of_the_first_release_is_graded(capsys):
-    notebook = jupytext.read(SHIPPED.parent / "tests" / "released" / "notebooks" / "01_random_walks.py")
-    notebook.cells = [cell for cell in notebook.cells if re.search(r"\.check\(my|Lesson\(", cell.source)]
-    notebook.cells[1].source = notebook.cells[1].source.replace(BLANK, "return rewards.flip(1).cumsum(1).flip(1)")
-    jupytext.write(notebook, "mine.ipynb")
-    assert main(["check", "mine.ipynb"]) == 1
-    assert statuses(capsys.readouterr().out) == ["solved", "not attempted", "not attempted"]

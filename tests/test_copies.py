@@ -1,19 +1,27 @@
-"""`workbook init`, and the folder that `workbook lab` opens. No answer may be lost."""
+"""`workbook init`, and the folder that `workbook lab` opens. No work may be lost."""
 
 import os
+import re
 import shutil
+import tarfile
+from pathlib import Path
 
 import jupytext
 import nbformat
 import pytest
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_output
 
-from course_lib.cli import lab, main, notebooks
-from course_lib.cli.copies import answers
+from course_lib.cli import copies, lab, main, notebooks
 from course_lib.cli.notebooks import SHIPPED, notebook_names
 from course_lib.cli.running import execute, read_notebook
 
 NAME = "01_random_walks"
+STORED, SCRIPT = Path(f"{NAME}.ipynb"), Path(f"{NAME}.py")
+UPDATE = ["init", ".", "1", "--update"]
+BLANK = "raise NotImplementedError"
 RIGHT, OTHER = "return torch.flip(rewards, [1]).cumsum(1).flip(1)", "return rewards + 1"
+HELPER, NOTE = "def backward(x):\n    return operator.pos(x).flip(1)", "Flip, sum, and flip again."
+RELEASES = ["8fdee43", "9ff62da"]
 
 
 @pytest.fixture(autouse=True)
@@ -21,126 +29,253 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def answer(path, text, exercise=0):
+@pytest.fixture
+def correct(tmp_path_factory, monkeypatch):
+    """Return a function that replaces a text in the shipped lesson, as a later release would."""
+    shipped = tmp_path_factory.mktemp("shipped")
+    for name in (NAME, notebooks.START):
+        shutil.copy(SHIPPED / f"{name}.ipynb", shipped)
+    monkeypatch.setattr(copies, "SHIPPED", shipped)
+    return lambda old, new: edit(shipped / STORED, old, new)
+
+
+def released(release, path=STORED):
+    """Write lesson 1 as that release copied it."""
+    with tarfile.open(Path(__file__).with_name("old_copies.tar.xz")) as archive:
+        jupytext.write(jupytext.reads(archive.extractfile(f"{release}.py").read().decode(), "py:percent"), path)
+
+
+def edit(path, old, new, above=()):
+    """Replace a text in the first cell that has it, and add cells above that one."""
     notebook = jupytext.read(path)
-    cell = [cell for cell in notebook.cells if ".check(my" in cell.source][exercise]
-    cell.source = cell.source.replace("raise NotImplementedError", text)
+    place = next(place for place, cell in enumerate(notebook.cells) if old in cell.source)
+    notebook.cells[place].source = notebook.cells[place].source.replace(old, new, 1)
+    notebook.cells[place:place] = above
     jupytext.write(notebook, path)
 
 
-def paired_folder(folder):
-    folder.mkdir(exist_ok=True)
-    return [shutil.copy(SHIPPED / f"{NAME}{suffix}", folder) for suffix in (".ipynb", ".py")]
+def work_in(path):
+    edit(path, BLANK, "return backward(backward(rewards).cumsum(1))", [new_markdown_cell(NOTE), new_code_cell(HELPER)])
+    edit(path, "from course_lib.classroom import", "import operator\nfrom course_lib.classroom import")
+    edit(path, "seed = 0", "seed = 3")
 
 
-def test_copies_are_unpaired_unless_asked(tmp_path):
+def sources(path=STORED, kind=None):
+    return [cell.source for cell in read_notebook(path).cells if kind in (None, cell.cell_type)]
+
+
+def code(path=STORED):
+    return "\n".join(sources(path, "code"))
+
+
+def files(folder="."):
+    return {path.name: path.read_bytes() for path in Path(folder).glob("01*")}
+
+
+def assert_has_the_work(path=STORED):
+    """It is the shipped lesson with what `work_in` did, each thing once and in its place."""
+    cells = sources(path)
+    place = cells.index(NOTE)
+    assert cells.pop(place + 1) == HELPER
+    assert cells.pop(place) == NOTE
+    assert "cumsum(1))\n\n\nkit.RETURNS_TO_GO.check" in cells[place]
+    pairs = zip(cells, sources(copies.SHIPPED / STORED), strict=True)
+    parameters, lesson, _ = [own for own, shipped in pairs if own != shipped]
+    assert re.findall(r"seed = \d", parameters) == ["seed = 3"]
+    assert lesson.count("import operator") == lesson.count("Lesson(") == 1
+
+
+def test_copies_are_unpaired_unless_asked():
     assert main(["init", "plain", "1", "project_ppo"]) == main(["init", "paired", "--paired", "1"]) == 0
-    assert sorted(os.listdir("plain")) == [f"{NAME}.ipynb", "project_ppo.ipynb", "start_here.ipynb"]
-    assert "jupytext" not in nbformat.read(f"plain/{NAME}.ipynb", 4).metadata
-    assert main(["init", "paired", "2"]) == 0
-    stored, script = (jupytext.read(f"paired/{NAME}{suffix}") for suffix in (".ipynb", ".py"))
-    assert stored.metadata.jupytext.formats == "py:percent,ipynb"
-    assert [cell.source for cell in stored.cells] == [cell.source for cell in script.cells]
+    assert sorted(os.listdir("plain")) == [STORED.name, "project_ppo.ipynb", "start_here.ipynb"]
+    assert "jupytext" not in nbformat.read("plain" / STORED, 4).metadata
+    assert main(["init", "paired", "project_ppo"]) == 0
+    stored, script = (Path(f"paired/project_ppo{suffix}") for suffix in (".ipynb", ".py"))
+    assert jupytext.read(stored).metadata.jupytext.formats == "py:percent,ipynb"
+    assert sources(stored) == sources(script)
 
 
-def test_init_keeps_even_a_damaged_file_and_run_prefers_it(tmp_path):
-    (tmp_path / "02_ilql.ipynb").write_text("my work")
-    assert main(["init", "."]) == 0
-    assert [path.read_text() for path in notebooks.choose(["2"])] == ["my work"]
-    assert sorted(path.stem for path in tmp_path.glob("*.ipynb")) == [*notebook_names(), "start_here"]
+@pytest.mark.parametrize("damaged", [STORED, Path(f"{NAME}-2.ipynb")])
+def test_a_lesson_with_a_damaged_file_is_left_as_it_is(damaged, capsys):
+    released("8fdee43")
+    damaged.write_text("my work")
+    before = files()
+    assert main([*UPDATE, "project_ppo"]) == 0
+    assert f"Cannot read {damaged}" in capsys.readouterr().out
+    assert files() == before
+    assert notebooks.choose(["1", "project_ppo"]) == [STORED, Path("project_ppo.ipynb")]
 
 
-def test_an_old_pair_is_unpaired_with_the_answers_of_both_halves(tmp_path):
-    stored, script = paired_folder(tmp_path)
-    answer(stored, RIGHT)
-    answer(script, OTHER)
-    answer(script, "return q.argmax(1)", exercise=1)
-    before = (tmp_path / f"{NAME}.py").read_bytes()
-    for _ in range(2):
-        assert lab.working_folder().resolve() == tmp_path
-        notebook = nbformat.read(stored, 4)
-        text = "".join(cell.source for cell in notebook.cells)
-        assert [text.count(one) for one in (RIGHT, OTHER, "q.argmax(1)", "NotImplementedError")] == [1, 1, 1, 1]
-        assert RIGHT in answers(notebook)["RETURNS_TO_GO"]  # the .ipynb's own runs last, and so counts
-    assert "jupytext" not in notebook.metadata
-    assert (tmp_path / f"{NAME}.py").read_bytes() == before
-
-
-@pytest.mark.parametrize("half", [0, 1])
-def test_a_checkouts_answers_are_carried_into_its_working_folder(half, tmp_path):
-    (tmp_path / "course_lib").mkdir()
-    files = paired_folder(tmp_path / "notebooks")
-    answer(files[half], RIGHT)
-    work = lab.working_folder()
-    assert work.resolve() == tmp_path / "my_lessons"
-    paired_folder(tmp_path / "notebooks")  # as after `git checkout` or a pull
-    assert lab.working_folder() == work
-    assert RIGHT in answers(read_notebook(work / f"{NAME}.ipynb"))["RETURNS_TO_GO"]
-    assert "my_lessons/" in (SHIPPED.parent / ".gitignore").read_text().split()
-
-
-def test_a_corrected_lesson_comes_beside_the_learners_own_once(tmp_path, capsys):
-    own = tmp_path / f"{NAME}.ipynb"
-    jupytext.write(jupytext.read(SHIPPED.parent / "tests" / "released" / "notebooks" / f"{NAME}.py"), own)
-    answer(own, RIGHT)
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_released_copy_is_updated_once_with_all_its_work(release, capsys):
+    released(release)
+    work_in(STORED)
+    old = files()
     assert main(["init", ".", "1"]) == 0
     assert "--update" in capsys.readouterr().out
-    kept = own.read_bytes()
-    assert main(["init", ".", "1", "--update"]) == main(["init", ".", "1", "--update"]) == 0
-    assert sorted(path.name for path in tmp_path.glob("01*")) == [f"{NAME}-2.ipynb", own.name]
-    assert own.read_bytes() == kept
-    new, shipped = read_notebook(tmp_path / f"{NAME}-2.ipynb"), read_notebook(SHIPPED / f"{NAME}.py")
-    (changed,) = [a.source for a, b in zip(new.cells, shipped.cells, strict=True) if a.source != b.source]
-    assert RIGHT in changed
-    assert "kit.RETURNS_TO_GO.check" in changed
+    assert files() == old
+    assert main(UPDATE) == 0
+    assert_has_the_work()
+    nbformat.validate(nbformat.read(STORED, 4))
+    if release == "9ff62da":
+        assert "import matplotlib.pyplot" in code()  # the learner's cells may use what the old lesson imported
+    new = files()
+    assert main(UPDATE) == 0
+    assert (files(), files("old_copies/update-1"), os.listdir("old_copies")) == (new, old, ["update-1"])
 
 
-def test_a_handout_shows_no_solution_and_its_saved_checks_are_counted(tmp_path):
-    assert main(["init", ".", "--no-solutions"]) == 0
-    for path in tmp_path.glob("*.ipynb"):
-        notebook = read_notebook(path)
-        assert not any(cell.get("outputs") for cell in notebook.cells)
-        assert sum("hide_solutions(kit)" in cell.source for cell in notebook.cells) == (path.stem != "start_here")
+@pytest.mark.parametrize("trains", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_an_updated_handout_runs_from_the_top_and_its_answer_is_solved(trains):
+    released("9ff62da")
+    work_in(STORED)
+    edit(STORED, "resume = True  # False", "resume = True  # mine. False")
+    edit(STORED, "resume, overrides)", "True, overrides)")
+    edit(STORED, "show_source(CloningLearner.forward)", "show_source(CloningLearner.step)")  # its name has changed
+    notebook = read_notebook(STORED)
+    notebook.metadata.handout = True
+    nbformat.write(notebook, STORED)
+    assert main(UPDATE) == 0
+    for text in ("# mine", "True, overrides)", "CloningLearner"):
+        assert text not in code()
+        assert text in "".join(sources()).partition("## From your old copy")[2]
     assert f"{NAME} | 0 of 3 | Exercise 1" in repr(lab.progress())
 
-    answer(tmp_path / f"{NAME}.ipynb", RIGHT)
-    executed, failure = execute(read_notebook(tmp_path / f"{NAME}.ipynb"), {"profile": "smoke"})
+    notebook = read_notebook(STORED)
+    if not trains:
+        del notebook.cells[next(place for place, source in enumerate(sources()) if "fit_cloning(" in source) :]
+    executed, failure = execute(notebook, {"profile": "smoke"})
     assert failure is None
-    shown, stored = (
-        str([cell.get("outputs") for cell in one.cells]) for one in (executed, read_notebook(SHIPPED / f"{NAME}.ipynb"))
-    )
-    assert "def returns_to_go" in stored
+    shown = str([cell.get("outputs") for cell in executed.cells])
+    assert "def returns_to_go" in (SHIPPED / STORED).read_text("utf-8")
     assert "def returns_to_go" not in shown
     assert shown.count("is left out of this handout") >= 3
-    nbformat.write(executed, tmp_path / f"{NAME}.ipynb")
+    nbformat.write(executed, STORED)
     assert f"{NAME} | 1 of 3 | Exercise 2" in repr(lab.progress())
 
 
-def test_only_a_stub_is_blank():
-    stubs = [*SHIPPED.glob("*.py"), *SHIPPED.parent.glob("tests/released/notebooks/*.py")]
-    assert not any(answers(read_notebook(path)) for path in stubs)
-    check = "kit.X.check(my_x)"
-    for cells in (
-        [f"def my_x():\n    return 7\n    raise NotImplementedError\n{check}"],
-        [f"def my_x():\n    # raise NotImplementedError\n    return 7 +\n{check}"],
-        ["def my_x():\n    return 7", "print()", check],
-    ):
-        notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
-        assert "return 7" in answers(notebook)["X"]
-        assert check in answers(notebook)["X"]
+def test_a_changed_cell_stays_in_place_until_the_lesson_changes_it_too(correct):
+    assert main(["init", ".", "1"]) == 0
+    work_in(STORED)
+    edit(STORED, "walks[:8]", "walks[:20]")
+    edit(STORED, "walks = graph.random_walks(", "import fractions\n\nwalks = graph.random_walks(")
+    edit(STORED, "**Predict", "I say no.\n\n**Predict")
+    before = "\n".join(sources()).replace("Nodes that cannot", "Nodes which cannot")
+    correct("Nodes that cannot", "Nodes which cannot")
+    assert main(UPDATE) == 0
+    assert "\n".join(sources()).replace("import operator\n", "") == before.replace("import operator\n", "")
+
+    for old, new in (('reach the goal.")', 'get there.")'), ("get there.", "are done.")):
+        correct(old, new)
+        assert main(UPDATE) == 0
+        assert new in code()
+        assert "walks[:20]" not in code()
+        assert code().count("import fractions") == 1
+        text = "".join(sources())
+        assert [text.count(one) for one in ("walks[:20]", "From your old copy", "I say no.", HELPER)] == [1, 1, 1, 1]
+    assert len(os.listdir("old_copies")) == 3
 
 
-def test_the_answer_that_was_saved_last_counts_in_a_new_edition(tmp_path):
-    for stem, text, time in ((NAME, OTHER, 1e9), (f"{NAME}-2", RIGHT, 1.1e9)):
-        shutil.copy(SHIPPED / f"{NAME}.ipynb", f"{stem}.ipynb")
-        answer(f"{stem}.ipynb", text)
-        os.utime(f"{stem}.ipynb", (time, time))
-    assert main(["init", ".", "1", "--update"]) == 0
-    assert RIGHT in answers(read_notebook(tmp_path / f"{NAME}-3.ipynb"))["RETURNS_TO_GO"]
+def test_a_copy_of_a_lessons_cell_is_the_learners_own():
+    released("8fdee43")
+    notebook = read_notebook(STORED)
+    source = next(cell.source for cell in notebook.cells if "walks[:8]" in cell.source)
+    extra = [source, source.replace("walks[:8]", "walks[:20]")]
+    notebook.cells += map(new_code_cell, extra)
+    nbformat.write(notebook, STORED)
+    assert main(UPDATE) == 0
+    assert sources() == sources(SHIPPED / STORED) + extra
+
+
+def test_numbered_copies_and_scripts_are_merged_and_the_last_answer_counts():
+    numbered = Path(f"{NAME}-2.ipynb")
+    for release, path in (("9ff62da", SCRIPT), ("9ff62da", STORED), ("8fdee43", numbered)):
+        released(release, path)
+    edit(SCRIPT, BLANK, OTHER)
+    edit(SCRIPT, BLANK, "return q.argmax(1)")
+    work_in(STORED)
+    edit(numbered, BLANK, "return backward(rewards)")
+    for time, path in enumerate([SCRIPT, STORED, numbered]):
+        os.utime(path, (1e9 + time, 1e9 + time))
+    old = files()
+    assert main(UPDATE) == 0
+    assert (list(files()), files("old_copies/update-1")) == ([STORED.name], old)
+    assert re.search(r"(?s)import operator.*def backward.*return backward\(rewards\).*q\.argmax\(1\)", code())
+    for earlier in (OTHER, "backward(backward("):
+        assert earlier not in code()
+        assert earlier in "".join(sources())
+
+
+def test_a_pair_stays_one_with_its_outputs_and_pictures(correct):
+    assert main(["init", ".", "1", "--paired"]) == 0
+    work_in(STORED)
+    notebook = read_notebook(STORED)
+    note, helper = (next(cell for cell in notebook.cells if cell.source == text) for text in (NOTE, HELPER))
+    note.attachments = {"a.png": {"image/png": "AAAA"}}
+    helper.outputs = [new_output("stream", text="mine")]
+    nbformat.write(notebook, STORED)
+    jupytext.write(notebook, SCRIPT)
+    os.utime(STORED, (1e9, 1e9))
+    correct("Nodes that cannot", "Nodes which cannot")
+    assert main(UPDATE) == 0
+    assert_has_the_work(STORED)
+    assert_has_the_work(SCRIPT)
+    assert SCRIPT.stat().st_mtime >= STORED.stat().st_mtime
+    cells = {cell.source: cell for cell in read_notebook(STORED).cells}
+    assert (cells[NOTE].attachments, cells[HELPER].outputs) == (note.attachments, helper.outputs)
+
+
+@pytest.mark.parametrize("is_paired", [False, True])
+@pytest.mark.parametrize("step", ["shutil.copy2", "nbformat.writes", "pathlib.Path.unlink"])
+def test_an_interrupted_update_is_finished_by_the_next(step, is_paired, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    assert main(["init", ".", "project_ppo", *["--paired"] * is_paired]) == 0
+    for path in (STORED, SCRIPT):
+        released("9ff62da", path)
+    work_in(SCRIPT)
+    with monkeypatch.context() as patch:
+        patch.setattr(step, interrupt)
+        assert main(UPDATE) == 130
+    assert main(UPDATE) == 0
+    assert SCRIPT.exists() == is_paired
+    for name in files():
+        assert_has_the_work(Path(name))
+
+
+def test_answers_in_a_checkouts_own_notebook_are_never_taken_for_the_lesson(correct):
+    correct(BLANK, RIGHT)
+    assert main(["init", "handouts", "1", "--no-solutions"]) == main(["init", str(copies.SHIPPED), "--update"]) == 2
+    assert main(["init", ".", "1"]) == 0
+    correct(RIGHT, BLANK)  # as `git restore` does
+    assert main(UPDATE) == 0
+    assert RIGHT in code()
+
+
+def test_a_checkout_is_worked_on_in_a_folder_that_git_ignores():
+    for folder in ("course_lib", "notebooks"):
+        os.mkdir(folder)
+    shutil.copy(SHIPPED / SCRIPT, "notebooks")
+    assert lab.working_folder() == Path("my_lessons")
+    assert "my_lessons/" in (SHIPPED.parent / ".gitignore").read_text().split()
+
+
+def test_handouts_of_every_notebook_hide_their_solutions_and_stay_handouts():
+    assert main(["init", ".", "--no-solutions"]) == 0
+    before = sources()
+    notebook = read_notebook(STORED)
+    del notebook.metadata["cell_hashes"]
+    nbformat.write(notebook, STORED)
+    assert main(UPDATE) == 0
+    assert sources() == before
+    for name in notebook_names():
+        notebook = read_notebook(Path(f"{name}.ipynb"))
+        assert not any(cell.get("outputs") for cell in notebook.cells)
+        assert sum("hide_solutions(kit)" in cell.source for cell in notebook.cells) == 1
 
 
 @pytest.mark.parametrize("option", ["--paired", "--no-solutions"])
 def test_a_folder_of_plain_copies_is_not_turned_into_another_kind(option, capsys):
     assert (main(["init", ".", "1"]), main(["init", ".", "1", option])) == (0, 2)
     assert "empty folder" in capsys.readouterr().err
-    assert sorted(os.listdir()) == [f"{NAME}.ipynb", "start_here.ipynb"]
+    assert sorted(os.listdir()) == [STORED.name, "start_here.ipynb"]

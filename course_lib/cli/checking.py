@@ -1,4 +1,4 @@
-"""`workbook check`: which exercises a learner's copy of a lesson solves. It runs their code."""
+"""`workbook check`: run learners' copies of the lessons, and say which exercises they solve."""
 
 import csv
 import signal
@@ -17,8 +17,8 @@ from nbclient.exceptions import DeadKernelError
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_notebook
 
-from course_lib.cli.copies import answers, exercises_of, lesson_cell
-from course_lib.cli.notebooks import SHIPPED, START, notebook_names
+from course_lib.cli.copies import answers
+from course_lib.cli.notebooks import LESSON_CALL, OLD_COPIES, SHIPPED, START, exercises_of, notebook_names
 from course_lib.cli.running import kernel_config, read_notebook
 from course_lib.core.errors import WorkbookError, first_line
 
@@ -42,7 +42,7 @@ class Marks:
 
 
 def check(path: Path, seconds: float, table: Path | None = None) -> int:
-    """A notebook, or a folder of them. No file of the learner's is changed. Returns 0 if all are solved."""
+    """Check a notebook or a folder of them, changing none. Return 0 if every exercise is solved, else 1."""
     if not 0 < seconds < threading.TIMEOUT_MAX:
         raise WorkbookError(f"--timeout is a number of seconds above 0, not {seconds:g}.")
     if path.is_dir():
@@ -58,12 +58,12 @@ def check(path: Path, seconds: float, table: Path | None = None) -> int:
 
 
 def hand_ins(folder: Path) -> list[Path]:
-    """Of a pair, the .ipynb. Hidden folders and the executed copies in a run's folder are passed over."""
+    """Return the notebooks to mark: of a pair the .ipynb, and no hidden, old or executed copy."""
     paths = [
         path
         for path in sorted([*folder.rglob("*.ipynb"), *folder.rglob("*.py")])
         if (path.suffix == ".ipynb" or not path.with_suffix(".ipynb").exists())
-        and not any(part.startswith((".", "__")) for part in path.relative_to(folder).parts)
+        and not any(part.startswith((".", "__")) or part == OLD_COPIES for part in path.relative_to(folder).parts)
         and not (path.stem == START or path.with_name("run.json").exists())
     ]
     if not paths:
@@ -72,24 +72,27 @@ def hand_ins(folder: Path) -> list[Path]:
 
 
 def write_marks(paths: list[Path], folder: Path, seconds: float, table: Path) -> int:
-    """A row is written as soon as it is known. The byte-order mark tells Excel that names are in UTF-8."""
+    """Write each notebook's row as soon as it is known. Return 0 if every exercise is solved, else 1."""
     n_columns = max(len(exercises_of(name)) for name in notebook_names())
-    try:
+    try:  # the byte-order mark tells Excel that names are in UTF-8
         file = table.open("x", encoding="utf-8-sig", errors="replace", newline="", buffering=1)
     except OSError as error:
         raise WorkbookError(f"Cannot make {table}: {first_line(error)}. Name a new file with --marks.") from error
     with file:
-        writer, is_complete = csv.writer(file), True
+        writer = csv.writer(file)
+        is_complete = True
         writer.writerow(["file", "lesson", "solved", "of", *(f"exercise {n + 1}" for n in range(n_columns)), "notes"])
         for path in paths:
             try:
                 marks = mark(path, seconds)
             except WorkbookError as error:
                 marks = Marks(notes=[str(error)])
-            name, statuses = path.relative_to(folder).as_posix(), [status for status, _ in marks.verdicts.values()]
+            name = path.relative_to(folder).as_posix()
+            as_text = name if name[0].isalnum() else f"./{name}"  # a spreadsheet takes "=me.ipynb" for a formula
+            statuses = [status for status, _ in marks.verdicts.values()]
             counts = [marks.n_solved, len(statuses)] if statuses else ["", ""]
             padding = [""] * (n_columns - len(statuses))
-            writer.writerow([_as_text(name), marks.lesson, *counts, *statuses, *padding, " ".join(marks.notes)])
+            writer.writerow([as_text, marks.lesson, *counts, *statuses, *padding, " ".join(marks.notes)])
             said = f"{name}: {marks.n_solved} of {len(statuses)}" if statuses else marks.notes[0]
             print(said.encode(errors="replace").decode(), flush=True)  # a zip file can leave names that are no Unicode
             is_complete &= marks.is_complete
@@ -97,51 +100,50 @@ def write_marks(paths: list[Path], folder: Path, seconds: float, table: Path) ->
     return int(not is_complete)
 
 
-def _as_text(name: str) -> str:
-    """A spreadsheet would take "=me.ipynb" for a formula, but not "./=me.ipynb"."""
-    return name if name[0].isalnum() else f"./{name}"
-
-
 def mark(path: Path, seconds: float) -> Marks:
-    """It runs at `smoke` with the lesson's own parameters, going on past any cell that fails."""
+    """Run a copy at `smoke` with today's parameters, going on past any cell that fails. Return its marks."""
     notebook = read_notebook(path)
-    name = next((name for name in notebook_names() if lesson_cell(notebook, name) >= 0), None)
-    if name is None:
+    sources = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+    call = LESSON_CALL.search("\n".join(sources))
+    if call is None or call[1] not in notebook_names():
         raise WorkbookError(f"The file {path} is not a copy of a lesson: it has no cell that makes its Lesson.")
-    notes, other = [], path.with_suffix(".py" if path.suffix == ".ipynb" else ".ipynb")
+    name = call[1]
+    notes = []
+    other = path.with_suffix(".py" if path.suffix == ".ipynb" else ".ipynb")
     with suppress(WorkbookError):  # there may be none
-        if answers(read_notebook(other)).items() - answers(notebook).items():
+        if answers(read_notebook(other)) - answers(notebook):
             notes.append(f"The file {other.name} beside it has other answers. Check that too.")
 
     original = read_notebook(SHIPPED / f"{name}.py")
     defaults = next(cell.source for cell in original.cells if "parameters" in cell.metadata.get("tags", []))
-    notebook.cells.insert(lesson_cell(notebook, name), new_code_cell(f'{defaults}\nprofile = "smoke"'))
-    sources = [f"from {__name__} import prepare_kernel\nprepare_kernel({name!r})"]
-    sources += [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+    lesson_cell = next(index for index, source in enumerate(sources) if call[0] in source)
+    sources.insert(lesson_cell, f'{defaults}\nprofile = "smoke"')
+    sources.insert(0, f"from {__name__} import prepare_kernel\nprepare_kernel({name!r})")
     outputs, ending = _run(sources, seconds)
 
     reports = [out.metadata.verdicts for out in outputs if "verdicts" in out.get("metadata", {})]
     latest = reports[-1] if reports else {}
-    if errors := [out for out in outputs if out.output_type == "error"]:
+    errors = [out for out in outputs if out.output_type == "error"]
+    if errors:
         notes.append(f"The first cell to fail raised {errors[0].ename}: {errors[0].evalue}")
     verdicts = {title: tuple(latest.get(exercise, NOT_CHECKED)) for exercise, title in exercises_of(name).items()}
     return Marks(name, verdicts, notes + ending)
 
 
 def _run(sources: list[str], seconds: float) -> tuple[list[NotebookNode], list[str]]:
-    """In a folder of its own, on this installation's kernel. Returns the outputs, and why it ended early if it did."""
-    notebook, ending = new_notebook(cells=[new_code_cell(source) for source in sources]), []
+    """Run cells in a temporary folder. Return their outputs, and a note if the kernel ended early."""
+    notebook = new_notebook(cells=[new_code_cell(source) for source in sources])
+    ending = []
     with tempfile.TemporaryDirectory() as scratch:
         options: dict[str, Any] = {"config": kernel_config(scratch), "resources": {"metadata": {"path": scratch}}}
         client = NotebookClient(notebook, kernel_name="python3", allow_errors=True, timeout=None, **options)
         client.shutdown_kernel = "immediate"
         with client.setup_kernel():
-            deadline, kernel = time.monotonic() + seconds, client.km
-            assert kernel is not None
+            deadline = time.monotonic() + seconds
             for index, cell in enumerate(notebook.cells):
                 limits = {signal.SIGINT: seconds * CELLS_SHARE if index else seconds}  # the first is our own
                 limits[getattr(signal, "SIGKILL", signal.SIGTERM)] = deadline - time.monotonic()
-                timers = [threading.Timer(limit, _send, (kernel, number)) for number, limit in limits.items()]
+                timers = [threading.Timer(limit, _send, (client.km, number)) for number, limit in limits.items()]
                 for timer in timers:
                     timer.start()
                 try:
@@ -161,8 +163,7 @@ def _send(kernel: Any, number: int) -> None:
 
 
 def prepare_kernel(lesson: str) -> None:
-    """Runs in the learner's kernel. The verdicts are reported after each cell, since any cell may be its last."""
-    import torch
+    """Make the learner's kernel report its verdicts after each cell, since any cell may be its last."""
     from IPython import get_ipython
     from IPython.display import display
 
@@ -176,9 +177,9 @@ def prepare_kernel(lesson: str) -> None:
         verdicts = {name: [verdict.status, verdict.message] for name, verdict in named.items() if verdict}
         display({"text/plain": ""}, raw=True, metadata={"verdicts": verdicts})
 
-    shell, kit = get_ipython(), lessons.kit_of(lesson)
+    shell = get_ipython()
+    kit = lessons.kit_of(lesson)
     widgets.Explorer.stores = "none"
     shell.user_ns.update(exit=sys.exit, quit=sys.exit)  # IPython's own would end the kernel
-    shell.user_ns.update(torch=torch)  # which some earlier notebooks do not import
     shell.events.register("pre_run_cell", lambda *_: signal.signal(signal.SIGINT, give_up))
     shell.events.register("post_run_cell", report)

@@ -1,15 +1,16 @@
-"""`workbook lab`: JupyterLab on a learner's copies, and what its start notebook says of them."""
+"""`workbook lab`: open a learner's copies in JupyterLab, and count their solved exercises."""
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from course_lib.classroom.text import Html, table
-from course_lib.cli.copies import CHECK, PAIRING, Copier, exercises_of, readable_copies, unpair
-from course_lib.cli.notebooks import START, notebook_names, own_folder
-from course_lib.core.errors import WorkbookError, first_line
+from course_lib.cli.copies import PAIRING, Copier
+from course_lib.cli.notebooks import CHECK, START, copies_of, exercises_of, files_of, notebook_names, own_folder
+from course_lib.cli.running import read_notebook
+from course_lib.core.errors import WorkbookError
 
 WORK = "my_lessons"  # in a checkout, where git ignores it
 WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -18,6 +19,13 @@ RUN_IT = "Run this cell, and those above it, to use its controls."
 
 def open_lab(options: Sequence[str]) -> NoReturn:
     folder = working_folder()
+    try:
+        if folder.name == WORK:
+            Copier(folder).copy(notebook_names())
+        elif not files_of(folder, START):
+            Copier(folder).copy([])
+    except WorkbookError as error:  # the notebooks that are there can still be read
+        print(error, file=sys.stderr)
     settings = [f"--LabApp.default_url=/lab/tree/{START}.ipynb"]
     settings.append(f"--ContentsManager.pre_save_hook={__name__}.replace_widgets")
     if not (folder / PAIRING).exists():  # a notebook that is moved in may still say that it is paired
@@ -29,26 +37,19 @@ def open_lab(options: Sequence[str]) -> NoReturn:
 
 
 def working_folder() -> Path:
+    """Return the folder of the learner's copies: the one with lessons here, or a checkout's my_lessons/."""
     folder = own_folder()
     if folder is None:
         raise WorkbookError("There are no lessons here. Run `workbook init DIR`, then `workbook lab` inside DIR.")
     checkout = folder.resolve().parent
     if folder.resolve().name == "notebooks" and (checkout / "course_lib").is_dir():
-        work = Path(os.path.relpath(checkout / WORK))
-        Copier(work, source=folder).copy(notebook_names())
-        if (folder / "runs").is_dir() and not (work / "runs").exists():
-            print(f"To go on with your earlier runs, move {folder / 'runs'} into {work}.")
-        return work
-    try:
-        unpair(folder)
-        Copier(folder, paired=(folder / PAIRING).exists()).add_start()
-    except OSError as error:
-        print(f"Cannot write here, so your work cannot be saved: {first_line(error)}", file=sys.stderr)
+        folder = Path(os.path.relpath(checkout / WORK))
+        folder.mkdir(exist_ok=True)
     return folder
 
 
 def replace_widgets(model: dict[str, Any], **_: Any) -> None:
-    """JupyterLab calls this before it saves. A widget dies with its kernel, and would open again as an error."""
+    """Replace each widget by its picture as JupyterLab saves. Without its kernel it would open as an error."""
     if model["type"] != "notebook" or "widgets" in model["content"]["metadata"]:  # the user has its state saved
         return
     for output in (output for cell in model["content"]["cells"] for output in cell.get("outputs", [])):
@@ -60,18 +61,23 @@ def replace_widgets(model: dict[str, Any], **_: Any) -> None:
 
 
 def progress(folder: str | Path = ".") -> Html:
-    """Which exercises are solved, by what their checks said when the notebooks were saved."""
+    """Return a table of the solved exercises, by what their checks said when the notebooks were saved."""
     rows = []
     for name in notebook_names():
-        if not (copies := readable_copies(Path(folder), name)):
-            continue
-        solved = {
-            found[1]
-            for cell in (cell for notebook in copies for cell in notebook.cells)
-            for output in cell.get("outputs", [])
-            if (found := CHECK.search(cell.source)) and output.get("data", {}).get("text/plain", "")[:7] == "Solved."
-        }
+        paths = copies_of(Path(folder), name)
+        solved = {exercise for path in paths for exercise in solved_in(path)}
         titles = exercises_of(name)
         left = [title for exercise, title in titles.items() if exercise not in solved]
-        rows.append((name, f"{len(titles) - len(left)} of {len(titles)}", left[0] if left else ""))
+        if paths:
+            rows.append((name, f"{len(titles) - len(left)} of {len(titles)}", left[0] if left else ""))
     return table(["Notebook", "Solved", "Next"], rows)
+
+
+def solved_in(path: Path) -> Iterator[str]:
+    try:
+        for cell in read_notebook(path).cells:
+            shown = [output.get("data", {}).get("text/plain", "") for output in cell.get("outputs", [])]
+            if any(text.startswith("Solved.") for text in shown):
+                yield from CHECK.findall(cell.source)[-1:]
+    except WorkbookError as error:
+        print(error)

@@ -37,6 +37,7 @@ def notebook_of(source):
     return new_notebook(cells=[new_code_cell(source)], metadata={"kernelspec": {"name": "python3", "display_name": ""}})
 
 
+@pytest.mark.slow
 def test_it_opens_on_the_start_notebook_which_runs(lab):
     with lab.visit("") as page:
         expect(page.locator("h1", has_text="Start here")).to_be_visible()
@@ -46,7 +47,7 @@ def test_it_opens_on_the_start_notebook_which_runs(lab):
         lab.shut_down_kernel(page)
 
 
-@pytest.mark.parametrize("way", ["moved", pytest.param("uploaded", marks=pytest.mark.slow), "pulled"])
+@pytest.mark.parametrize("way", ["moved", *(pytest.param(w, marks=pytest.mark.slow) for w in ("uploaded", "pulled"))])
 def test_answers_survive_beside_an_unsolved_script(way, lab):
     """The solved notebook is an earlier release's, which says that it is paired."""
     solved = jupytext.reads(
@@ -77,6 +78,7 @@ def test_answers_survive_beside_an_unsolved_script(way, lab):
     assert path.read_text("utf-8").count(ANSWER) == 3
 
 
+@pytest.mark.slow
 def test_a_widget_opens_again_as_its_picture(lab):
     with lab.open("widgets", notebook_of(WIDGETS)) as page:
         lab.command(page, "notebook:run-all-cells")
@@ -91,6 +93,7 @@ def test_a_widget_opens_again_as_its_picture(lab):
     assert "widget-view" not in (lab.folder / "widgets.ipynb").read_text()
 
 
+@pytest.mark.slow
 def test_an_interrupt_says_how_to_go_on_and_running_again_does(lab):
     with lab.open("training", notebook_of(TRAINING)) as page:
         shown, first_steps = page.locator(".jp-OutputArea").first, []
