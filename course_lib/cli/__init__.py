@@ -41,9 +41,9 @@ def make_parser() -> argparse.ArgumentParser:
     check.add_argument("--timeout", type=float, default=900, metavar="SECONDS", help="for each notebook (900)")
     check.add_argument("--marks", type=Path, metavar="FILE", help="the CSV to write; for a folder, its marks.csv")
     init = commands.add_parser("init", help="copy the notebooks into a folder")
-    init.add_argument("folder", type=Path, metavar="DIR")
+    init.add_argument("folder", type=Path, nargs="?", metavar="DIR", help="by default, the one that `lab` opens")
     init.add_argument("lessons", nargs="*", metavar="LESSON", help="none means all")
-    init.add_argument("--update", action="store_true", help="add a corrected lesson beside your own, with your answers")
+    init.add_argument("--update", action="store_true", help="replace old copies by today's, keeping your work")
     init.add_argument("--paired", action="store_true", help="pair each notebook with a .py file, through jupytext")
     init.add_argument("--no-solutions", action="store_true", help="make handouts, with no solutions or stored outputs")
     commands.add_parser("lab", help="open the notebooks in JupyterLab, which is given any further options")
@@ -96,8 +96,10 @@ def dispatch(arguments: argparse.Namespace, rest: list[str]) -> int:
         return examine(arguments)
     if arguments.command == "init":
         from course_lib.cli.copies import Copier
+        from course_lib.cli.lab import working_folder
 
-        copier = Copier(arguments.folder.expanduser(), paired=arguments.paired, solutions=not arguments.no_solutions)
+        folder = arguments.folder.expanduser() if arguments.folder else working_folder()
+        copier = Copier(folder, paired=arguments.paired, solutions=not arguments.no_solutions)
         copier.copy(notebooks.full_names(arguments.lessons), arguments.update)
         print(f"Next, inside {copier.folder}: workbook lab")
         return 0
