@@ -1,11 +1,12 @@
 """Behavioral cloning: raise the likelihood of the data's actions. On text, this is ordinary fine-tuning."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import torch.nn.functional as F
 from jaxtyping import Float, Int
+from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 
 from course_lib.core.chat import openings

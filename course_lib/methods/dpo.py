@@ -1,10 +1,11 @@
 """Direct preference optimisation (Rafailov et al. 2023, arXiv 2305.18290)."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import torch.nn.functional as F
 from jaxtyping import Float
+from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.core.chat import openings

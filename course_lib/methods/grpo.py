@@ -4,11 +4,13 @@ Its relatives differ from it in four small choices, which `VARIANTS` sets side b
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.core import fast
@@ -19,7 +21,7 @@ from course_lib.methods import symptoms
 from course_lib.methods.online import OnlineConfig, OnlineLearner, describe, fitting_sizes, sampled_kl
 from course_lib.methods.ppo import kl_estimate, policy_loss
 from course_lib.policies.adapters import Lora, Tuning
-from course_lib.runtime.config import Count, NonNegative, Positive, Range
+from course_lib.runtime.config import Count, NonNegative, Positive
 from course_lib.runtime.metrics import Record
 from course_lib.runtime.shipped import is_shipped
 from course_lib.runtime.trainee import Terms, Update
@@ -30,7 +32,7 @@ KLEstimator = Literal["k1", "k2", "k3", "weighted_k3"]
 
 @dataclass(frozen=True)
 class GRPOConfig(OnlineConfig):
-    group_size: Annotated[int, Range(2)] = 8  # episodes for each prompt
+    group_size: Annotated[int, Field(ge=2)] = 8  # episodes for each prompt
     minibatch_size: Count | None = None  # None is the whole batch
     epochs: Count = 1
     lr: Positive = 5e-4

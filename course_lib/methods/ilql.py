@@ -3,12 +3,13 @@
 The heads, and sampling with them, are in `policies/steering.py`.
 """
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, Literal
 
 import torch
 from jaxtyping import Bool, Float
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 
 from course_lib.core.chat import openings
@@ -21,7 +22,7 @@ from course_lib.methods.learner import Learner, shuffled_rows
 from course_lib.policies.adapters import full_copy
 from course_lib.policies.steering import ILQLPolicy, Steering, ValueHeads
 from course_lib.policies.text_policy import sample_table
-from course_lib.runtime.config import Count, NonNegative, OpenShare, Positive, Range, Share, TrainingConfig, Whole
+from course_lib.runtime.config import Count, NonNegative, OpenShare, Positive, Share, TrainingConfig, Whole
 from course_lib.runtime.metrics import Record
 from course_lib.runtime.storage import cache_folder
 from course_lib.runtime.trainee import Terms, Update
@@ -34,10 +35,10 @@ class ILQLConfig(TrainingConfig):
     td_lambda: Share = 0.0  # 0 is the paper's target, of one step. Near 1, a reward reaches early actions without V
     cql_scale: NonNegative = 0.1  # weight of the conservative term
     awac_scale: NonNegative = 1.0  # weight of the language-model term, which a frozen trunk has no use for
-    alpha: Annotated[float, Range(1e-6, 1)] = 0.1  # how far the target heads move toward the Q heads...
+    alpha: Annotated[float, Field(ge=1e-6, le=1)] = 0.1  # how far the target heads move toward the Q heads...
     sync_every: Count = 1  # ...every so many steps
     heads: Literal["dense", "factored"] = "dense"
-    n_q_heads: Annotated[int, Range(1, 2)] = 2
+    n_q_heads: Annotated[int, Field(ge=1, le=2)] = 2
     rank: Count = 64  # of a factored head
     n_layers_unfrozen: Whole | None = None  # 0 freezes the trunk, and None trains all of it
     trunk_lr: Positive | None = None  # None is `lr`; a pretrained trunk needs far less than new heads do

@@ -5,12 +5,14 @@ column t of a tensor is a response's token t, and padding holds zeros.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Annotated, Any, Literal
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 
 from course_lib.core.chat import prompt_tokens
@@ -25,7 +27,7 @@ from course_lib.methods.cloning import cloning_loss
 from course_lib.methods.learner import Learner, shuffled_rows
 from course_lib.policies.adapters import Lora, Tuning, adapter_dropout
 from course_lib.policies.text_policy import N_SAMPLES, Sampling, sample_table
-from course_lib.runtime.config import Count, NonNegative, Positive, Range, Share, TrainingConfig
+from course_lib.runtime.config import Count, NonNegative, Positive, Share, TrainingConfig
 from course_lib.runtime.trainee import Terms, Update
 
 Baseline = Literal["position", "per_token", "none"]
@@ -41,8 +43,8 @@ class LHTSConfig(TrainingConfig):
     baseline_decay: Share = 0.98  # how much of the running mean's past is kept at each step
     source: Literal["auto", "samples", "corpus", "mix"] = "auto"  # "auto" is the corpus, if there is one
     sample_from: Literal["scorer", "model"] = "scorer"  # the moving "model" compounds toward its likeliest text
-    sample_every: Annotated[int, Range(2)] = 5  # in the mix, one batch in so many is sampled
-    context: Annotated[int, Range(2)] = 32  # the most tokens in an episode, its prompt included
+    sample_every: Annotated[int, Field(ge=2)] = 5  # in the mix, one batch in so many is sampled
+    context: Annotated[int, Field(ge=2)] = 32  # the most tokens in an episode, its prompt included
     tuning: Tuning = "lora"
     lora: Lora = field(default_factory=Lora)
 

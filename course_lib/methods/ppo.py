@@ -5,12 +5,14 @@ A tensor with a time axis is aligned as in `Episodes`, and is 0 where there is n
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 
 from course_lib.core.episodes import Episodes, returns_to_go, score_rewards
@@ -23,7 +25,7 @@ from course_lib.core.sampler import sample
 from course_lib.methods.online import OnlineConfig, OnlineLearner, describe, fitting_sizes, sampled_kl
 from course_lib.policies.adapters import Lora, Tuning, add_adapter, copy_adapter
 from course_lib.policies.reward_function import RewardModel
-from course_lib.runtime.config import Count, NonNegative, Positive, Range, Share
+from course_lib.runtime.config import Count, NonNegative, Positive, Share
 from course_lib.runtime.trainee import Terms, Update
 
 
@@ -35,7 +37,7 @@ class PPOConfig(OnlineConfig):
     head_lr: Positive = 1e-3  # of the value head
 
     response_length: tuple[Count, Count] = (20, 20)  # each episode's limit is drawn from this range
-    reward_baseline: Annotated[float, Range(-1e9, 1e9)] = 0.0  # taken off every score
+    reward_baseline: Annotated[float, Field(ge=-1e9, le=1e9)] = 0.0  # taken off every score
     missing_eos_penalty: NonNegative = 0.0  # taken off the score of a response that was cut at its limit
 
     kl_coef: NonNegative = 0.2

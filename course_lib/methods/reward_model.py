@@ -1,10 +1,11 @@
 """Learning a reward from comparisons, with the Bradley-Terry model (Christiano et al. 2017; Stiennon et al. 2020)."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import torch.nn.functional as F
 from jaxtyping import Float
+from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.core.chat import whole_texts

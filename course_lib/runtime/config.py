@@ -1,160 +1,212 @@
-"""Frozen, validated settings. A wrong name, type or range fails when the config is made."""
+"""Frozen settings, on pydantic's dataclasses. A wrong name, type or range fails when the config is made."""
 
-import contextlib
 import json
-import math
+import re
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import fields, is_dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path, PurePath
-from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, ValidationInfo, field_validator
+from pydantic.dataclasses import dataclass, is_pydantic_dataclass
 
 from course_lib.core.errors import WorkbookError, first_line, unknown
 
+Count = Annotated[int, Field(ge=1)]
+Whole = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+OpenShare = Annotated[float, Field(gt=0, lt=1)]
 
-@dataclass(frozen=True)
-class Range:
-    low: float
-    high: float = math.inf
-    strict: bool = False  # whether the ends themselves are out
+# Strict, since pydantic would otherwise take True for 1.
+RULES = ConfigDict(strict=True, allow_inf_nan=False, validate_default=True)
 
-    def __contains__(self, value: float) -> bool:
-        return self.low < value < self.high if self.strict else self.low <= value <= self.high
-
-    def __str__(self) -> str:
-        if self.high == math.inf:
-            return f"{'above' if self.strict else 'at least'} {self.low}"
-        return f"{'strictly ' * self.strict}between {self.low} and {self.high}"
-
-
-Count = Annotated[int, Range(1)]
-Whole = Annotated[int, Range(0)]
-Positive = Annotated[float, Range(0, strict=True)]
-NonNegative = Annotated[float, Range(0)]
-Share = Annotated[float, Range(0, 1)]
-OpenShare = Annotated[float, Range(0, 1, strict=True)]
+# What a setting must be, for each type of pydantic's errors.
+EXPECTED = {
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "finite_number": "a number",
+    "bool_type": "true or false",
+    "string_type": "text",
+    "tuple_type": "a list of numbers",
+    "missing": "a longer list",
+    "too_long": "a list of {max_length} numbers",
+    "greater_than": "above {gt:g}",
+    "greater_than_equal": "at least {ge:g}",
+    "less_than": "below {lt:g}",
+    "less_than_equal": "at most {le:g}",
+    "dataclass_exact_type": "a {class_name}",
+}
 
 
 def parse(value: Any, kind: Any, name: str) -> Any:
-    """`value` as a `kind`. Text is understood too, since papermill passes "false" and "1e-3" as strings."""
-    origin, arguments = get_origin(kind), get_args(kind)
-    word = value.strip().lower() if isinstance(value, str) else None
-    if origin in (Union, UnionType):  # only ever `X | None`
-        inner = next(argument for argument in arguments if argument is not NoneType)
-        return None if value is None or word in ("none", "null") else parse(value, inner, name)
-    if origin is Annotated:
-        number = parse(value, arguments[0], name)
-        if number not in arguments[1]:
-            raise WorkbookError(f"{name} must be {arguments[1]}, not {value!r}.")
-        return number
-    if origin is Literal:
-        if value not in arguments:
-            raise unknown(name, value, arguments)
-        return value
-    if origin is tuple:
-        items = [item for item in word.strip("[]()").split(",") if item.strip()] if word is not None else value
-        any_length = arguments[-1] is ...
-        if not isinstance(items, list | tuple) or not items or not (any_length or len(items) == len(arguments)):
-            raise WorkbookError(
-                f"{name} must be a list of {'some' if any_length else len(arguments)} numbers, not {value!r}."
-            )
-        return tuple(parse(item, arguments[0], name) for item in items)
-    if kind is bool and word in ("true", "false"):
-        return word == "true"
-    if kind in (int, float):
-        with contextlib.suppress(TypeError, ValueError):
-            number = float(value)
-            if not isinstance(value, bool) and math.isfinite(number) and (kind is float or number.is_integer()):
-                return kind(value if isinstance(value, int) else number)
-    elif kind is str and isinstance(value, PurePath):
+    """Check `value` against the annotation `kind`, as a config would, and return it as that type."""
+    adapter = TypeAdapter(kind, config=None if is_dataclass(kind) else RULES)
+    return _validate(value, adapter.validate_python, name)
+
+
+def _validate(value: Any, validator: Callable[[Any], Any], name: str) -> Any:
+    """Return `value` as pydantic's `validator` accepts it, or raise an error that names the setting."""
+    try:
+        return validator(_to_python(value))
+    except ValidationError as error:
+        problem = error.errors()[0]
+    if isinstance(value, str):
+        with suppress(ValidationError):
+            return validator(value)  # "none" or "2024" may really be meant as text
+
+    context = problem.get("ctx", {})
+    if problem["type"] == "literal_error":
+        raise unknown(name, value, re.findall(r"[^', ]+", context["expected"].replace(" or ", " ")))
+    if problem["type"] in EXPECTED:
+        raise WorkbookError(f"{name} must be {EXPECTED[problem['type']].format(**context)}, not {value!r}.")
+    raise WorkbookError(f"{name} cannot be {value!r}. {problem['msg']}.")
+
+
+def _to_python(value: Any) -> Any:
+    """Convert text, paths, lists and numpy's numbers to the plain types that settings have."""
+    if isinstance(value, str):
+        value = _from_text(value)
+    if hasattr(value, "tolist"):  # numpy and torch
+        value = value.tolist()
+    if isinstance(value, PurePath):
         return str(value)
-    elif isinstance(value, kind):
-        return value
-    wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}.get(kind)
-    raise WorkbookError(f"{name} must be {wanted or 'a ' + kind.__name__}, not {value!r}.")
+    if isinstance(value, list | tuple):
+        return tuple(map(_to_python, value)) or []  # no setting takes an empty one, so it is left to fail
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value
+
+
+def _from_text(text: str) -> Any:
+    """Return what `text` spells, since papermill passes "false", "1e-3" and "[1,2]" as strings."""
+    word = text.strip().lower()
+    constants = {"true": True, "false": False, "none": None, "null": None}
+    if word in constants:
+        return constants[word]
+    if "," in word or word.startswith(("[", "(")):
+        return [item for item in word.strip("[]()").split(",") if item.strip()]
+    with suppress(ValueError):
+        return float(word)
+    return text
+
+
+class _ConfigType(type):
+    """Wraps a config's constructor, to fill in dependent defaults and to raise our errors in place of pydantic's."""
+
+    def __call__(cls: Any, *args: Any, **given: Any) -> Any:
+        if not is_pydantic_dataclass(cls):
+            raise WorkbookError(f"Declare {cls.__name__} with @dataclass(frozen=True) from pydantic.dataclasses.")
+        names = [field.name for field in fields(cls)]
+        for name in given:
+            if name not in names:
+                raise unknown("setting", name, names)
+        positional = [field.name for field in fields(cls) if not field.kw_only]
+        named = dict(zip(positional, args, strict=False)) | given
+        if named:
+            dependent = cls().dependent_defaults(named)
+            given |= {name: value for name, value in dependent.items() if name not in named}
+        try:
+            return type.__call__(cls, *args, **given)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise WorkbookError(str(problem.get("ctx", {}).get("error", problem["msg"]))) from None
 
 
 @dataclass(frozen=True)
-class Config:
-    """A field is checked against its annotation. A field that is itself a `Config` is called a section."""
+class Config(metaclass=_ConfigType):
+    """Settings, each with a default. A field that is itself a `Config` is called a section.
 
-    def __new__(cls, *_: Any, **values: Any) -> Self:
-        names = [field.name for field in fields(cls)]
-        for name in values:
-            if name not in names:
-                raise unknown("setting", name, names)
-        return super().__new__(cls)
+    Declare a subclass with `@dataclass(frozen=True)` from `pydantic.dataclasses`.
+    """
+
+    __pydantic_config__ = RULES
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _validate_field(cls, value: Any, validator: Callable[[Any], Any], info: ValidationInfo) -> Any:
+        return _validate(value, validator, str(info.field_name))
 
     def __post_init__(self) -> None:
-        for name, kind in get_type_hints(type(self), include_extras=True).items():
-            object.__setattr__(self, name, parse(getattr(self, name), kind, name))
+        """Override it to check settings against each other."""
 
     def flat(self) -> dict[str, Any]:
-        """Every setting by its full name, such as "ilql.tau": its own first, then each section's."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        flat = {name: value for name, value in values.items() if not isinstance(value, Config)}
-        for name, section in values.items():
-            if isinstance(section, Config):
-                flat |= {f"{name}.{key}": value for key, value in section.flat().items()}
+        """Return every setting by its full name, such as "ilql.tau": its own first, then each section's."""
+        sections = self._sections()
+        flat = {field.name: getattr(self, field.name) for field in fields(self) if field.name not in sections}
+        for name, section in sections.items():
+            flat |= {f"{name}.{key}": value for key, value in section.flat().items()}
         return flat
 
     def resolved(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
-        """By their full names. A short one, such as "steps" or "lora.rank", means the first in `flat` that ends so."""
+        """Return `overrides` by their full names. A short name means the first in `flat` that ends with it."""
         full_names = {name: name for name in self.flat()}
         for name in self.flat():
-            for first in range(1, name.count(".") + 1):
-                full_names.setdefault(name.split(".", first)[-1], name)
+            for n_dropped in range(1, name.count(".") + 1):
+                full_names.setdefault(name.split(".", n_dropped)[-1], name)
+
         resolved: dict[str, Any] = {}
         for name, value in _dotted(overrides).items():
             if name not in full_names:
-                if inner := [known for known in full_names if known.startswith(f"{name}.")]:
+                inner = [known for known in full_names if known.startswith(f"{name}.")]
+                if inner:
                     raise WorkbookError(f"{name} is a section. Give a dict of its settings, such as {inner[0]}.")
-                raise unknown("setting", name, sorted({n.rpartition(".")[2] for n in full_names}))
+                raise unknown("setting", name, sorted({known.rpartition(".")[2] for known in full_names}))
             resolved[full_names[name]] = value
         return resolved
 
     def updated(self, overrides: Mapping[str, Any]) -> Self:
-        """A copy with some settings changed, and with any that must follow them."""
+        """Return a copy with some settings changed, and with those that depend on them."""
         own: dict[str, Any] = {}
-        sections: dict[str, dict[str, Any]] = {}
+        by_section: dict[str, dict[str, Any]] = {}
         for name, value in self.resolved(overrides).items():
-            first, dot, rest = name.partition(".")
-            if dot:
-                sections.setdefault(first, {})[rest] = value
+            section, _, rest = name.partition(".")
+            if rest:
+                by_section.setdefault(section, {})[rest] = value
             else:
-                own[first] = value
+                own[name] = value
         own = self.dependent_defaults(own) | own
-        return replace(self, **own, **{name: getattr(self, name).updated(new) for name, new in sections.items()})
+        sections = {name: getattr(self, name).updated(changes) for name, changes in by_section.items()}
+        return replace(self, **own, **sections)
 
     def dependent_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """New values for settings that would otherwise clash with those `given`."""
+        """Return new values for the settings that depend on those `given`, which have not been checked yet."""
         return {}
 
     def unused_settings(self) -> dict[str, str]:
-        """The settings and sections that have no effect, and why."""
-        sections = {name: value for name, value in vars(self).items() if isinstance(value, Config)}
-        return {
-            f"{name}.{key}": why for name, section in sections.items() for key, why in section.unused_settings().items()
-        }
+        """Return the settings and sections that have no effect, each with the reason."""
+        unused = {}
+        for name, section in self._sections().items():
+            unused |= {f"{name}.{key}": reason for key, reason in section.unused_settings().items()}
+        return unused
 
     def warn_of_unused(self, given: Mapping[str, Any], defaults: "Config") -> None:
-        """Not an error, since a sweep or a program may well hold a setting that only some of its runs use."""
-        values, usual = self.flat(), defaults.flat()
+        """Warn of `given` settings that have no effect. It is no error: some runs of a sweep may not use one."""
+        values, default_values = self.flat(), defaults.flat()
         for name in defaults.resolved(given):
-            reasons = [why for idle, why in self.unused_settings().items() if f"{name}.".startswith(f"{idle}.")]
-            if reasons and values[name] != usual[name]:
+            reasons = [why for unused, why in self.unused_settings().items() if f"{name}.".startswith(f"{unused}.")]
+            if reasons and values[name] != default_values[name]:
                 warnings.warn(f"{name} has no effect, since {reasons[0]}.", stacklevel=4)
+
+    def _sections(self) -> dict[str, "Config"]:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, Config)}
 
 
 def _dotted(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """{"ilql": {"tau": 0.8}} as {"ilql.tau": 0.8}."""
+    """Flatten {"ilql": {"tau": 0.8}} to {"ilql.tau": 0.8}."""
     flat: dict[str, Any] = {}
     for name, value in overrides.items():
-        value = value.flat() if isinstance(value, Config) else value
-        nested = isinstance(value, Mapping)
-        flat |= {f"{name}.{key}": item for key, item in _dotted(value).items()} if nested else {name: value}
+        if isinstance(value, Config):
+            value = value.flat()
+        if isinstance(value, Mapping):
+            flat |= {f"{name}.{key}": item for key, item in _dotted(value).items()}
+        else:
+            flat[name] = value
     return flat
 
 
@@ -196,9 +248,10 @@ class TrainingConfig(Config):
             zero_settings(self)
 
     def unused_settings(self) -> dict[str, str]:
-        return super().unused_settings() | (
-            {"adam_betas": "optimizer is 'adafactor'"} if self.optimizer == "adafactor" else {}
-        )
+        unused = super().unused_settings()
+        if self.optimizer == "adafactor":
+            unused["adam_betas"] = "optimizer is 'adafactor'"
+        return unused
 
     @property
     def uses_deepspeed(self) -> bool:
@@ -210,13 +263,16 @@ class TrainingConfig(Config):
 
 
 # The loop divides up the batch, and the model chooses its own precision, with its weights in fp32.
-NOT_THEIRS = ("train_batch_size", "fp16", "bf16", "bfloat16", "amp", "torch_autocast")
-LOOP = {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1, "zero_allow_untested_optimizer": True}
+IGNORED_SETTINGS = ("train_batch_size", "fp16", "bf16", "bfloat16", "amp", "torch_autocast")
+FIXED_SETTINGS = {
+    "train_micro_batch_size_per_gpu": 1,
+    "gradient_accumulation_steps": 1,
+    "zero_allow_untested_optimizer": True,
+}
 
 
 def zero_settings(config: TrainingConfig) -> dict[str, Any]:
-    """What DeepSpeed is given: our settings, or a user's file with its "auto" entries filled in."""
-    theirs = users_settings(config)
+    """Return DeepSpeed's config: our settings, or a user's file with its "auto" entries filled in."""
     automatic = {
         "lr": config.lr,
         "betas": list(config.adam_betas),
@@ -225,18 +281,20 @@ def zero_settings(config: TrainingConfig) -> dict[str, Any]:
         "warmup_num_steps": round(config.warmup * config.steps),
         "total_num_steps": config.steps,
     }
-    settings = {name: value for name, value in _filled(theirs, automatic).items() if name not in NOT_THEIRS}
+    settings = _fill_auto(users_settings(config), automatic)
+    settings = {name: value for name, value in settings.items() if name not in IGNORED_SETTINGS}
     zero = {"stage": 3 if config.sharding == "zero3" else 2} | settings.get("zero_optimization", {})
     if config.sharding and config.sharding != f"zero{zero['stage']}":
         raise WorkbookError(f"sharding is {config.sharding!r}, but deepspeed_config has stage {zero['stage']}.")
     if zero["stage"] not in (1, 2, 3):
         raise WorkbookError(f"deepspeed_config has the ZeRO stage {zero['stage']!r}. Choose 1, 2 or 3.")
     defaults = {"gradient_clipping": config.max_grad_norm or 0.0, "zero_force_ds_cpu_optimizer": False}
-    # Which weights stay whole is decided by how they are used, not by their size.
-    return defaults | settings | LOOP | {"zero_optimization": zero | {"stage3_param_persistence_threshold": 0}}
+    zero["stage3_param_persistence_threshold"] = 0  # a weight stays whole for how it is used, not for its size
+    return defaults | settings | FIXED_SETTINGS | {"zero_optimization": zero}
 
 
 def users_settings(config: TrainingConfig) -> dict[str, Any]:
+    """Read the file `deepspeed_config`, if there is one, and return its settings."""
     if config.deepspeed_config is None:
         return {}
     path = Path(config.deepspeed_config).expanduser()
@@ -250,10 +308,14 @@ def users_settings(config: TrainingConfig) -> dict[str, Any]:
     return settings
 
 
-def _filled(section: dict[str, Any], automatic: dict[str, Any]) -> dict[str, Any]:
-    """An "auto" for which we have no setting is left out, and so gets its default."""
-    return {
-        name: _filled(value, automatic) if isinstance(value, dict) else automatic[name] if value == "auto" else value
-        for name, value in section.items()
-        if value != "auto" or name in automatic
-    }
+def _fill_auto(section: dict[str, Any], automatic: dict[str, Any]) -> dict[str, Any]:
+    """Replace each "auto" with our value. One for which we have none is left out, and so gets DeepSpeed's default."""
+    filled = {}
+    for name, value in section.items():
+        if isinstance(value, dict):
+            filled[name] = _fill_auto(value, automatic)
+        elif value != "auto":
+            filled[name] = value
+        elif name in automatic:
+            filled[name] = automatic[name]
+    return filled

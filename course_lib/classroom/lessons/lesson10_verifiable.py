@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from matplotlib.figure import Figure
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.classroom import plots
@@ -27,7 +28,7 @@ from course_lib.methods.evaluation import standard_error
 from course_lib.methods.grpo import GRPOConfig, group_advantages
 from course_lib.policies.adapters import Lora
 from course_lib.recipes.reports import episodes_and_report
-from course_lib.runtime.config import Config, Count, Positive, Range, Share
+from course_lib.runtime.config import Config, Count, Positive, Share
 from course_lib.runtime.metrics import Record
 from course_lib.tasks import four_answers
 from course_lib.tasks.four_answers import Chances, Expected
@@ -41,7 +42,7 @@ SHORT_ANSWERS: dict[str, Any] = {"kl_coef": 0, "schedule": "linear", "lora": Lor
 class Thinking(Config):
     """`grpo.max_new_tokens` is set from `n_bits`."""
 
-    n_bits: Annotated[int, Range(2, 16)] = 10
+    n_bits: Annotated[int, Field(ge=2, le=16)] = 10
     working_share: Share = 0.25  # of the demonstrations
     n_samples: Count = 1024  # behind each figure
     token_costs: tuple[Positive, ...] = (0.01, 0.02, 0.03, 0.04)
@@ -62,8 +63,8 @@ class VerifiableLesson(LessonConfig):
     precision: Precision = "auto"
     teach_form: bool = True  # by cloning guesses, before GRPO
     n_held_out: Count = 128  # questions, and at most a fifth of them all
-    n_samples: Annotated[int, Range(8)] = 16  # for each of those
-    n_harder: Annotated[int, Range(2)] = 48  # questions of each harder kind
+    n_samples: Annotated[int, Field(ge=8)] = 16  # for each of those
+    n_harder: Annotated[int, Field(ge=2)] = 48  # questions of each harder kind
     grpo: GRPOConfig = GRPOConfig(steps=60, batch_size=64, lr=5e-4, max_new_tokens=8, **SHORT_ANSWERS)
     cloning: CloningConfig = CloningConfig(
         steps=10, batch_size=16, lr=1e-3, tuning="lora", lora=Lora(top_blocks=10), log_every=1

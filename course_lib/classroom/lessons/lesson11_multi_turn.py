@@ -1,9 +1,9 @@
 """Lesson 11: settings, exercises, and views of a Wordle board, of a position's values and of a transcript."""
 
+import dataclasses
 import random
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from html import escape
 from typing import Annotated, Any
@@ -11,6 +11,8 @@ from typing import Annotated, Any
 import torch
 from jaxtyping import Bool, Float, Int
 from matplotlib.figure import Figure
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.classroom import plots
@@ -29,7 +31,7 @@ from course_lib.methods.grpo import GRPOConfig
 from course_lib.methods.ilql import ILQLConfig
 from course_lib.policies.adapters import Lora
 from course_lib.policies.steering import ILQLPolicy
-from course_lib.runtime.config import Config, Positive, Range, Share
+from course_lib.runtime.config import Config, Positive, Share
 from course_lib.tasks.small_models import TransformerConfig
 from course_lib.tasks.wordle.as_text import as_player, learned_q
 from course_lib.tasks.wordle.best_play import Games, Player, Solver
@@ -43,12 +45,13 @@ QUIET: dict[str, Any] = {"log_every": 50, "eval_every": 10_000}
 
 @dataclass(frozen=True)
 class WordleSettings(Config):
-    n_words: Annotated[int, Range(4, 36)] = 24
-    n_games: Annotated[int, Range(100)] = 300_000
+    n_words: Annotated[int, Field(ge=4, le=36)] = 24
+    n_games: Annotated[int, Field(ge=100)] = 300_000
     shares: tuple[Share, Share, Share] = (0.05, 0.65, 0.3)  # of the expert's, the casual player's and the repeater's
-    most_wrong: tuple[Annotated[int, Range(0, 6)], ...] = (2, 3, 4, 5)  # wrong guesses in a game that a filter keeps
+    # Wrong guesses in a game that a filter keeps.
+    most_wrong: tuple[Annotated[int, Field(ge=0, le=6)], ...] = (2, 3, 4, 5)
     beta: Positive = 32
-    n_judged: Annotated[int, Range(2)] = 4800  # games behind each figure
+    n_judged: Annotated[int, Field(ge=2)] = 4800  # games behind each figure
     cloning: CloningConfig = CloningConfig(steps=800, batch_size=256, lr=1e-2, **QUIET)
     ilql: ILQLConfig = ILQLConfig(steps=1200, batch_size=256, lr=3e-3, trunk_lr=1e-2, tau=0.95, **QUIET)
     online: GRPOConfig = GRPOConfig(
@@ -68,7 +71,7 @@ class WordleSettings(Config):
 class MultiTurnLesson(LessonConfig):
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     precision: Precision = "auto"
-    n_held_out: Annotated[int, Range(2)] = 128  # questions
+    n_held_out: Annotated[int, Field(ge=2)] = 128  # questions
     grpo: GRPOConfig = GRPOConfig(
         steps=60, batch_size=32, lr=8e-4, schedule="linear", max_new_tokens=6, kl_coef=0, lora=ON_TOP
     )
@@ -222,7 +225,7 @@ ENVIRONMENT = Exercise(
 )
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Referee:
     """Measures a player against the data's mean return and the optimum's."""
 

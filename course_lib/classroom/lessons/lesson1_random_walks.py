@@ -1,11 +1,12 @@
 """Lesson 1: settings, exercises, and filtered cloning at each of its settings."""
 
-from dataclasses import dataclass
 from typing import Annotated
 
 import torch
 from jaxtyping import Bool, Float
 from matplotlib.axes import Axes
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.classroom.checker import Exercise
@@ -14,7 +15,7 @@ from course_lib.classroom.plots import EXACT
 from course_lib.core.episodes import Episodes, returns_to_go
 from course_lib.methods.cloning import CloningConfig, cloning_loss
 from course_lib.methods.selecting import best_for_each_prompt
-from course_lib.runtime.config import Count, Range
+from course_lib.runtime.config import Count
 from course_lib.tasks.walks import solver
 from course_lib.tasks.walks.graph import Graph, best_episodes, random_graph
 from course_lib.tasks.walks.language import TransformerConfig
@@ -24,7 +25,7 @@ from course_lib.tasks.walks.solver import best_value
 @dataclass(frozen=True)
 class RandomWalksLesson(LessonConfig):
     n_walks: Count = 1000
-    best_share: Annotated[float, Range(1e-6, 1)] = 0.1  # of the walks from each start, which filtered cloning keeps
+    best_share: Annotated[float, Field(ge=1e-6, le=1)] = 0.1  # of each start's walks, which filtered cloning keeps
     cloning: CloningConfig = CloningConfig(steps=400, batch_size=64, lr=1.5e-3, weight_decay=0.3, eval_every=20)
     transformer: TransformerConfig = TransformerConfig()
 

@@ -1,9 +1,8 @@
 """Lesson 2: settings and exercises."""
 
-from dataclasses import dataclass
-
 import torch
 from jaxtyping import Bool, Float
+from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.classroom.checker import Exercise, between

@@ -1,7 +1,6 @@
 """Lesson 3: settings, exercises, and views of a steered language model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Annotated, Any
 
@@ -10,6 +9,8 @@ import torch
 from jaxtyping import Bool, Float
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.classroom.checker import Exercise
@@ -27,7 +28,7 @@ from course_lib.methods.evaluation import distinct2
 from course_lib.methods.ilql import ILQLConfig
 from course_lib.policies.steering import ILQLPolicy, Steering
 from course_lib.recipes.from_texts import ILQLRecipe
-from course_lib.runtime.config import Count, Range
+from course_lib.runtime.config import Count
 from course_lib.tasks.sentiment import Evaluation
 
 
@@ -39,8 +40,8 @@ class SentimentLesson(LessonConfig):
     text_column: str = "text"
     precision: Precision = "auto"
     n_episodes: Count = 6144
-    n_samples: Annotated[int, Range(2)] = 512  # behind each reported figure
-    n_sweep_samples: Annotated[int, Range(2)] = 128  # behind each point of the β sweep
+    n_samples: Annotated[int, Field(ge=2)] = 512  # behind each reported figure
+    n_sweep_samples: Annotated[int, Field(ge=2)] = 128  # behind each point of the β sweep
     ilql: ILQLConfig = ILQLRecipe.ilql.updated({"td_lambda": 0.4, "steps": 2400, "log_every": 40, "eval_every": 200})
     steering: Steering = Steering(
         max_new_tokens=20, top_k=20, beta=3, order="top_k_first", tilt="saturating", threshold=3

@@ -1,13 +1,14 @@
 """Lesson 4: settings, exercises, and views of PPO's objective and samples."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool
 from matplotlib.figure import Figure
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.classroom.checker import Exercise, between, one_of
@@ -22,7 +23,6 @@ from course_lib.core.rewards import Reward, score
 from course_lib.methods.ppo import PPOConfig, gae, kl_rewards, policy_loss
 from course_lib.policies.text_policy import TextPolicy
 from course_lib.recipes.from_prompts import PPORecipe
-from course_lib.runtime.config import Range
 from course_lib.tasks.walks.language import TransformerConfig
 
 
@@ -32,7 +32,7 @@ class PPOLesson(LessonConfig):
     reward_model: str = SentimentLesson.reward_model
     data: str | None = None  # texts whose first words are the prompts; None is the built-in prompts
     text_column: str = "text"
-    n_samples: Annotated[int, Range(2)] = 512  # behind each reported figure
+    n_samples: Annotated[int, Field(ge=2)] = 512  # behind each reported figure
     ppo: PPOConfig = PPORecipe.ppo.updated(
         {"kl_control": "fixed", "top_blocks": 2, "epochs": 1, "minibatch_size": 16, "lr": 2e-3}
     )

@@ -1,8 +1,8 @@
 """Lesson 5: settings, exercises, and which data, base, reward and judge its parameters ask for."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from jaxtyping import Bool
 from matplotlib.figure import Figure
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.classroom.checker import Exercise, between
@@ -26,7 +28,7 @@ from course_lib.methods.reward_model import RewardConfig, bradley_terry_loss
 from course_lib.policies.loading import load_policy
 from course_lib.policies.reward_function import RewardModel, last_positions
 from course_lib.policies.text_policy import AdapterPolicy, TextPolicy
-from course_lib.runtime.config import Count, NonNegative, Positive, Range, Whole
+from course_lib.runtime.config import Count, NonNegative, Positive, Whole
 from course_lib.runtime.metrics import Record
 from course_lib.runtime.storage import atomic_folder, read_record, saving
 from course_lib.tasks.summaries import (
@@ -53,13 +55,13 @@ class SummariesLesson(LessonConfig):
     data: str | None = None
     comparisons: str | None = None
     strip_prompts: bool = True
-    max_prompt_tokens: Annotated[int, Range(8)] = 256
+    max_prompt_tokens: Annotated[int, Field(ge=8)] = 256
     max_response_tokens: Count = 96  # of a demonstration or a compared response
     n_posts: Count = 4000
     n_comparisons: Count = 6000
     n_held_out_comparisons: Count = 2000
     n_watched: Count = 96  # held-out posts that are judged during PPO
-    n_fresh: Annotated[int, Range(2)] = 256  # and after it
+    n_fresh: Annotated[int, Field(ge=2)] = 256  # and after it
     label_noise: Positive = 0.3  # of generated comparisons, in units of the true score
     gold_temperature: NonNegative = 1.0  # of the summaries that are judged; 0 is greedy
     weak_kl_coef: NonNegative = 0.002
@@ -177,7 +179,7 @@ ADAPTED_KL_COEF = Exercise(
 )
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class SummaryData:
     posts: Posts  # to fine-tune on, and whose prompts PPO answers
     watched: Posts  # held out, and judged every so many steps of PPO

@@ -1,7 +1,6 @@
 """Lesson 6: settings, exercises, and views of BabyAI's levels and players."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
@@ -9,6 +8,8 @@ import torch
 from jaxtyping import Bool, Float
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.classroom.checker import Exercise, between
@@ -19,7 +20,7 @@ from course_lib.core.episodes import length_mask
 from course_lib.core.errors import WorkbookError
 from course_lib.core.pretrained import Precision
 from course_lib.methods.cloning import CloningConfig
-from course_lib.runtime.config import Count, NonNegative, Range
+from course_lib.runtime.config import Count, NonNegative
 from course_lib.tasks import road
 from course_lib.tasks.babyai.demonstrations import DaggerConfig, bots_labels, own_labels
 from course_lib.tasks.babyai.environment import ACTIONS, LEVELS, BabyAIText, Game
@@ -46,8 +47,8 @@ class BabyAILesson(LessonConfig):
     other_level: str | None = None  # played, and never trained on; None is PickupLoc, or else GoToLocal
     n_examples: Count = 9000  # of the bot's
     n_held_out: Count = 128  # examples behind eval_loss
-    n_levels: Annotated[int, Range(2)] = 300  # behind the reported figures
-    n_hopeless_levels: Annotated[int, Range(2)] = 16  # for players that mostly use up the step limit, which is slow
+    n_levels: Annotated[int, Field(ge=2)] = 300  # behind the reported figures
+    n_hopeless_levels: Annotated[int, Field(ge=2)] = 16  # for players that mostly use up the step limit, which is slow
     temperature: NonNegative = 1.0  # at which the final agent plays, and is saved
     game: Game = Game(history=1, list_actions=False, terse=True, past_actions=3)
     cloning: CloningConfig = CloningConfig(

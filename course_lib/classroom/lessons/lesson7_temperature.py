@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
 import torch
 from matplotlib.figure import Figure
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 
 from course_lib.classroom.checker import Exercise, between, one_of
 from course_lib.classroom.lesson import LessonConfig
@@ -21,7 +22,7 @@ from course_lib.methods.cloning import CloningConfig
 from course_lib.methods.evaluation import Samples
 from course_lib.methods.lhts import LHTSConfig, importance_weights, suffix_sums
 from course_lib.policies.text_policy import Sampling
-from course_lib.runtime.config import Count, OpenShare, Positive, Range
+from course_lib.runtime.config import Count, OpenShare, Positive
 from course_lib.tasks.sentiment import own_samples, repeat_to
 from course_lib.tasks.walks.language import TransformerConfig
 from course_lib.tasks.walks.solver import Policy, tempered_policy
@@ -34,7 +35,7 @@ class TemperatureLesson(LessonConfig):
     data: str | None = None  # a corpus; None is the model's own samples
     text_column: str = "text"
     precision: Precision = "auto"
-    n_samples: Annotated[int, Range(2)] = 192  # behind each point
+    n_samples: Annotated[int, Field(ge=2)] = 192  # behind each point
     max_new_tokens: Count = 24  # of those samples
     token_temperatures: tuple[OpenShare, ...] = (0.9, 0.8, 0.7)  # per token, beside 1
     other_walk_temperatures: tuple[Positive, ...] = (0.75, 2.0)  # trained for, beside walks.temperature

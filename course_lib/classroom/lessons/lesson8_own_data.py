@@ -1,12 +1,13 @@
 """Lesson 8: settings, exercises, and views of a user's data and reward."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 import torch
 from jaxtyping import Float
 from matplotlib.figure import Figure
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.classroom.checker import Exercise, between
@@ -21,7 +22,7 @@ from course_lib.core.rewards import Reward, differences, score
 from course_lib.methods.evaluation import distinct2, standard_error
 from course_lib.policies.steering import ILQLPolicy
 from course_lib.recipes.from_texts import ILQLRecipe
-from course_lib.runtime.config import Count, Range
+from course_lib.runtime.config import Count
 from course_lib.tasks.ratings import rank_correlation, ridge
 
 ONE_STEP = ILQLRecipe().updated({"td_lambda": 0})  # the targets of lesson 2, for which dense rewards matter most
@@ -39,7 +40,7 @@ class OwnDataLesson(LessonConfig):
     story_column: str = "text"
     n_ratings: Count = 4000  # rows used, of which two fifths are kept from training
     n_stories: Count = 1536
-    n_samples: Annotated[int, Range(2)] = 192  # behind each reported figure
+    n_samples: Annotated[int, Field(ge=2)] = 192  # behind each reported figure
     ratings: ILQLRecipe = ONE_STEP.updated({"max_tokens": 32, "ilql.steps": 600, "cloning.steps": 50, "beta": 3})
     critic: ILQLRecipe = ONE_STEP.updated(
         {"clone_first": False, "ilql.steps": 700, "cloning.steps": 50, "max_new_tokens": 20, "beta": 4}

@@ -1,8 +1,9 @@
 """Lesson 9: settings, exercises, and the scoreboard of where each method ended and what it cost."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any, NamedTuple
@@ -11,6 +12,8 @@ import numpy as np
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 
 from course_lib.classroom import plots
 from course_lib.classroom.checker import Exercise, between, one_of
@@ -28,7 +31,7 @@ from course_lib.methods.ilql import ILQLConfig
 from course_lib.methods.ppo import PPOConfig
 from course_lib.policies.adapters import Lora
 from course_lib.policies.steering import Steering
-from course_lib.runtime.config import Config, Count, OpenShare, Positive, Range
+from course_lib.runtime.config import Config, Count, OpenShare, Positive
 from course_lib.runtime.identity import changes
 from course_lib.runtime.metrics import MetricLog
 from course_lib.runtime.run import Run
@@ -46,7 +49,7 @@ class WalksShowdown(Config):
     """Each method's `kl_coef` is set from the frontier."""
 
     n_seeds: Count = 5
-    n_walks: Annotated[int, Range(2)] = 4000  # to clone, to filter, and for ILQL
+    n_walks: Annotated[int, Field(ge=2)] = 4000  # to clone, to filter, and for ILQL
     n_pairs: Count = 8000
     targets: tuple[OpenShare, ...] = (0.5, 0.75, 0.9)  # shares of the range, for PPO, DPO and GRPO to aim at
     kept_shares: tuple[OpenShare, ...] = (0.25, 0.05)
@@ -67,8 +70,8 @@ class ShowdownLesson(LessonConfig):
     reward_model: str = SentimentLesson.reward_model
     precision: Precision = "auto"
     reuse: bool = True  # the finished runs of lessons 3 and 4, if they have these settings
-    n_texts: Annotated[int, Range(2)] = 1024  # to clone, to filter, and in pairs for DPO
-    n_samples: Annotated[int, Range(8)] = 192  # behind each point
+    n_texts: Annotated[int, Field(ge=2)] = 1024  # to clone, to filter, and in pairs for DPO
+    n_samples: Annotated[int, Field(ge=8)] = 192  # behind each point
     kept_share: OpenShare = 0.2
     n_episodes: Count = SentimentLesson.n_episodes  # for ILQL
     cloning: CloningConfig = CloningConfig(steps=16, tuning="lora", log_every=4, **TOP_BLOCKS)
@@ -196,7 +199,7 @@ class Cost(NamedTuple):
     seconds: float
 
 
-@dataclass
+@dataclasses.dataclass
 class Scoreboard:
     """For each method and each of its settings, several points: one for each seed, or for each sample."""
 

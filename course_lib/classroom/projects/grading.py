@@ -1,12 +1,14 @@
 """How a learner's trained network is judged: by the solver on the walks, and by its samples on text."""
 
+import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Annotated
 
 import torch
 from jaxtyping import Float
 from matplotlib.figure import Figure
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.classroom import plots
@@ -20,7 +22,7 @@ from course_lib.core.pretrained import Precision
 from course_lib.core.sampler import kl_divergence
 from course_lib.core.seeding import seeded
 from course_lib.methods.evaluation import distinct2, standard_error
-from course_lib.runtime.config import Count, Range
+from course_lib.runtime.config import Count
 from course_lib.tasks.walks import solver
 from course_lib.tasks.walks.graph import Graph, random_graph
 from course_lib.tasks.walks.solver import Policy
@@ -35,7 +37,7 @@ class ProjectConfig(LessonConfig):
     reward_model: str = SentimentLesson.reward_model
     precision: Precision = "auto"
     max_new_tokens: Count = 10
-    n_samples: Annotated[int, Range(2)] = 128  # behind each figure on text
+    n_samples: Annotated[int, Field(ge=2)] = 128  # behind each figure on text
 
 
 def exact_score(graph: Graph, policy: Policy, optimum: Policy) -> float:
@@ -68,7 +70,7 @@ def policy_of(next_logits: NextLogits, graph: Graph) -> Policy:
     return torch.cat(logits).softmax(1)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Reviewed:
     texts: list[str]
     positive: Float[Tensor, "samples"]

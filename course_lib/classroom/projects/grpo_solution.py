@@ -1,23 +1,24 @@
 """GRPO in plain PyTorch: a solution to the project. Its first two stages are PPO's."""
 
 import copy
-from dataclasses import dataclass
 from typing import Annotated
 
 import torch
 from jaxtyping import Float
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.classroom.projects.given import Actor, Batch, PerAction, Task
 from course_lib.classroom.projects.ppo_solution import action_log_probs, rollout
-from course_lib.runtime.config import Config, Count, NonNegative, Positive, Range
+from course_lib.runtime.config import Config, Count, NonNegative, Positive
 
 
 @dataclass(frozen=True)
 class GRPOSettings(Config):
     steps: Count = 60
     n_prompts: Count = 96
-    group_size: Annotated[int, Range(2)] = 8
+    group_size: Annotated[int, Field(ge=2)] = 8
     minibatch_size: Count = 384
     epochs: Count = 1
     lr: Positive = 6e-4

@@ -2,12 +2,12 @@
 
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import islice
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
+from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 
 from course_lib.classroom.projects.given import Batch, Mask, PerAction, PerState, QCritic

@@ -1,10 +1,10 @@
 """PPO in plain PyTorch: a solution to the project."""
 
 import copy
-from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float
+from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.classroom.projects.given import (

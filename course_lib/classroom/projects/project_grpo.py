@@ -1,9 +1,9 @@
 """The GRPO project: its settings, and the checks of its stages."""
 
 import math
-from dataclasses import dataclass
 
 import torch
+from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.classroom.checker import Function, between, one_of

@@ -1,11 +1,11 @@
 """The ILQL project: its settings, and the checks of its stages."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import torch
+from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 
 from course_lib.classroom.checker import Function, between, one_of

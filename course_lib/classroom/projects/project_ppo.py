@@ -1,8 +1,7 @@
 """The PPO project: its settings, and the checks of its stages."""
 
-from dataclasses import dataclass
-
 import torch
+from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.classroom.checker import Function, between, one_of

@@ -3,10 +3,11 @@
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import islice
 from typing import Any
+
+from pydantic.dataclasses import dataclass
 
 from course_lib.core.errors import WorkbookError, unknown
 from course_lib.core.ranks import progress_bar

@@ -6,7 +6,6 @@ import re
 import string
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, SupportsFloat
 
 import gymnasium
@@ -14,6 +13,7 @@ import minigrid  # noqa: F401  (importing it registers the levels)
 import numpy as np
 from jaxtyping import UInt8
 from minigrid.core.constants import IDX_TO_COLOR, IDX_TO_OBJECT, STATE_TO_IDX
+from pydantic.dataclasses import dataclass
 
 from course_lib.core.errors import WorkbookError, unknown
 from course_lib.runtime.config import Config, Count, Whole
