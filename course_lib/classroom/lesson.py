@@ -2,7 +2,6 @@
 
 import ast
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from html import escape
 from os import PathLike
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any, Generic, TypeVar
 import yaml
 from IPython import get_ipython
 from IPython.display import display
+from pydantic.dataclasses import dataclass
 
 from course_lib.classroom.plots import use_style
 from course_lib.classroom.text import Html, table

@@ -1,13 +1,14 @@
 """What every method is: a model, a `step` that makes batches, and a `forward` that gives their loss."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import lru_cache
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
 from jaxtyping import Int
+from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.core.episodes import Episodes, Pairs

@@ -13,13 +13,14 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -30,7 +31,7 @@ from course_lib.core.errors import WorkbookError, first_line
 from course_lib.core.fast.layers import blocks_of, speed_up_adapter
 from course_lib.core.models import LanguageModel
 from course_lib.runtime.checkpoints import fill_weights, save_weights
-from course_lib.runtime.config import Config, Count, Positive, Range
+from course_lib.runtime.config import Config, Count, Positive
 
 Tuning = Literal["lora", "full"]
 PREFIX = "base_model.model."  # of every name in one of peft's files
@@ -40,7 +41,7 @@ PREFIX = "base_model.model."  # of every name in one of peft's files
 class Lora(Config):
     rank: Count = 8
     alpha: Positive = 32
-    dropout: Annotated[float, Range(0, 0.99)] = 0.0  # in supervised training; PPO's ratio could not bear it
+    dropout: Annotated[float, Field(ge=0, le=0.99)] = 0.0  # in supervised training; PPO's ratio could not bear it
     layers: Literal["attention", "all"] = "all"  # which linear layers are adapted
     top_blocks: Count | None = None  # at most so many blocks, from the top. Those below then need no backward pass
 

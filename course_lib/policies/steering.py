@@ -3,13 +3,15 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 
 from course_lib.core import ranks
@@ -24,7 +26,7 @@ from course_lib.core.models import LanguageModel
 from course_lib.core.sampler import Choices, Step, kl_divergence, probabilities, sample, top_choices
 from course_lib.policies.text_policy import DEFAULT, Sampling, TextPolicy, load_saved_model
 from course_lib.runtime.checkpoints import fill_weights, read_weights, save_weights
-from course_lib.runtime.config import Range, Share
+from course_lib.runtime.config import Share
 from course_lib.runtime.digests import is_set
 
 Order = Literal["auto", "steer_first", "top_k_first"]
@@ -32,11 +34,12 @@ Order = Literal["auto", "steer_first", "top_k_first"]
 
 @dataclass(frozen=True)
 class Steering(Sampling):
-    beta: Annotated[float, Range(-1e6, 1e6)] = 1.0  # below 0, it steers toward low reward
+    beta: Annotated[float, Field(ge=-1e6, le=1e6)] = 1.0  # below 0, it steers toward low reward
     order: Order = "auto"  # "auto" is steer_first for dense heads, and top_k_first for factored ones
     min_p: Share = 0.0  # a token that the model finds less likely than this share of its likeliest is never taken
     tilt: Literal["linear", "saturating"] = "linear"  # what β multiplies: see `tilt_of`
-    threshold: Annotated[float, Range(-1e6, 1e6)] = 0.0  # the Q at which a saturating tilt rates success an even chance
+    # The Q at which a saturating tilt rates success an even chance.
+    threshold: Annotated[float, Field(ge=-1e6, le=1e6)] = 0.0
 
     def unused_settings(self) -> dict[str, str]:
         return super().unused_settings() | ({"threshold": "tilt is 'linear'"} if self.tilt == "linear" else {})

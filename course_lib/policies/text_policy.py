@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
+from pydantic.dataclasses import dataclass
 from torch import nn
 
 from course_lib.core.chat import continuations, prompt_texts, prompt_tokens

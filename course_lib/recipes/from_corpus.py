@@ -3,10 +3,11 @@
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from pydantic.dataclasses import dataclass
 
 from course_lib.core.chat import shown
 from course_lib.core.episodes import Episodes

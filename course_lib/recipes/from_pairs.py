@@ -2,10 +2,11 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from pydantic.dataclasses import dataclass
 
 from course_lib.core.chat import marked_episodes, marked_tokens, shown, turn_episodes
 from course_lib.core.episodes import Pairs, shorten

@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic.dataclasses import dataclass
 
 from course_lib.core.chat import Prompt, prompt_tokens, shown
 from course_lib.core.environments import MAX_TURNS, MakeEnvironment

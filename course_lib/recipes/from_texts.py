@@ -3,13 +3,15 @@
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 
 from course_lib.core.chat import marked_tokens, with_turn_rewards
 from course_lib.core.episodes import Episodes
@@ -44,7 +46,7 @@ from course_lib.recipes.reports import (
     spreads,
     steps_for,
 )
-from course_lib.runtime.config import Count, Positive, Range
+from course_lib.runtime.config import Count, Positive
 from course_lib.runtime.digests import digest
 from course_lib.runtime.run import Run
 from course_lib.runtime.storage import cache_folder, read_record
@@ -164,7 +166,7 @@ class ILQLRecipe(TextRecipe):
 class GamesRecipe(ILQLRecipe):
     """The defaults when each turn has a reward. A turn's value must be that of good play later, not of the data's."""
 
-    max_tokens: Annotated[int, Range(2)] = 1024
+    max_tokens: Annotated[int, Field(ge=2)] = 1024
     ilql: ILQLConfig = replace(ILQLRecipe.ilql, tau=0.9, td_lambda=0.5, alpha=0.3, lr=2e-3, weight_decay=0.1)
     steering: Steering = replace(ILQLRecipe.steering, beta=8, min_p=0.02)
     cloning: CloningConfig = replace(ILQLRecipe.cloning, lr=2e-3)  # an action in the wrong form is no action

@@ -3,10 +3,11 @@
 import random
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 
 from course_lib.core.chat import as_read, marked_tokens, shown, turn_episodes
 from course_lib.core.episodes import Episodes
@@ -18,7 +19,7 @@ from course_lib.core.rewards import Reward, combined, parts_of
 from course_lib.core.templates import Marked
 from course_lib.data.cells import has_all
 from course_lib.data.texts import Texts
-from course_lib.runtime.config import Config, Range, Whole
+from course_lib.runtime.config import Config, Whole
 
 BITS = {None: None, "bf16": 16, "8bit": 8, "4bit": 4}
 
@@ -38,7 +39,7 @@ class Recipe(Config):
 
 @dataclass(frozen=True)
 class TextRecipe(Recipe):
-    max_tokens: Annotated[int, Range(2)] = 128  # of an episode; a longer one is cut, and counted
+    max_tokens: Annotated[int, Field(ge=2)] = 128  # of an episode; a longer one is cut, and counted
     drop_unrated: bool = False
 
 
