@@ -1,4 +1,4 @@
-"""However the code is arranged, each method moves the weights as release 9ff62da did."""
+"""However the code is arranged, each method moves the weights as earlier releases did."""
 
 import json
 import runpy
