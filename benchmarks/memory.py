@@ -44,7 +44,7 @@ if not arguments.folder.exists():
 
 base = load_language_model(arguments.folder, "fp32", BITS[arguments.frozen_weights])
 episodes = build_episodes([[1]], [list(range(3, arguments.tokens + 2))], base.eos_id)
-learner = Cloning(base, episodes, tuning="lora", steps=1, batch_size=1, gradient_checkpointing=True)
+learner = Cloning(base, episodes, tuning="lora", steps=1, batch_size=1, lr=1e-3, gradient_checkpointing=True)
 Path("/proc/self/clear_refs").write_text("5")  # the peak from here on, without the pages that loading read once
 learner.fit()
 print(f"weights {base.network.get_memory_footprint() / 1e9:.1f} GB, peak of the process {gigabytes('VmHWM'):.1f} GB")

@@ -47,7 +47,16 @@ def stepping(learner: Learner, steps_a_round: int = 1) -> Iterator[None]:
 
 def ppo(model: str, precision: str = "auto", **changes: int) -> Iterator[None]:
     work, base = PPO_WORK | changes, load_language_model(model, precision)
-    config = PPOConfig(batch_size=work["batch"], microbatch_size=work.get("microbatch"), epochs=work["epochs"])
+    config = PPOConfig(
+        batch_size=work["batch"],
+        microbatch_size=work.get("microbatch"),
+        epochs=work["epochs"],
+        steps=100,
+        minibatch_size=None,
+        head_lr=1e-3,
+        schedule="cosine",
+        kl_coef=0.2,
+    )
     config = config.updated({"lr": work["lr"], "response_length": [work["response"]] * 2, "rank": LORA["r"]})
     learner = PPO(base, ["a"], reward, config)
     learner.prompts = token_rows([work["prompt"]] * work.get("n_prompts", work["batch"]))
@@ -58,6 +67,7 @@ def grpo(prompt: int, answer: int, microbatch: int, precision: str, top_blocks: 
     LanguageModel.stop_ids = [-1]  # so that every answer has its full length, as the peer's has
     sizes = {"batch_size": GRPO_WORK["prompts"] * GRPO_WORK["group"], "group_size": GRPO_WORK["group"]}
     settings = sizes | {"microbatch_size": microbatch, "top_blocks": top_blocks, "kl_coef": GRPO_WORK["kl_coef"]}
+    settings |= {"steps": 100, "minibatch_size": None, "schedule": "cosine"}
     base, prompts = load_language_model(CHAT_MODEL, precision), prompts_of(prompt, GRPO_WORK["prompts"])
     return stepping(GRPO(base, prompts, reward, max_new_tokens=answer, lr=LR, **settings))
 
@@ -67,7 +77,8 @@ def dpo(microbatch: int, precision: str, top_blocks: int | None = None) -> Itera
     base, rows = load_language_model(CHAT_MODEL, precision), comparisons()
     prompts, *sides = (base.encode([row[name] for row in rows]) for name in ("prompt", "chosen", "rejected"))
     pairs = Pairs(*(build_episodes(prompts, [[*one, base.eos_id] for one in side], base.eos_id) for side in sides))
-    learner = DPO(base, pairs, batch_size=len(rows), microbatch_size=microbatch, top_blocks=top_blocks, lr=LR)
+    settings = {"batch_size": len(rows), "microbatch_size": microbatch, "top_blocks": top_blocks}
+    learner = DPO(base, pairs, steps=1000, sort_batches=1, lr=LR, **settings)
     for _ in stepping(learner):
         yield
         learner.start()
@@ -77,7 +88,7 @@ def chat_cloning(microbatch: int, precision: str, top_blocks: int | None = None)
     base = load_language_model(CHAT_MODEL, precision)
     episodes, _ = episodes_and_report(base, read_texts(conversations(), Columns()), 512)
     settings = {"batch_size": len(episodes), "microbatch_size": microbatch, "top_blocks": top_blocks}
-    return stepping(Cloning(base, episodes, tuning="lora", lr=LR, **settings))
+    return stepping(Cloning(base, episodes, steps=1000, sort_batches=1, tuning="lora", lr=LR, **settings))
 
 
 def ilql_episodes() -> Episodes:
@@ -87,8 +98,9 @@ def ilql_episodes() -> Episodes:
 
 
 def ilql(model: str, precision: str = "auto") -> Iterator[None]:
-    episodes, config = ilql_episodes(), ILQLConfig(batch_size=16, lr=1e-5)
-    return stepping(ILQL(load_language_model(model, precision), episodes, config))
+    paper = {"heads": "dense", "n_layers_unfrozen": None, "tau": 0.7, "td_lambda": 0, "cql_scale": 0.1}
+    config = ILQLConfig(batch_size=16, lr=1e-5, trunk_lr=None, weight_decay=0, log_every=10, **paper)
+    return stepping(ILQL(load_language_model(model, precision), ilql_episodes(), config))
 
 
 def babyai_examples() -> list:
@@ -98,7 +110,7 @@ def babyai_examples() -> list:
 
 def cloning(model: str, batch: int, steps: int, precision: str = "auto") -> Iterator[None]:
     base = load_language_model(model, precision, seq2seq=True)
-    config = CloningConfig(batch_size=batch, sort_batches=steps, lr=1e-5)
+    config = CloningConfig(batch_size=batch, sort_batches=steps, lr=1e-5, microbatch_size=None)
     episodes = example_episodes(base, babyai_examples())
     return stepping(Cloning(base, episodes, config), steps)
 
@@ -108,7 +120,7 @@ def lhts_corpus(length: int) -> list[str]:
 
 
 def lhts(model: str, batch: int, length: int, precision: str = "fp32") -> Iterator[None]:
-    config = LHTSConfig(batch_size=batch, context=length, tuning="full", lr=1e-5)
+    config = LHTSConfig(batch_size=batch, context=length, tuning="full", lr=1e-5, steps=1000)
     corpus = Corpus(lhts_corpus(length - 2))  # with a start and an end, each fills the context
     return stepping(LHTS(load_language_model(model, precision), config, corpus=corpus))
 

@@ -89,6 +89,7 @@ def ours(
     race = Race(folder, limit)
     rows = [Row(row["prompt"], [], columns={"answer": row["answer"]}) for row in race.training]
     settings = {"batch_size": batch, "group_size": GROUP, "lr": lr, "top_blocks": top_blocks, "kl_coef": 0}
+    settings |= {"steps": 100, "minibatch_size": None}
     learner = GRPO(
         load_language_model(race.model, "fp32"), rows, race.correct,
         max_new_tokens=MAX_NEW_TOKENS, schedule="constant", warmup=0, seed=seed, **settings,

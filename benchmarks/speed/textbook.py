@@ -71,7 +71,9 @@ class TextbookILQL:
 
 
 def ilql(model: str) -> Iterator[None]:
-    trainer, batch = TextbookILQL(model, ILQLConfig(lr=1e-5)), ilql_episodes()
+    paper = {"heads": "dense", "n_layers_unfrozen": None, "tau": 0.7, "td_lambda": 0, "cql_scale": 0.1}
+    trainer = TextbookILQL(model, ILQLConfig(lr=1e-5, trunk_lr=None, weight_decay=0, log_every=10, **paper))
+    batch = ilql_episodes()
     while True:
         yield
         trainer.step(batch)

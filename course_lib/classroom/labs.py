@@ -26,6 +26,7 @@ from course_lib.runtime.metrics import Record
 from course_lib.runtime.run import Run
 from course_lib.runtime.stages import train_stage
 from course_lib.runtime.trainee import Terms
+from course_lib.tasks.small_models import DENSE_ILQL, WHOLE_BATCHES
 from course_lib.tasks.walks import solver
 from course_lib.tasks.walks.frontier import start_prompts
 from course_lib.tasks.walks.graph import GOAL, random_graph
@@ -35,7 +36,18 @@ from course_lib.tasks.walks.offline import read_out
 GRAPH = random_graph(0)
 CROWDED = random_graph(0, edge_probability=0.25)  # with several ways out of each node
 NETWORK = TransformerConfig(width=32)
-QUICK = PPOConfig(steps=24, batch_size=128, epochs=2, lr=5e-3, head_lr=3e-2, tuning="full", response_length=(9, 9))
+QUICK = PPOConfig(
+    steps=24,
+    batch_size=128,
+    epochs=2,
+    lr=5e-3,
+    head_lr=3e-2,
+    tuning="full",
+    response_length=(9, 9),
+    minibatch_size=None,
+    schedule="cosine",
+    kl_coef=0.2,
+)
 
 
 @dataclass(frozen=True)
@@ -77,7 +89,7 @@ def _clone(is_broken: bool) -> Learner:
         written = sample(policy.model, [[start] for start in range(1, CROWDED.n_nodes)] * 12, max_new_tokens=9)
         return {"ended_share": float(written.ended.float().mean()), "length": written.n_actions / len(written)}
 
-    config = CloningConfig(steps=100, batch_size=64, lr=3e-3, eval_every=10)
+    config = CloningConfig(steps=100, batch_size=64, lr=3e-3, eval_every=10, **WHOLE_BATCHES)
     return Cloning(walk_transformer(CROWDED, NETWORK), walks, config, evaluate=grade)
 
 
@@ -101,7 +113,19 @@ def _ilql(is_broken: bool) -> Learner:
     def grade(policy: Any) -> dict[str, float]:
         return {"optimality": solver.optimality(GRAPH.histories, read_out(policy, GRAPH).policy(policy.sampling))}
 
-    config = ILQLConfig(steps=300, batch_size=64, lr=2e-3, tau=0.9, alpha=0.5, cql_scale=0.01, eval_every=30)
+    config = ILQLConfig(
+        steps=300,
+        batch_size=64,
+        lr=2e-3,
+        tau=0.9,
+        alpha=0.5,
+        cql_scale=0.01,
+        eval_every=30,
+        weight_decay=0,
+        log_every=10,
+        trunk_lr=None,
+        **DENSE_ILQL,
+    )
     kind, walks = _ValueOneStateLate if is_broken else ILQL, GRAPH.random_walks(1000)
     return kind(walk_transformer(GRAPH, NETWORK), walks, config, steering=Steering(9, beta=20), evaluate=grade)
 

@@ -13,18 +13,25 @@ from course_lib.core.chat import openings
 from course_lib.core.episodes import Episodes
 from course_lib.core.fast.layers import blocks_of
 from course_lib.core.models import LanguageModel
-from course_lib.methods import symptoms
-from course_lib.methods.learner import Learner
+from course_lib.methods.offline_learner import OfflineLearner, steps_for
+from course_lib.methods.symptoms import episode_symptoms
 from course_lib.policies.adapters import Lora, Tuning, adapter_dropout, merged, trainable_copy
-from course_lib.policies.text_policy import TextPolicy, sample_table
+from course_lib.policies.text_policy import Sampling, TextPolicy, sample_table
 from course_lib.runtime.config import Count, Positive, Share, TrainingConfig
 from course_lib.runtime.metrics import Record
 from course_lib.runtime.run import Run
 from course_lib.runtime.trainee import Terms, Update
 
+DEFAULT_SAMPLING = Sampling(max_new_tokens=48)
+
 
 @dataclass(frozen=True)
 class CloningConfig(TrainingConfig):
+    batch_size: Count = 16
+    microbatch_size: Count | None = 8
+    sort_batches: Count = 8
+    lr: Positive = 1e-4
+
     tuning: Tuning = "full"
     n_layers_unfrozen: Count | None = None  # of full tuning; None trains everything
     train_embeddings: bool = True  # the input and output matrices, which are nearly half of a small model
@@ -34,27 +41,45 @@ class CloningConfig(TrainingConfig):
     short_first: Share = 0.0  # this share of the steps, at the start, sees only the shorter half of the episodes
     lora: Lora = field(default_factory=Lora)
 
+    def default_steps(self, n_rows: int) -> int:
+        return steps_for(n_rows, self.batch_size, epochs=2, fewest=30, most=5000)
+
     def unused_settings(self) -> dict[str, str]:
         unused = ("lora",) if self.tuning == "full" else ("n_layers_unfrozen", "train_embeddings")
         return super().unused_settings() | dict.fromkeys(unused, f"tuning is {self.tuning!r}")
 
 
 def cloning_loss(logits: Float[Tensor, "actions vocab"], actions: Int[Tensor, "actions"]) -> Float[Tensor, "actions"]:
-    """−log π(action | state). Row i of `logits` is from the state *before* action i."""
+    """Return −log π(action | state). Row i of `logits` is from the state *before* action i."""
     return F.cross_entropy(logits, actions, reduction="none")
 
 
-class Cloning(Learner):
+class Cloning(OfflineLearner):
     """`Cloning(base, episodes, **settings)`. Rewards play no part. A subclass may replace `loss`."""
 
-    name, defaults = "cloning", CloningConfig()
+    name = "cloning"
+    defaults = CloningConfig()
+    data_type = Episodes
+    table_call = "train_bc"
     config: CloningConfig
 
     loss = staticmethod(cloning_loss)
 
-    def __init__(self, base: LanguageModel, episodes: Episodes, config: Any = None, **options: Any) -> None:
-        super().__init__(base, config, **options)
-        self.episodes, self.flaws = episodes, symptoms.of_episodes(episodes)
+    def __init__(
+        self,
+        base: LanguageModel,
+        episodes: Episodes,
+        config: Any = None,
+        *,
+        sampling: Sampling | None = None,
+        **options: Any,
+    ) -> None:
+        if config is None and isinstance(base, LanguageModel) and base.bits:
+            options.setdefault("tuning", "lora")  # quantised weights cannot be trained
+        super().__init__(base, episodes, config, **options)
+        self.episodes = episodes
+        self.sampling = sampling or self.fitted_sampling(DEFAULT_SAMPLING)
+        self.data_symptoms = episode_symptoms(episodes)
 
     def build(self, base: LanguageModel) -> None:
         config = self.config
@@ -64,12 +89,15 @@ class Cloning(Learner):
             self.model.network.get_output_embeddings().requires_grad_(False)
         if not base.is_causal:
             shares = config.frozen_encoder_share, config.frozen_decoder_share
-            for blocks, share in zip(map(blocks_of, self.model.stacks), shares, strict=True):
+            for stack, share in zip(self.model.stacks, shares, strict=True):
+                blocks = blocks_of(stack)
                 blocks[: round(share * len(blocks))].requires_grad_(False)
 
     def step(self, number: int, update: Update) -> None:
-        lengths, is_early = self.episodes.lengths, number <= self.config.short_first * self.config.steps
-        rows = (lengths <= lengths.median()).nonzero()[:, 0] if is_early else None
+        rows = None
+        if number <= self.config.short_first * self.config.steps:
+            lengths = self.episodes.lengths
+            rows = (lengths <= lengths.median()).nonzero()[:, 0]
         update(self.next_batch(self.episodes, number, rows))
 
     def forward(self, batch: Episodes) -> Terms:
@@ -78,24 +106,26 @@ class Cloning(Learner):
         return {"loss": self.loss(logits, batch.actions)}
 
     def learning_rates(self) -> dict[nn.Module, float]:
-        encoder = {} if self.model.is_causal else {self.model.stacks[0]: self.config.encoder_lr or self.config.lr}
-        return encoder | super().learning_rates()
+        if self.model.is_causal:
+            return super().learning_rates()
+        encoder = self.model.stacks[0]
+        return {encoder: self.config.encoder_lr or self.config.lr, **super().learning_rates()}
 
     @property
     def policy(self) -> TextPolicy:
         return TextPolicy(self.model, self.sampling)
 
     def result(self) -> TextPolicy:
-        """A plain model, since other methods go on from it with adapters of their own."""
+        """Return the policy with any adapter merged, since other methods add adapters of their own."""
         return TextPolicy(merged(self.model), self.sampling) if self.config.tuning == "lora" else self.policy
 
     def symptoms(self, log: list[Record]) -> list[str]:
-        return self.flaws
+        return self.data_symptoms
 
     def samples(self) -> dict[str, list[Any]]:
         return sample_table(self.policy, openings(self.episodes))
 
-    def data(self) -> tuple[Any, ...]:
+    def training_data(self) -> tuple[Any, ...]:
         return (self.episodes,)
 
 
@@ -110,8 +140,8 @@ def fit_cloning(
     loss: Callable[[Tensor, Tensor], Tensor] = cloning_loss,
     evaluate: Callable[[LanguageModel], dict[str, float]] | None = None,
 ) -> LanguageModel:
-    """Cloning as a first stage, from model to model."""
-    of_policy = None if evaluate is None else lambda policy: evaluate(policy.model)
-    learner = Cloning(model, episodes, config, seed=seed, evaluate=of_policy)
+    """Clone `episodes` as a stage of `run`, and return the tuned model, for the next stage to start from."""
+    evaluate_policy = None if evaluate is None else lambda policy: evaluate(policy.model)
+    learner = Cloning(model, episodes, config, seed=seed, evaluate=evaluate_policy)
     vars(learner)["loss"] = loss
     return learner.fit(run, stage).model

@@ -1,4 +1,7 @@
-"""Direct preference optimisation (Rafailov et al. 2023, arXiv 2305.18290)."""
+"""Direct preference optimisation (Rafailov et al. 2023, arXiv 2305.18290).
+
+It departs from the paper only in training a LoRA adapter by default.
+"""
 
 from dataclasses import field
 from typing import Any
@@ -11,11 +14,12 @@ from torch import Tensor
 from course_lib.core.chat import openings
 from course_lib.core.episodes import Episodes, Pairs
 from course_lib.core.models import LanguageModel
-from course_lib.methods.learner import Learner
+from course_lib.methods.cloning import DEFAULT_SAMPLING
+from course_lib.methods.offline_learner import OfflineLearner, steps_for
 from course_lib.methods.reward_model import accuracy
 from course_lib.policies.adapters import Lora, Tuning, adapter_dropout
 from course_lib.policies.text_policy import Sampling, sample_table
-from course_lib.runtime.config import Positive, TrainingConfig
+from course_lib.runtime.config import Count, Positive, TrainingConfig
 from course_lib.runtime.trainee import Terms, Update
 
 
@@ -23,25 +27,40 @@ from course_lib.runtime.trainee import Terms, Update
 class DPOConfig(TrainingConfig):
     """`batch_size` counts pairs."""
 
+    batch_size: Count = 16
+    microbatch_size: Count | None = 4
+    sort_batches: Count = 8
+    lr: Positive = 3e-4
+
     kl_coef: Positive = 0.1  # the paper's β
     tuning: Tuning = "lora"
     lora: Lora = field(default_factory=Lora)
 
+    def default_steps(self, n_rows: int) -> int:
+        return steps_for(n_rows, self.batch_size, epochs=1, fewest=30, most=5000)
+
     def unused_settings(self) -> dict[str, str]:
-        return super().unused_settings() | ({"lora": "tuning is 'full'"} if self.tuning == "full" else {})
+        unused = super().unused_settings()
+        if self.tuning == "full":
+            unused["lora"] = "tuning is 'full'"
+        return unused
 
 
 def dpo_loss(
     chosen: Float[Tensor, "pairs"], rejected: Float[Tensor, "pairs"], kl_coef: float
 ) -> Float[Tensor, "pairs"]:
-    """Bradley and Terry's loss, with `kl_coef` times a whole response's log(π / π_ref) as its reward."""
+    """Return the Bradley-Terry loss, with `kl_coef` times a whole response's log(π / π_ref) as its reward."""
     return -F.logsigmoid(kl_coef * (chosen - rejected))
 
 
-class DPO(Learner):
+class DPO(OfflineLearner):
     """`DPO(base, pairs, **settings)`. A subclass may replace `loss`."""
 
-    name, defaults, average = "dpo", DPOConfig(), "episode"
+    name = "dpo"
+    defaults = DPOConfig()
+    data_type = Pairs
+    table_call = "train_dpo"
+    average = "episode"
     config: DPOConfig
 
     loss = staticmethod(dpo_loss)
@@ -56,21 +75,26 @@ class DPO(Learner):
         sampling: Sampling | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(base, config, **options)
-        self.pairs, self.held_out, self.sampling = pairs, held_out, sampling or Sampling()
+        super().__init__(base, pairs, config, **options)
+        if held_out is not None:
+            self.check_data(held_out)
+        self.pairs = pairs
+        self.held_out = held_out
+        self.sampling = sampling or self.fitted_sampling(DEFAULT_SAMPLING)
 
     def start(self) -> None:
-        """The reference never changes, so it reads the data only once."""
-        size = 2 * (self.config.microbatch_size or self.config.batch_size)
+        """Compute the reference's log-probabilities once, since it never changes."""
+        self.pairs = self.with_reference(self.pairs)
+        if self.held_out:
+            self.held_out = self.with_reference(self.held_out)
 
-        def noted(pairs: Pairs) -> Pairs:
-            chosen, rejected = self.reference.paired_log_probs(pairs, size)
-            return Pairs(
-                pairs.chosen.with_notes(reference_log_prob=chosen),
-                pairs.rejected.with_notes(reference_log_prob=rejected),
-            )
-
-        self.pairs, self.held_out = noted(self.pairs), noted(self.held_out) if self.held_out else None
+    def with_reference(self, pairs: Pairs) -> Pairs:
+        n_episodes = 2 * (self.config.microbatch_size or self.config.batch_size)
+        chosen, rejected = self.reference.paired_log_probs(pairs, n_episodes)
+        return Pairs(
+            pairs.chosen.with_notes(reference_log_prob=chosen),
+            pairs.rejected.with_notes(reference_log_prob=rejected),
+        )
 
     def step(self, number: int, update: Update) -> None:
         update(self.next_batch(self.pairs, number))
@@ -86,21 +110,20 @@ class DPO(Learner):
         }
 
     def log_ratios(self, episodes: Episodes) -> Float[Tensor, "batch"]:
-        """log(π / π_ref) of each whole response."""
-        return (episodes.at_positions(self.model.log_probs(episodes)) - episodes.notes["reference_log_prob"]).sum(1)
+        """Return log(π / π_ref) of each whole response."""
+        log_probs = episodes.at_positions(self.model.log_probs(episodes))
+        return (log_probs - episodes.notes["reference_log_prob"]).sum(1)
 
     def evaluate(self) -> dict[str, float]:
         if not self.held_out:
             return super().evaluate()
-        sides, log_probs = (self.held_out.chosen, self.held_out.rejected), self.model.paired_log_probs(self.held_out)
-        ratios = [(one - side.notes["reference_log_prob"]).sum(1) for one, side in zip(log_probs, sides, strict=True)]
-        return super().evaluate() | {"held_out_accuracy": float(accuracy(*ratios).mean())}
+        chosen_log_probs, rejected_log_probs = self.model.paired_log_probs(self.held_out)
+        chosen = (chosen_log_probs - self.held_out.chosen.notes["reference_log_prob"]).sum(1)
+        rejected = (rejected_log_probs - self.held_out.rejected.notes["reference_log_prob"]).sum(1)
+        return super().evaluate() | {"held_out_accuracy": float(accuracy(chosen, rejected).mean())}
 
     def samples(self) -> dict[str, list[Any]]:
         return sample_table(self.policy, openings(self.pairs.chosen))
 
-    def data(self) -> tuple[Any, ...]:
+    def training_data(self) -> tuple[Any, ...]:
         return (self.pairs,)
-
-
-# It departs from the paper only in training a LoRA adapter by default.

@@ -1,7 +1,6 @@
 """Judging a policy on held-out prompts or data: its scores, its KL from a reference, its likelihood and variety."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -38,21 +37,9 @@ def standard_error(values: Float[Tensor, "n"]) -> float:
 
 
 def distinct2(texts: Sequence[str]) -> float:
-    """Of all the pairs of neighbouring words in all the texts, the share that are different."""
+    """Return the share of word bigrams that are distinct, over all the texts together."""
     pairs = [pair for text in texts for pair in pairwise(text.lower().split())]
     return len(set(pairs)) / max(len(pairs), 1)
-
-
-def distinct2_stderr(texts: Sequence[str]) -> float:
-    """By leaving out each text in turn. Resampling would repeat texts, and so lower the very thing measured."""
-    own = [Counter(pairwise(text.lower().split())) for text in texts]
-    every = Counter(pair for pairs in own for pair in pairs.elements())
-    n_pairs = every.total()
-    without = [
-        (len(every) - sum(every[pair] == count for pair, count in pairs.items())) / max(n_pairs - pairs.total(), 1)
-        for pairs in own
-    ]
-    return standard_error(torch.tensor(without)) * (len(texts) - 1)
 
 
 def judge(
@@ -62,7 +49,7 @@ def judge(
     judges: Mapping[str, Reward],
     **sampling: Any,
 ) -> Judged:
-    """One response for each prompt; `temperature=0` is greedy."""
+    """Sample one response for each prompt. Return them, with each judge's scores and their KL."""
     episodes = with_kl(policy.sample(prompts, **sampling), policy.model, reference)
     scores = {name: score(reward, policy.model, episodes) for name, reward in judges.items()}
     return Judged(episodes, continuations(policy.model, episodes), scores | {"kl": episodes.notes["kl"].sum(1)})
@@ -70,13 +57,14 @@ def judge(
 
 @torch.no_grad()
 def with_kl(episodes: Episodes, model: LanguageModel, reference: LanguageModel) -> Episodes:
-    """The KL at each state is summed over the whole vocabulary, so it is far less noisy than a sampled log-ratio."""
+    """Note each state's KL. It is summed over the vocabulary, and so far less noisy than a sampled log-ratio."""
 
     def measure(batch: Episodes) -> Float[Tensor, "actions 2"]:
         batch = batch.to(model.device)
         with sharing_blocks(model, reference):
-            states, previous, actions = reference.states(batch), batch.previous, batch.actions
+            states = reference.states(batch)
             own_states = None if model is reference else model.states(batch)
+        previous, actions = batch.previous, batch.actions
         kl, log_prob = states.new_zeros(2, len(states))
         for some in torch.arange(len(states)).split(rows_at_once(states)):
             logits = reference.logits(states[some], previous[some])
@@ -91,15 +79,16 @@ def with_kl(episodes: Episodes, model: LanguageModel, reference: LanguageModel) 
 
 
 def with_room(policy: TextPolicy, prompts: Sequence[Tokens]) -> tuple[list[list[int]], int]:
-    """Prompts that leave room for the policy's responses, and the responses' limit. A long one loses its middle."""
+    """Shorten prompts in the middle, to leave room for responses. Return them, and the responses' limit."""
     context = policy.model.context
     limit = min(policy.sampling.max_new_tokens, max(context - max(map(len, prompts)), context // 2))
     return [shorten(prompt, context - limit) for prompt in prompts], limit
 
 
 def beta_for_budget(policy: ILQLPolicy, episodes: Episodes, budget: float) -> float:
-    """The β at which continuations of the episodes' openings are `budget` nats a token from those at β = 0."""
-    prompts, room = with_room(policy, openings(episodes[[len(episodes) * n // 64 for n in range(64)]], 64))
+    """Search for the β at which continuations of the episodes' prompts are `budget` nats a token from β = 0."""
+    rows = [len(episodes) * n // 64 for n in range(64)]
+    prompts, room = with_room(policy, openings(episodes[rows], 64))
     beta = 6.0
     for _ in range(6):
         steered = policy.continued(prompts, beta=beta, max_new_tokens=room)
@@ -107,56 +96,20 @@ def beta_for_budget(policy: ILQLPolicy, episodes: Episodes, budget: float) -> fl
         spent = float(torch.where(kl.isfinite(), kl, steered.note("whole_kl")).mean())
         if abs(spent / budget - 1) < 0.05:
             break
-        beta *= min(max(budget / max(spent, 1e-9), 0.1), 10) ** 0.65  # the KL grows as β² at first, and then less
+        shortfall = budget / max(spent, 1e-9)
+        beta *= min(max(shortfall, 0.1), 10) ** 0.65  # the KL grows as β² at first, and then less
     return float(f"{beta:.3g}")
 
 
-@dataclass(frozen=True)
-class Samples:
-    texts: list[str]  # without their prompts
-    loglik: Float[Tensor, "samples"]  # under the scorer, a token
-    metrics: dict[str, float]
-
-
 def repetition(tokens: Tokens) -> float:
-    """The share of a text's pairs of tokens that it has used before. Unlike distinct-2, it sees blank lines."""
+    """Return the share of a text's token bigrams that are repeats. Unlike distinct-2, it sees blank lines."""
     pairs = list(pairwise(tokens))
     return 1 - len(set(pairs)) / len(pairs) if pairs else 0.0
 
 
 @torch.no_grad()
-def measure_samples(policy: TextPolicy, scorer: LanguageModel, prompts: Sequence[str], **sampling: Any) -> Samples:
-    """One sample for each prompt. Each metric comes with its standard error."""
-    episodes = policy.sample(prompts, **sampling)
-    lengths, texts = episodes.action_mask.sum(1).float(), continuations(scorer, episodes)
-    each = {
-        "loglik": scorer.all_log_probs(episodes, 32).sum(1) / lengths,
-        "repetition": torch.tensor([repetition(response) for response in episodes.responses]),
-        "length": lengths,
-    }
-    metrics = {"distinct2": distinct2(texts), "distinct2_stderr": distinct2_stderr(texts)}
-    for name, values in each.items():
-        metrics |= {name: float(values.mean()), f"{name}_stderr": standard_error(values)}
-    return Samples(texts, each["loglik"], metrics)
-
-
-def lead_at_equal_diversity(samples: Samples, curve: Sequence[Samples]) -> tuple[float, float]:
-    """How far `samples` lie above the line through the two points of `curve` nearest in distinct-2; and its error."""
-    own = samples.metrics
-    a, b, *_ = sorted((point.metrics for point in curve), key=lambda point: abs(point["distinct2"] - own["distinct2"]))
-    if a["distinct2"] == b["distinct2"]:
-        return math.nan, math.nan
-    slope = (b["loglik"] - a["loglik"]) / (b["distinct2"] - a["distinct2"])
-    along = (own["distinct2"] - a["distinct2"]) / (b["distinct2"] - a["distinct2"])
-    # Errors are taken as independent, which overstates them: a likelier sample tends to be a less varied one.
-    errors = [math.hypot(point["loglik_stderr"], slope * point["distinct2_stderr"]) for point in (own, a, b)]
-    lead = own["loglik"] - (1 - along) * a["loglik"] - along * b["loglik"]
-    return lead, math.hypot(errors[0], (1 - along) * errors[1], along * errors[2])
-
-
-@torch.no_grad()
 def held_out_loss(model: LanguageModel, episodes: Episodes, batch_size: int = 16) -> dict[str, float]:
-    """Nats a token. Every token counts alike, however long its episode, and padding not at all."""
+    """Return the loss in nats a token, and the perplexity. Every token counts alike, however long its episode."""
     log_probs = model.all_log_probs(episodes, batch_size)
     loss = -float(log_probs.sum()) / episodes.n_actions
     return {"eval_loss": loss, "perplexity": math.exp(min(loss, 700))}

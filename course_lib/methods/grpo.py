@@ -1,8 +1,15 @@
 """Group relative policy optimisation (Shao et al. 2024, arXiv 2402.03300): PPO with a group's mean in place of V.
 
 Its relatives differ from it in four small choices, which `VARIANTS` sets side by side.
+
+Departures from the papers:
+- As in TRL, the default averages over all of a batch's tokens, and weights the KL estimate by the ratio.
+- A `loss_type` chooses only its row of `VARIANTS`. Each paper's own clips and filters are settings of their own.
+- `drop_tied` does not sample more groups in the place of those that it drops, as DAPO does.
+- RLOO is clipped, as in TRL. With one update a step that changes nothing.
 """
 
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import field
 from typing import Annotated, Any, Literal, NamedTuple
@@ -17,13 +24,12 @@ from course_lib.core import fast
 from course_lib.core.episodes import Episodes
 from course_lib.core.errors import WorkbookError
 from course_lib.core.rollouts import rollout
-from course_lib.methods import symptoms
-from course_lib.methods.online import OnlineConfig, OnlineLearner, describe, fitting_sizes, sampled_kl
+from course_lib.methods.online import OnlineConfig, OnlineLearner, fitting_sizes, rollout_metrics, sampled_kl
 from course_lib.methods.ppo import kl_estimate, policy_loss
+from course_lib.methods.symptoms import group_symptoms
 from course_lib.policies.adapters import Lora, Tuning
-from course_lib.runtime.config import Count, NonNegative, Positive
+from course_lib.runtime.config import Count, NonNegative, Positive, Schedule
 from course_lib.runtime.metrics import Record
-from course_lib.runtime.shipped import is_shipped
 from course_lib.runtime.trainee import Terms, Update
 
 PerAction = Float[Tensor, "actions"]
@@ -33,13 +39,14 @@ KLEstimator = Literal["k1", "k2", "k3", "weighted_k3"]
 @dataclass(frozen=True)
 class GRPOConfig(OnlineConfig):
     group_size: Annotated[int, Field(ge=2)] = 8  # episodes for each prompt
-    minibatch_size: Count | None = None  # None is the whole batch
+    minibatch_size: Count | None = 32  # None is the whole batch
     epochs: Count = 1
-    lr: Positive = 5e-4
+    lr: Positive = 1e-3
+    schedule: Schedule = "constant"  # a rare reward takes off late, so the lr stays high
 
     max_new_tokens: Count = 20
     scale_rewards: Literal["group", "none"] = "group"  # whether to divide by each group's deviation
-    kl_coef: NonNegative = 0.04
+    kl_coef: NonNegative = 0.15  # it keeps an easy reward from ruining the text
     clip: Positive = 0.2
     tuning: Tuning = "lora"
     lora: Lora = field(default_factory=Lora)
@@ -69,8 +76,10 @@ class GRPOConfig(OnlineConfig):
 
     @property
     def advantage_factor(self) -> float:
-        """A score less the mean of the others is a multiple of that score less the mean of all."""
-        return self.group_size / (self.group_size - 1) if VARIANTS[self.loss_type].advantage == "leave one out" else 1
+        """Return the factor from a score less its group's mean to a score less the mean of the others, or else 1."""
+        if VARIANTS[self.loss_type].advantage == "leave one out":
+            return self.group_size / (self.group_size - 1)
+        return 1
 
     def unused_settings(self) -> dict[str, str]:
         unused = {"lora": "tuning is 'full'"} if self.tuning == "full" else {}
@@ -88,7 +97,7 @@ def is_tied(scores: Float[Tensor, "prompts group"]) -> Bool[Tensor, "prompts 1"]
 
 
 def group_advantages(scores: Float[Tensor, "prompts group"], is_scaled: bool) -> Float[Tensor, "prompts group"]:
-    """Each score less the mean of its own prompt's; if `is_scaled`, in units of their deviation."""
+    """Return each score less its group's mean; if `is_scaled`, divided by the group's standard deviation."""
     # The mean of equal numbers may round to another.
     centred = torch.where(is_tied(scores), 0.0, scores - scores.mean(1, keepdim=True))
     return centred / (scores.std(1, keepdim=True) + 1e-4) if is_scaled else centred
@@ -99,24 +108,28 @@ def each_token(log_probs: PerAction, batch: Episodes) -> PerAction:
 
 
 def episode_sum(log_probs: PerAction, batch: Episodes) -> PerAction:
-    """Every action gets the log-probability of its whole response, so the ratio is the response's."""
+    """Give every action the log-probability of its whole response, so the ratio is the response's."""
     totals = batch.at_positions(log_probs).sum(1, keepdim=True)
     return batch.at_actions(totals.expand_as(batch.action_mask))
 
 
 def episode_mean(log_probs: PerAction, batch: Episodes) -> PerAction:
-    """Divided by the response's length, so that one clip suits every length."""
+    """Give every action its response's mean log-probability, so that one clip suits every length."""
     return episode_sum(log_probs, batch) / episode_sum(torch.ones_like(log_probs), batch)
 
 
 def clipped_loss(new: PerAction, old: PerAction, advantages: PerAction, low: float, high: float) -> PerAction:
-    """PPO's. Only the upper clip can stop a good action, and only the lower a bad one."""
-    return torch.where(advantages > 0, policy_loss(new, old, advantages, high), policy_loss(new, old, advantages, low))
+    """Return PPO's loss. Only the upper clip can stop a good action, and only the lower clip a bad one."""
+    with_upper_clip = policy_loss(new, old, advantages, high)
+    with_lower_clip = policy_loss(new, old, advantages, low)
+    return torch.where(advantages > 0, with_upper_clip, with_lower_clip)
 
 
 def capped_loss(new: PerAction, old: PerAction, advantages: PerAction, low: float, high: float) -> PerAction:
-    """CISPO's. The ratio is only a weight, so a token that is past the cap still has a gradient."""
-    return -(new - old).exp().clamp(max=1 + high).detach() * advantages * new
+    """Return CISPO's loss. The ratio is only a weight, so a token that is past the cap still has a gradient."""
+    ratio = (new - old).exp()
+    weight = ratio.clamp(max=1 + high).detach()
+    return -weight * advantages * new
 
 
 class Variant(NamedTuple):
@@ -137,7 +150,7 @@ VARIANTS = {
 
 
 def kl_loss(log_probs: PerAction, old: PerAction, reference: PerAction, estimator: KLEstimator) -> PerAction:
-    """Four estimates of one token's KL(π ‖ π_ref). Only the last has both its value and its gradient."""
+    """Estimate one token's KL(π ‖ π_ref). Only `weighted_k3` gets both its value and its gradient right."""
     log_ratio = log_probs - reference
     match estimator:
         case "k1":
@@ -147,13 +160,19 @@ def kl_loss(log_probs: PerAction, old: PerAction, reference: PerAction, estimato
         case "k3":
             return kl_estimate(log_ratio)
         case "weighted_k3":
-            return (log_probs - old).exp() * kl_estimate(log_ratio)
+            ratio = (log_probs - old).exp()
+            return ratio * kl_estimate(log_ratio)
 
 
 class GRPO(OnlineLearner):
-    """`GRPO(base, prompts, reward, **settings)`. A subclass may replace `group_advantages` or `policy_loss`."""
+    """`GRPO(base, prompts, reward, **settings)`. A subclass may replace `group_advantages` or `policy_loss`.
 
-    name, defaults, limit = "grpo", GRPOConfig(), "max_new_tokens"
+    To change the loss, subclass it. This class itself skips episodes to which its own loss gives no gradient.
+    """
+
+    name = "grpo"
+    defaults = GRPOConfig()
+    limit = "max_new_tokens"
     config: GRPOConfig
 
     group_advantages = staticmethod(group_advantages)
@@ -174,14 +193,19 @@ class GRPO(OnlineLearner):
             batch_size=config.microbatch_size or config.minibatch_size,
             exact=not self.is_on_policy,
         )
-        for batch in self.minibatches(self.with_advantages(episodes), number):
-            if (kept := self.kept(batch)) is not None:
-                update(kept)
-        return self.health(episodes) | self.health_of_turns(episodes, starts)
+        if self.is_on_policy:
+            update = at_most_once(update)
+        for minibatch in self.minibatches(self.with_advantages(episodes), number):
+            batch = self.kept(minibatch)
+            if batch is not None:
+                update(batch)
+        return self.group_metrics(episodes) | self.turn_metrics(episodes, starts)
 
     def with_advantages(self, episodes: Episodes) -> Episodes:
-        """The episodes of a group are neighbours."""
-        config, size, scores = self.config, self.config.group_size, episodes.returns
+        """Return the episodes with their advantages as a note. Those of a group are neighbours."""
+        config = self.config
+        size = config.group_size
+        scores = episodes.returns
         if config.loss_type == "rloo" and config.kl_coef > 0:  # it puts the KL in the reward, as PPO does
             log_ratios = episodes.notes["log_prob"] - episodes.notes["reference_log_prob"]
             scores = scores - config.kl_coef * log_ratios.sum(1)
@@ -190,14 +214,15 @@ class GRPO(OnlineLearner):
 
         is_masked = ~episodes.ended & config.mask_truncated
         advantages = advantages.masked_fill(is_masked, 0)
+        has_zero_loss = is_masked if self.needs_reference else advantages == 0  # so `update` skips the episode
         return episodes.with_notes(
             advantage=advantages,
             is_tied=is_tied(episodes.returns.view(-1, size)).repeat_interleave(size),
-            has_zero_loss=is_masked | ((advantages == 0) & (not self.needs_reference)),  # it needs no pass
+            has_zero_loss=has_zero_loss,
         )
 
     def kept(self, batch: Episodes) -> Episodes | None:
-        """The episodes that count in the mean, unless none is left to learn from."""
+        """Return the episodes that count in the mean, or None if none is left to learn from."""
         is_dropped = batch.notes["is_tied"].any(1) & self.config.drop_tied
         is_masked = ~batch.ended & self.config.mask_truncated
         if (is_dropped | is_masked).all():
@@ -205,14 +230,16 @@ class GRPO(OnlineLearner):
         return batch[~(is_dropped | is_masked)] if self.average == "token" else batch[~is_dropped]
 
     def forward(self, batch: Episodes) -> Terms:
-        config, log_probs = self.config, self.model.log_probs(batch)
+        config = self.config
+        log_probs = self.model.log_probs(batch)
         old_log_probs = log_probs.detach() if self.is_on_policy else batch.note("log_prob")
-        new, old = (self.variant.ratio_of(one, batch) for one in (log_probs, old_log_probs))
-        policy = self.policy_loss(new, old, batch.note("advantage"), config.clip)
-        kl = torch.zeros_like(policy)
+        new = self.variant.ratio_of(log_probs, batch)
+        old = self.variant.ratio_of(old_log_probs, batch)
+        pg_loss = self.policy_loss(new, old, batch.note("advantage"), config.clip)
+        kl = torch.zeros_like(pg_loss)
         if config.kl_coef > 0 and config.loss_type != "rloo":
             kl = kl_loss(log_probs, old_log_probs, batch.note("reference_log_prob"), config.kl_estimator)
-        return {"loss": policy + config.kl_coef * kl, "policy_loss": policy, "kl_loss": kl}
+        return {"loss": pg_loss + config.kl_coef * kl, "policy_loss": pg_loss, "kl_loss": kl}
 
     def policy_loss(self, new: PerAction, old: PerAction, advantages: PerAction, clip: float) -> PerAction:
         return self.variant.loss(new, old, advantages, clip, self.config.clip_high or clip)
@@ -227,37 +254,41 @@ class GRPO(OnlineLearner):
             return self.config.max_new_tokens * (self.config.max_turns if self.environment else 1)
         return "episode" if self.variant.divisor == "own length" else "token"
 
-    def health(self, episodes: Episodes) -> dict[str, float]:
-        """If the loss had no use for the reference, it reads one group, for the log's sake."""
+    def group_metrics(self, episodes: Episodes) -> dict[str, float]:
         size = self.config.group_size
-        health = describe(episodes) | {"tied_share": float(is_tied(episodes.returns.view(-1, size)).float().mean())}
-        if self.needs_reference:
-            return health
-        group = episodes[:size]
-        kl = sampled_kl(group.with_notes(reference_log_prob=self.reference.all_log_probs(group)))
-        return health | {"kl": float(kl)}
+        metrics = rollout_metrics(episodes)
+        metrics["tied_share"] = float(is_tied(episodes.returns.view(-1, size)).float().mean())
+        if not self.needs_reference:  # then it reads only one group, for the log
+            group = episodes[:size]
+            metrics["kl"] = sampled_kl(group.with_notes(reference_log_prob=self.reference.all_log_probs(group)))
+        return metrics
 
     def symptoms(self, log: list[Record]) -> list[str]:
-        return super().symptoms(log) + symptoms.of_groups(log, self.config.mask_truncated)
+        return super().symptoms(log) + group_symptoms(log, self.config.mask_truncated)
 
     @property
-    def is_unchanged(self) -> bool:
-        """A method of your own may read any note, or train twice on an episode, so nothing is left out for it."""
-        steps = self.step, self.with_advantages, self.minibatches, self.kept, self.forward
-        return fast.is_on() and is_shipped(*steps, self.policy_loss, self.variant.loss, policy_loss)
+    def takes_shortcuts(self) -> bool:
+        """Whether to skip the passes that this loss does not need. A subclass may need them, so it skips none."""
+        return type(self) is GRPO and fast.is_on()
 
     @property
     def is_on_policy(self) -> bool:
-        """With one update a step, the policy that sampled is the one being trained."""
-        return self.config.updates_once and self.is_unchanged
+        """Whether the old log-probabilities are just the new ones, as they are with one update a step."""
+        return self.takes_shortcuts and self.config.updates_once
 
     @property
     def needs_reference(self) -> bool:
-        return self.config.kl_coef > 0 or not self.is_unchanged
+        """With no KL term the reference needs no pass, and nor does an episode whose advantage is 0."""
+        return self.config.kl_coef > 0 or not self.takes_shortcuts
 
 
-# Departures from the papers:
-# - As in TRL, the default averages over all of a batch's tokens, and weights the KL estimate by the ratio.
-# - A `loss_type` chooses only its row of `VARIANTS`. Each paper's own clips and filters are settings of their own.
-# - `drop_tied` does not sample more groups in the place of those that it drops, as DAPO does.
-# - RLOO is clipped, as in TRL. With one update a step that changes nothing.
+def at_most_once(update: Update) -> Update:
+    """Return `update`, made to refuse a second call. An edited `step` could otherwise lose its clipping unseen."""
+    n_calls = itertools.count(1)
+
+    def checked(batch: Episodes) -> Mapping[str, float]:
+        if next(n_calls) > 1:
+            raise WorkbookError("GRPO was to make one update in this step. For more, set epochs, or subclass it.")
+        return update(batch)
+
+    return checked

@@ -1,6 +1,12 @@
 """Implicit language Q-learning (Snell et al. 2022, arXiv 2206.11871).
 
 The heads, and sampling with them, are in `policies/steering.py`.
+
+Departures from the paper:
+- One trunk carries the language model, the value heads and their targets. The paper trains three transformers.
+- Only the heads have target networks.
+- Factored heads, λ-returns, and steering among the language model's top k, are additions.
+- By default the trunk is frozen, and there is no conservative term.
 """
 
 from functools import partial
@@ -16,9 +22,10 @@ from course_lib.core.chat import openings
 from course_lib.core.episodes import Episodes, returns_to_go
 from course_lib.core.fast.caches import FrozenStates
 from course_lib.core.models import LanguageModel
-from course_lib.methods import symptoms
 from course_lib.methods.cloning import cloning_loss
-from course_lib.methods.learner import Learner, shuffled_rows
+from course_lib.methods.learner import shuffled_rows
+from course_lib.methods.offline_learner import OfflineLearner, steps_for
+from course_lib.methods.symptoms import episode_symptoms, value_symptoms
 from course_lib.policies.adapters import full_copy
 from course_lib.policies.steering import ILQLPolicy, Steering, ValueHeads
 from course_lib.policies.text_policy import sample_table
@@ -27,31 +34,46 @@ from course_lib.runtime.metrics import Record
 from course_lib.runtime.storage import cache_folder
 from course_lib.runtime.trainee import Terms, Update
 
+DEFAULT_STEERING = Steering(max_new_tokens=24, top_k=20, beta=6)
+
 
 @dataclass(frozen=True)
 class ILQLConfig(TrainingConfig):
-    tau: OpenShare = 0.7  # the expectile: 0.5 learns the data's average, and near 1 its best
+    lr: Positive = 7e-4
+    weight_decay: NonNegative = 3.0
+    log_every: Count = 20
+
+    tau: OpenShare = 0.65  # the expectile: 0.5 learns the data's average, and near 1 its best
     gamma: Share = 1.0
-    td_lambda: Share = 0.0  # 0 is the paper's target, of one step. Near 1, a reward reaches early actions without V
-    cql_scale: NonNegative = 0.1  # weight of the conservative term
+    # 0 is the paper's one-step target. A frozen trunk's state forgets most of the text, so V alone cannot hand a reward
+    # back to early actions. Near 1, the reward reaches them without V.
+    td_lambda: Share = 0.95
+    cql_scale: NonNegative = 0.0  # weight of the conservative term
     awac_scale: NonNegative = 1.0  # weight of the language-model term, which a frozen trunk has no use for
     alpha: Annotated[float, Field(ge=1e-6, le=1)] = 0.1  # how far the target heads move toward the Q heads...
     sync_every: Count = 1  # ...every so many steps
-    heads: Literal["dense", "factored"] = "dense"
+    heads: Literal["dense", "factored"] = "factored"
     n_q_heads: Annotated[int, Field(ge=1, le=2)] = 2
     rank: Count = 64  # of a factored head
-    n_layers_unfrozen: Whole | None = None  # 0 freezes the trunk, and None trains all of it
-    trunk_lr: Positive | None = None  # None is `lr`; a pretrained trunk needs far less than new heads do
+    n_layers_unfrozen: Whole | None = 0  # 0 freezes the trunk, and None trains all of it
+    trunk_lr: Positive | None = 2e-5  # None is `lr`; a pretrained trunk needs far less than new heads do
+
+    def default_steps(self, n_rows: int) -> int:
+        return steps_for(n_rows, self.batch_size, epochs=12, fewest=100, most=5000)
 
     def unused_settings(self) -> dict[str, str]:
-        frozen = dict.fromkeys(("trunk_lr", "awac_scale") * (self.n_layers_unfrozen == 0), "n_layers_unfrozen is 0")
-        return super().unused_settings() | frozen | ({"rank": "heads is 'dense'"} if self.heads == "dense" else {})
+        unused = super().unused_settings()
+        if self.n_layers_unfrozen == 0:
+            unused["trunk_lr"] = unused["awac_scale"] = "n_layers_unfrozen is 0"
+        if self.heads == "dense":
+            unused["rank"] = "heads is 'dense'"
+        return unused
 
 
 def q_targets(
     rewards: Float[Tensor, "actions"], v: Float[Tensor, "actions"], is_last: Bool[Tensor, "actions"], gamma: float
 ) -> Float[Tensor, "actions"]:
-    """r + γ·V(s′). `v[i]` is the value *before* action i, so V(s′) is `v[i + 1]`, or 0 at an episode's end."""
+    """Return r + γ·V(s′). `v[i]` is the value *before* action i, so V(s′) is `v[i + 1]`, or 0 at the end."""
     v_next = torch.where(is_last, 0.0, v.roll(-1))
     return rewards + gamma * v_next.detach()
 
@@ -59,22 +81,27 @@ def q_targets(
 def lambda_returns(
     targets: Float[Tensor, "actions"], v: Float[Tensor, "actions"], episodes: Episodes, decay: float
 ) -> Float[Tensor, "actions"]:
-    """V, plus the TD errors from here to the episode's end, each weighed `decay` = γλ times the one before it."""
-    errors, is_action = episodes.by_response(targets - v.detach())
-    steps = torch.ones_like(errors[0]).cumsum(0)
-    return v.detach() + (errors @ (decay ** (steps[:, None] - steps).abs()).tril())[is_action]
+    """Return V plus the TD errors from here to the episode's end, each weighted `decay` = γλ times the last."""
+    td_errors, is_action = episodes.by_response(targets - v.detach())
+    positions = torch.ones_like(td_errors[0]).cumsum(0)
+    distances = (positions[:, None] - positions).abs()
+    discounts = (decay**distances).tril()
+    return v.detach() + (td_errors @ discounts)[is_action]
 
 
 def expectile_loss(q: Float[Tensor, "actions"], v: Float[Tensor, "actions"], tau: float) -> Float[Tensor, "actions"]:
-    """Squared error that weighs a Q above V by τ, and one below by 1 − τ. Both are of the state *before* the action."""
+    """Return the squared error, weighted by τ where Q is above V, and by 1 − τ where it is below."""
     gap = q.detach() - v
     return torch.where(gap > 0, tau, 1 - tau) * gap**2
 
 
-class ILQL(Learner):
+class ILQL(OfflineLearner):
     """`ILQL(base, episodes, **settings)`, on rewarded episodes. A subclass may replace either formula."""
 
-    name, defaults = "ilql", ILQLConfig()
+    name = "ilql"
+    defaults = ILQLConfig()
+    data_type = Episodes
+    table_call = "train_ilql"
     config: ILQLConfig
     spread_of = ("q", "v", "advantage")
 
@@ -90,12 +117,16 @@ class ILQL(Learner):
         steering: Steering | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(base, config, **options)
-        self.episodes, self.sampling, self.flaws = episodes, steering, symptoms.of_episodes(episodes)
+        super().__init__(base, episodes, config, **options)
+        self.episodes = episodes
+        self.sampling = steering or self.fitted_sampling(DEFAULT_STEERING)
+        self.frozen_states: FrozenStates | None = None
+        self.data_symptoms = episode_symptoms(episodes)
         self.returns = episodes.at_actions(returns_to_go(episodes.rewards))
 
     def build(self, base: LanguageModel) -> None:
-        config, (vocab, width) = self.config, base.embeddings.shape
+        config = self.config
+        vocab, width = base.embeddings.shape
         self.is_frozen = config.n_layers_unfrozen == 0
         self.model = base if self.is_frozen else full_copy(base, "Set n_layers_unfrozen to 0")
         self.model.unfreeze(config.n_layers_unfrozen)
@@ -108,14 +139,15 @@ class ILQL(Learner):
             self.frozen_states = FrozenStates(self.model, self.episodes, cache_folder())
 
     def step(self, number: int, update: Update) -> None:
-        episodes = self.frozen_states.episodes if self.is_frozen else self.episodes
+        episodes = self.frozen_states.episodes if self.frozen_states else self.episodes
         update(self.next_batch(episodes, number))
         if number % self.config.sync_every == 0:
             self.heads.move_targets(self.config.alpha)
 
     def forward(self, batch: Episodes) -> Terms:
-        config, heads, embeddings = self.config, self.heads, self.model.embeddings
-        hidden = self.frozen_states(batch) if self.is_frozen else self.model.states(batch)
+        config, heads = self.config, self.heads
+        embeddings = self.model.embeddings
+        hidden = self.frozen_states(batch) if self.frozen_states else self.model.states(batch)
         actions, previous = batch.actions, batch.previous
 
         v = heads.value(hidden)
@@ -125,7 +157,7 @@ class ILQL(Learner):
             targets = lambda_returns(targets, v, batch, config.gamma * config.td_lambda)
         terms = {"v_loss": self.expectile_loss(q_bar, v, config.tau)}
 
-        if config.cql_scale > 0:  # only this term needs Q of every token, which is the dearest part by far
+        if config.cql_scale > 0:  # only this term needs Q of every token, which is by far the slowest part
             legal = partial(self.model.mask_illegal, previous=previous)
             q, soft_maximum = heads.q_and_soft_maximum(hidden, embeddings, actions, legal)
             terms["cql_loss"] = (soft_maximum - q).sum(0)  # −log softmax(Q) at the action
@@ -152,17 +184,12 @@ class ILQL(Learner):
         return ILQLPolicy(self.model, self.heads, self.sampling)
 
     def symptoms(self, log: list[Record]) -> list[str]:
-        lowest, highest = min(float(self.returns.min()), 0), max(float(self.returns.max()), 0)  # γ pulls toward 0
-        return self.flaws + symptoms.of_values(log, lowest, highest)
+        lowest = min(float(self.returns.min()), 0)  # γ pulls values toward 0
+        highest = max(float(self.returns.max()), 0)
+        return self.data_symptoms + value_symptoms(log, lowest, highest)
 
     def samples(self) -> dict[str, list[Any]]:
         return sample_table(self.policy, openings(self.episodes))
 
-    def data(self) -> tuple[Any, ...]:
+    def training_data(self) -> tuple[Any, ...]:
         return (self.episodes,)
-
-
-# Departures from the paper:
-# - One trunk carries the language model, the value heads and their targets. The paper trains three transformers.
-# - Only the heads have target networks.
-# - Factored heads, λ-returns, and steering among the language model's top k, are additions.

@@ -2,6 +2,11 @@
 
 A copy of a frozen base model, `scorer`, clones text that is weighted by the base's likelihood of what follows. Here
 column t of a tensor is a response's token t, and padding holds zeros.
+
+Departures from the paper:
+- A model is trained for one temperature, and is not told of it.
+- The default text is the frozen scorer's own samples, for which the target is exactly p(x)^(1/T).
+- The baseline is a running mean of whole suffixes, by position, so it does not depend on a text's length.
 """
 
 from collections.abc import Callable, Sequence
@@ -35,6 +40,8 @@ Baseline = Literal["position", "per_token", "none"]
 
 @dataclass(frozen=True)
 class LHTSConfig(TrainingConfig):
+    steps: Count = 60
+
     temperature: Positive = 0.9  # of whole texts; 1 is plain cloning
     horizon: Count | None = 8  # tokens that a weight looks at, its own included; None is all the rest
     clip: NonNegative | None = 3.0  # the largest log-weight
@@ -49,22 +56,23 @@ class LHTSConfig(TrainingConfig):
     lora: Lora = field(default_factory=Lora)
 
     def unused_settings(self) -> dict[str, str]:
-        unused = {"sort_batches": "each batch is made anew"}
-        unused |= {"lora": "tuning is 'full'"} if self.tuning == "full" else {}
-        unused |= {"sample_every": "source is not 'mix'"} if self.source != "mix" else {}
-        unused |= {"sample_from": "source is 'corpus'"} if self.source == "corpus" else {}
-        return (
-            super().unused_settings()
-            | unused
-            | ({"baseline_decay": "baseline is 'none'"} if self.baseline == "none" else {})
-        )
+        unused = super().unused_settings() | {"sort_batches": "each batch is made anew"}
+        if self.tuning == "full":
+            unused["lora"] = "tuning is 'full'"
+        if self.source != "mix":
+            unused["sample_every"] = "source is not 'mix'"
+        if self.source == "corpus":
+            unused["sample_from"] = "source is 'corpus'"
+        if self.baseline == "none":
+            unused["baseline_decay"] = "baseline is 'none'"
+        return unused
 
 
 Mean = Callable[[Float[Tensor, "batch time"], Bool[Tensor, "batch time"]], Float[Tensor, "time"]]
 
 
 def suffix_sums(log_probs: Float[Tensor, "batch time"], horizon: int | None) -> Float[Tensor, "batch time"]:
-    """S_t: the sum over `horizon` tokens from t on, its own included; or over all the rest, given None."""
+    """Return S_t: the sum over `horizon` tokens from t on, its own included; or over all the rest, given None."""
     to_the_end = returns_to_go(log_probs)
     if horizon is None or horizon >= log_probs.shape[1]:
         return to_the_end
@@ -79,7 +87,7 @@ def centred_suffixes(
     mean: Mean,
     suffix_sums: Callable[..., Tensor] = suffix_sums,
 ) -> Float[Tensor, "batch time"]:
-    """S_t − b_t. `mean` gives the usual value at each position."""
+    """Return S_t − b_t. `mean` gives the usual value at each position."""
     if baseline == "per_token":
         return suffix_sums((log_probs - mean(log_probs, mask)) * mask, horizon)
     suffixes = suffix_sums(log_probs, horizon)
@@ -89,13 +97,13 @@ def centred_suffixes(
 def importance_weights(
     centred: Float[Tensor, "actions"], temperature: float, clip: float | None
 ) -> Float[Tensor, "actions"]:
-    """exp(min(clip, (1/T − 1)·(S − b)))."""
+    """Return exp(min(clip, (1/T − 1)·(S − b)))."""
     log_weights = (1 / temperature - 1) * centred
     return (log_weights if clip is None else log_weights.clamp(max=clip)).exp()
 
 
 def effective_share(weights: Float[Tensor, "n"]) -> float:
-    """The share of equally weighted samples that would be worth as much as these."""
+    """Return the share of equally weighted samples that would be worth as much as these."""
     return float(weights.mean() ** 2 / weights.square().mean())
 
 
@@ -106,7 +114,7 @@ def lhts_terms(
     weights: Float[Tensor, "actions"],
     kl_weight: float,
 ) -> dict[str, Float[Tensor, "actions"]]:
-    """Weighted cloning, and a pull back toward the scorer if its logits are given."""
+    """Return the weighted cloning loss, plus a KL from the scorer if its logits are given."""
     if scorer_logits is None:
         return {"loss": weights * cloning_loss(logits, actions)}
     cloning, kl = cloning_and_kl(logits, scorer_logits, actions)  # −log q(action) and KL(q ‖ p)
@@ -114,7 +122,7 @@ def lhts_terms(
 
 
 class RunningMean(nn.Module):
-    """At each position, over the texts that are that long. It lives in buffers, so that checkpoints hold it."""
+    """A mean at each position, over the texts that long. It lives in buffers, so that checkpoints hold it."""
 
     total: Float[Tensor, "longest"]
     count: Float[Tensor, "longest"]
@@ -136,6 +144,9 @@ class RunningMean(nn.Module):
 def check_lhts(
     config: LHTSConfig, scorer: LanguageModel, prompts: Sequence[Any], corpus: Corpus | Episodes | None
 ) -> None:
+    """Refuse settings that do not suit the scorer, the prompts or the corpus."""
+    if not isinstance(corpus, Corpus | Episodes | None):
+        raise WorkbookError("LHTS takes a Corpus or Episodes. For a table, a file or texts, use course_lib.train_lhts.")
     if any(max(len(prompt), 1) >= config.context for prompt in prompt_tokens(scorer, prompts)):
         raise WorkbookError(f"A prompt fills the whole context of {config.context} tokens. Raise context.")
     if config.context > scorer.context:
@@ -149,7 +160,8 @@ def check_lhts(
 class LHTS(Learner):
     """`LHTS(scorer, **settings)`, on a `corpus` or on continuations of `prompts`. A subclass may replace a formula."""
 
-    name, defaults = "lhts", LHTSConfig()
+    name = "lhts"
+    defaults = LHTSConfig()
     config: LHTSConfig
     spread_of = ("weight",)
 
@@ -163,14 +175,13 @@ class LHTS(Learner):
         *,
         prompts: Sequence[Any] = ("",),
         corpus: Corpus | Episodes | None = None,
-        written: Episodes | None = None,
         **options: Any,
     ) -> None:
         super().__init__(scorer, config, **options)
-        check_lhts(config := self.config, scorer, prompts, corpus)
+        config = self.config
+        check_lhts(config, scorer, prompts, corpus)
         self.prompts = [prompt or [scorer.eos_id] for prompt in prompt_tokens(scorer, prompts or [""])]
         self.corpus = corpus  # documents, which are cut into passages; or episodes, which have their own prompts
-        self.written = written  # the scorer's samples for the first steps, if several runs share one writing
         self.passages = Passages(corpus, scorer, config.context, self.seed) if isinstance(corpus, Corpus) else None
         self.sampling = Sampling(max_new_tokens=config.context - max(map(len, self.prompts)), seed=self.seed)
         self.scorer_states = ScoredStates(scorer, config.microbatch_size)
@@ -180,11 +191,11 @@ class LHTS(Learner):
         self.baselines = RunningMean(self.config.context, self.config.baseline_decay)
 
     def step(self, number: int, update: Update) -> dict[str, float]:
-        config, episodes = self.config, self.scorer_states.scored(self.texts(number))
+        config = self.config
+        episodes = self.scorer_states.scored(self.texts(number))
         log_probs, mask = episodes.by_response(episodes.note("log_prob"))
-        centred = centred_suffixes(log_probs, mask, config.horizon, config.baseline, self.baselines, self.suffix_sums)[
-            mask
-        ]
+        centred = centred_suffixes(log_probs, mask, config.horizon, config.baseline, self.baselines, self.suffix_sums)
+        centred = centred[mask]
         weights = self.importance_weights(centred, config.temperature, config.clip)
         if not weights.square().sum().isfinite():
             raise WorkbookError("The weights overflow. Bring temperature nearer to 1, or set a clip or a horizon.")
@@ -198,44 +209,42 @@ class LHTS(Learner):
         }
 
     def texts(self, number: int, size: int | None = None) -> Episodes:
-        config, size = self.config, size or self.config.batch_size
-        n_sampled, place = divmod(number, config.sample_every) if config.source == "mix" else (0, 1)
-        if self.passages is not None and place > 0:
-            return self.passages.take((number - 1 - n_sampled) * size, size)
-        if isinstance(self.corpus, Episodes) and place > 0:
-            return self.corpus[shuffled_rows(len(self.corpus), size, number - n_sampled, self.seed)]
-        if self.written is not None and number * size <= len(self.written):
-            return self.written[(number - 1) * size : number * size]
+        """Return the batch of step `number`: from the corpus, or sampled."""
+        config = self.config
+        size = size or config.batch_size
+        is_mix = config.source == "mix"
+        if self.corpus is None or (is_mix and number % config.sample_every == 0):
+            return self.sampled_texts(number, size)
+
+        corpus_step = number - number // config.sample_every if is_mix else number
+        if isinstance(self.corpus, Episodes):
+            return self.corpus[shuffled_rows(len(self.corpus), size, corpus_step, self.seed)]
+        assert self.passages is not None
+        return self.passages.take((corpus_step - 1) * size, size)
+
+    def sampled_texts(self, number: int, size: int) -> Episodes:
         prompts = [self.prompts[row] for row in shuffled_rows(len(self.prompts), size, number, self.seed)]
-        writer, length = self.reference if config.sample_from == "scorer" else self.model, self.sampling.max_new_tokens
-        at_once = 8 * (config.microbatch_size or size)  # a cache of keys and values is far smaller than activations
-        return sample(writer, prompts, max_new_tokens=length, seed=(self.seed, number), batch_size=at_once)
+        model = self.reference if self.config.sample_from == "scorer" else self.model
+        length = self.sampling.max_new_tokens
+        batch_size = 8 * (self.config.microbatch_size or size)  # a cache of keys and values is smaller than activations
+        return sample(model, prompts, max_new_tokens=length, seed=(self.seed, number), batch_size=batch_size)
 
     def forward(self, batch: Episodes) -> Terms:
-        actions, previous, weights, kl_weight = (
-            batch.actions,
-            batch.previous,
-            batch.note("weight"),
-            self.config.kl_weight,
-        )
+        actions, previous = batch.actions, batch.previous
+        weights = batch.note("weight")
+        kl_weight = self.config.kl_weight
         scorer_states = self.scorer_states(batch)
 
-        def terms_of(logits: Float[Tensor, "some vocab"], rows: slice) -> Terms:
+        def chunk_terms(logits: Float[Tensor, "some vocab"], rows: slice) -> Terms:
             with torch.no_grad():
-                theirs = self.reference.logits(scorer_states[rows], previous[rows]) if kl_weight else None
-            return lhts_terms(logits, theirs, actions[rows], weights[rows], kl_weight)
+                scorer_logits = self.reference.logits(scorer_states[rows], previous[rows]) if kl_weight else None
+            return lhts_terms(logits, scorer_logits, actions[rows], weights[rows], kl_weight)
 
         with adapter_dropout(self.model):
-            return self.model.losses(self.model.states(batch), previous, terms_of) | {"weight": weights}
+            return self.model.losses(self.model.states(batch), previous, chunk_terms) | {"weight": weights}
 
     def samples(self) -> dict[str, list[Any]]:
         return sample_table(self.policy, self.prompts * N_SAMPLES)
 
-    def data(self) -> tuple[Any, ...]:
+    def training_data(self) -> tuple[Any, ...]:
         return self.prompts, self.corpus
-
-
-# Departures from the paper:
-# - A model is trained for one temperature, and is not told of it.
-# - The default text is the frozen scorer's own samples, for which the target is exactly p(x)^(1/T).
-# - The baseline is a running mean of whole suffixes, by position, so it does not depend on a text's length.

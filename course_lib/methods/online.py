@@ -6,9 +6,7 @@ from dataclasses import field
 from typing import Any, ClassVar
 
 import numpy as np
-from jaxtyping import Float
 from pydantic.dataclasses import dataclass
-from torch import Tensor
 
 from course_lib.core.chat import Prompt, continuations, prompt_texts, prompt_tokens, shown
 from course_lib.core.environments import MAX_TURNS, MakeEnvironment, as_starts, check_environment
@@ -16,11 +14,11 @@ from course_lib.core.episodes import Episodes
 from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
 from course_lib.core.reward_calls import with_progress
-from course_lib.core.rewards import Reward, combined, parts_of, score
+from course_lib.core.rewards import Reward, combined, score
 from course_lib.core.rollouts import rollout
 from course_lib.core.turns import n_cut_turns
-from course_lib.methods import symptoms
 from course_lib.methods.learner import Learner, shuffled_rows
+from course_lib.methods.symptoms import online_symptoms, truncation_symptoms
 from course_lib.policies.text_policy import N_SAMPLES, Sampling
 from course_lib.runtime.config import Count, TrainingConfig, parse
 from course_lib.runtime.metrics import Record
@@ -30,7 +28,7 @@ from course_lib.runtime.metrics import Record
 class OnlineConfig(TrainingConfig):
     """A step samples `batch_size` episodes, and makes `epochs` passes over them, with an update for each minibatch."""
 
-    steps: Count = 100
+    steps: Count = 30
     batch_size: Count = 64
     log_every: Count = 1
     eval_every: Count = 10
@@ -64,11 +62,10 @@ class OnlineLearner(Learner):
         super().__init__(base, config, **options)
         self.sampling = Sampling(int(np.max(getattr(self.config, self.limit))), seed=self.seed)
         self.environment = environment
-        self.prompts: list[Any] = (
-            as_starts(prompts)
-            if environment
-            else encoded_prompts(base, prompts, self.sampling.max_new_tokens, self.limit)
-        )
+        if environment:
+            self.prompts: list[Any] = as_starts(prompts)
+        else:
+            self.prompts = encode_prompts(base, prompts, self.sampling.max_new_tokens, self.limit)
         self.reward: Any = None if environment else combined(reward)
 
     def next_prompts(self, count: int, number: int) -> list[Any]:
@@ -76,51 +73,53 @@ class OnlineLearner(Learner):
         return with_progress(prompts, number - 1, self.config.steps)
 
     def minibatches(self, episodes: Episodes, number: int) -> Iterator[Episodes]:
-        """One for each update of step `number`: `epochs` passes over its episodes, each dealt anew."""
+        """Yield a minibatch for each update of step `number`: `epochs` shuffled passes over its episodes."""
         size = self.config.minibatch_size or len(episodes)
         for index in range(1, self.config.epochs * len(episodes) // size + 1):
             rows = shuffled_rows(len(episodes), size, index, self.seed + number)
             yield episodes[rows.sort().values]  # so that a group, which shares its prompt, shares a microbatch too
 
     def played(self, starts: Sequence[Any], seed: int | Sequence[int], model: LanguageModel | None = None) -> Episodes:
-        """In the environment, outside training, by the policy or by another `model`."""
+        """Play the environment outside training, with the policy or another `model`, and return the episodes."""
         limits = {"max_new_tokens": self.sampling.max_new_tokens, "max_turns": self.config.max_turns}
         return rollout(model or self.model, starts, environment=self.environment, seed=seed, exact=False, **limits)
 
-    def health_of_turns(self, episodes: Episodes, starts: Sequence[Any]) -> dict[str, float]:
-        """The number of turns. Of episodes that were cut short: their share, and the first one's row and turn."""
+    def turn_metrics(self, episodes: Episodes, starts: Sequence[Any]) -> dict[str, float]:
+        """Return the mean number of turns, and the share of episodes cut short, with the first one's row and turn."""
         if self.environment is None:
             return {}
-        turns, health = episodes.notes["turn"].amax(1), {}
-        for reason, is_at_limit in (("max_turns", True), ("context", False)):
-            is_cut = ~episodes.ended & ((turns == self.config.max_turns) == is_at_limit)
-            health[f"cut_by_{reason}"] = float(is_cut.float().mean())
+        turns = episodes.notes["turn"].amax(1)
+        metrics = {
+            "turns": float(turns.float().mean()),
+            "cut_turns_share": n_cut_turns(self.model, episodes) / int(turns.sum()),
+        }
+        at_limit = turns == self.config.max_turns
+        for name, has_reason in (("cut_by_max_turns", at_limit), ("cut_by_context", ~at_limit)):
+            is_cut = ~episodes.ended & has_reason
+            metrics[name] = float(is_cut.float().mean())
             if is_cut.any() and self.config.log_every == 1:  # the log averages, and a mean of rows is no row
                 first = int(is_cut.int().argmax())
-                row = next(row for row, start in enumerate(self.prompts) if start is starts[first])
-                health |= {f"cut_by_{reason}_row": row, f"cut_by_{reason}_turn": int(turns[first])}
-        cut_turns = n_cut_turns(self.model, episodes) / int(turns.sum())
-        return {"turns": float(turns.float().mean()), "cut_turns_share": cut_turns} | health
+                metrics[f"{name}_row"] = next(row for row, start in enumerate(self.prompts) if start is starts[first])
+                metrics[f"{name}_turn"] = int(turns[first])
+        return metrics
 
     def samples(self) -> dict[str, list[Any]]:
+        prompts = self.prompts[:N_SAMPLES]
         if self.environment:
-            games = self.played(self.prompts[:N_SAMPLES], self.seed)
-            return {"episode": shown(self.model, games, N_SAMPLES), "score": games.returns.tolist()}
-        model, episodes = self.model, self.policy.continued(self.prompts[:N_SAMPLES])
-        texts: dict[str, list[Any]] = {
-            "prompt": prompt_texts(model, episodes),
-            "response": continuations(model, episodes),
+            episodes = self.played(prompts, self.seed)
+            return {"episode": shown(self.model, episodes, N_SAMPLES), "score": episodes.returns.tolist()}
+        episodes = self.policy.continued(prompts)
+        return {
+            "prompt": prompt_texts(self.model, episodes),
+            "response": continuations(self.model, episodes),
+            "score": score(self.reward, self.model, episodes, prompts).tolist(),
         }
-        return texts | {"score": score(self.reward, model, episodes, self.prompts[:N_SAMPLES]).tolist()}
 
     def symptoms(self, log: list[Record]) -> list[str]:
-        return symptoms.of_online_training(log) + symptoms.of_cuts(log, self.prompts, self.limit)
+        return online_symptoms(log) + truncation_symptoms(log, self.prompts, self.limit)
 
-    def data(self) -> tuple[Any, ...]:
+    def training_data(self) -> tuple[Any, ...]:
         return (self.prompts,)
-
-    def supplied(self) -> dict[str, Any]:
-        return {"environment": self.environment} if self.environment else parts_of(self.reward)
 
 
 def check_source_of_rewards(reward: Any, environment: Any) -> None:
@@ -131,45 +130,51 @@ def check_source_of_rewards(reward: Any, environment: Any) -> None:
 
 
 def fitting_sizes(config: TrainingConfig, given: Mapping[str, Any], least: Mapping[str, int]) -> dict[str, int]:
-    """The sizes that are named in `least` must divide the batch. Those not `given` move to the nearest that fit."""
-    values = {name: given.get(name, getattr(config, name)) for name in ("batch_size", *least)}
-    sizes = {name: size for name, value in values.items() if (size := parse(value, Count | None, name))}
-    batch = sizes.pop("batch_size", config.batch_size)
+    """Return the nearest `batch_size`, and sizes that divide it. `least` names those, each with its smallest value."""
+    sizes = {}
+    for name in least:
+        size = parse(given.get(name, getattr(config, name)), Count | None, name)
+        if size is not None:
+            sizes[name] = size
+
+    batch_size = parse(given.get("batch_size", config.batch_size), Count, "batch_size")
     if "batch_size" not in given:
         unit = math.lcm(*(size for name, size in sizes.items() if name in given or name == "group_size"))
-        batch = unit * max(1, round(batch / unit))
+        batch_size = unit * max(1, round(batch_size / unit))
+
     for name, size in sizes.items():
-        divisors = [n for n in range(least[name], batch + 1) if batch % n == 0]
+        divisors = [n for n in range(least[name], batch_size + 1) if batch_size % n == 0]
         sizes[name] = min(divisors, key=lambda n: abs(math.log(n / size)), default=size)
-    return sizes | {"batch_size": batch}
+    return sizes | {"batch_size": batch_size}
 
 
-def encoded_prompts(model: LanguageModel, given: Sequence[Any], most: int, setting: str) -> list[Prompt]:
-    """Each must leave room for `most` new tokens, which is what `setting` allows. If not, it is better to know now."""
+def encode_prompts(model: LanguageModel, given: Sequence[Any], max_new_tokens: int, setting: str) -> list[Prompt]:
+    """Tokenize the prompts, and refuse one that leaves no room for the `max_new_tokens` that `setting` allows."""
     prompts = [prompt or Prompt([model.eos_id], prompt.row) for prompt in prompt_tokens(model, given)]
     if not prompts:
         raise WorkbookError("Training needs at least one prompt.")
     longest = max(prompts, key=len)
     opening = model.decode([longest[:40]])[0][:40]
-    model.check_length(len(longest), most, f"The prompt that begins {opening!r}", f"Shorten it, lower {setting}")
+    what = f"The prompt that begins {opening!r}"
+    model.check_length(len(longest), max_new_tokens, what, f"Shorten it, lower {setting}")
     return prompts
 
 
-def sampled_kl(episodes: Episodes) -> Float[Tensor, ""]:
-    """From the reference, in nats an episode."""
-    return (episodes.notes["log_prob"] - episodes.notes["reference_log_prob"]).sum(1).mean()
+def sampled_kl(episodes: Episodes) -> float:
+    """Estimate the KL from the reference, in nats an episode."""
+    log_ratios = episodes.notes["log_prob"] - episodes.notes["reference_log_prob"]
+    return float(log_ratios.sum(1).mean())
 
 
-def describe(episodes: Episodes) -> dict[str, float]:
-    """The health of a batch, as it was sampled."""
-    notes = episodes.notes
-    health = {
-        "reward": episodes.returns.mean(),
-        **({"kl": sampled_kl(episodes)} if "reference_log_prob" in notes else {}),
-        "entropy": -episodes.at_actions(notes["log_prob"]).mean(),
-        "length": episodes.action_mask.sum(1).float().mean(),
-        "ended_share": episodes.ended.float().mean(),
-    }
-    # Each of several rewards, where it applies.
-    health |= {name: note[:, 0].nanmean() for name, note in notes.items() if name.startswith("reward/")}
-    return {name: float(value) for name, value in health.items() if not (name.startswith("reward/") and value.isnan())}
+def rollout_metrics(episodes: Episodes) -> dict[str, float]:
+    """Return the numbers to log of a batch, as it was sampled."""
+    metrics = {"reward": float(episodes.returns.mean())}
+    if "reference_log_prob" in episodes.notes:
+        metrics["kl"] = sampled_kl(episodes)
+    metrics["entropy"] = -float(episodes.note("log_prob").mean())
+    metrics["length"] = float(episodes.action_mask.sum(1).float().mean())
+    metrics["ended_share"] = float(episodes.ended.float().mean())
+    for name, note in episodes.notes.items():
+        if name.startswith("reward/") and not note[:, 0].isnan().all():  # NaN where that reward does not apply
+            metrics[name] = float(note[:, 0].nanmean())
+    return metrics

@@ -7,17 +7,21 @@ from course_lib.core.episodes import Episodes, Pairs
 
 
 def best_for_each_prompt(episodes: Episodes, share: float) -> Episodes:
-    """At least one of each prompt's. Across prompts, a filter would keep the easy prompts, not the good responses."""
+    """Return the best `share` of each prompt's episodes. One filter for all would only keep the easy prompts."""
     ranked: dict[tuple[int, ...], list[int]] = {}
     prompts = openings(episodes, len(episodes))
     for row in episodes.returns.argsort(descending=True, stable=True).tolist():
         ranked.setdefault(tuple(prompts[row]), []).append(row)
-    return episodes[[row for rows in ranked.values() for row in rows[: max(1, round(share * len(rows)))]]]
+    kept = []
+    for rows in ranked.values():
+        kept += rows[: max(1, round(share * len(rows)))]
+    return episodes[kept]
 
 
 def labelled_pairs(episodes: Episodes, seed: int) -> Pairs:
-    """Rows 0 and 1, 2 and 3, and so on. The first of two is chosen with probability sigmoid(r₁ − r₂)."""
+    """Pair rows 0 and 1, 2 and 3, and so on. The first is chosen with probability sigmoid(r₁ − r₂)."""
     first = torch.arange(0, len(episodes) - 1, 2)
-    chance = (episodes.returns[first] - episodes.returns[first + 1]).sigmoid()
+    second = first + 1
+    chance = (episodes.returns[first] - episodes.returns[second]).sigmoid()
     first_wins = torch.rand(len(first), generator=torch.Generator().manual_seed(seed)) < chance
-    return Pairs(episodes[first + ~first_wins], episodes[first + first_wins])
+    return Pairs(episodes[first.where(first_wins, second)], episodes[second.where(first_wins, first)])

@@ -10,7 +10,7 @@ from course_lib.runtime.metrics import Record
 WINDOW = 5  # lines of the log, over which noise is averaged away
 
 
-def of_episodes(episodes: Episodes) -> list[str]:
+def episode_symptoms(episodes: Episodes) -> list[str]:
     ends_on_an_action = episodes.action_mask.gather(1, episodes.lengths[:, None] - 2)[:, 0]
     if episodes.ended.any() and not ends_on_an_action[episodes.ended].any():
         return [
@@ -20,9 +20,10 @@ def of_episodes(episodes: Episodes) -> list[str]:
     return []
 
 
-def of_values(log: list[Record], lowest: float, highest: float) -> list[str]:
-    """`lowest` and `highest` bound the data's returns."""
-    values, margin = _series(log, "v")[-WINDOW:], (highest - lowest) / 4 + 0.1
+def value_symptoms(log: list[Record], lowest: float, highest: float) -> list[str]:
+    """Report a mean V that stays outside the data's returns, which lie between `lowest` and `highest`."""
+    values = _series(log, "v")[-WINDOW:]
+    margin = (highest - lowest) / 4 + 0.1
     if len(values) == WINDOW and not any(lowest - margin < value < highest + margin for value in values):
         return [
             f"The mean of V has left the range of the data's returns, {lowest:.3g} to {highest:.3g}, so it cannot be "
@@ -31,7 +32,7 @@ def of_values(log: list[Record], lowest: float, highest: float) -> list[str]:
     return []
 
 
-def of_online_training(log: list[Record]) -> list[str]:
+def online_symptoms(log: list[Record]) -> list[str]:
     found = []
     kl, reward, ended = (_series(log, name) for name in ("kl", "reward", "ended_share"))
     if len(kl) >= WINDOW and max(kl[-WINDOW:]) < 0 and fmean(kl[-WINDOW:]) < -0.2:
@@ -54,7 +55,7 @@ def of_online_training(log: list[Record]) -> list[str]:
     return found
 
 
-def of_groups(log: list[Record], masks_truncated: bool) -> list[str]:
+def group_symptoms(log: list[Record], masks_truncated: bool) -> list[str]:
     found = []
     tied, ended = (_series(log, name) for name in ("tied_share", "ended_share"))
     if len(tied) >= WINDOW and fmean(tied[:WINDOW]) > 0.95:
@@ -68,12 +69,13 @@ def of_groups(log: list[Record], masks_truncated: bool) -> list[str]:
     return found
 
 
-def of_cuts(log: list[Record], starts: Sequence[Any], limit: str) -> list[str]:
-    """The first episode that was cut short for each reason, by the row of `starts` that it began from."""
+def truncation_symptoms(log: list[Record], starts: Sequence[Any], limit: str) -> list[str]:
+    """Report the first episode that was cut short for each reason, with the row of `starts` that it began from."""
     found = []
     for reason, fix in (("max_turns", "Raise max_turns"), ("context", f"Shorten the texts, or lower {limit}")):
         name = f"cut_by_{reason}"
-        if first := next((record for record in log if record.get(name)), None):
+        first = next((record for record in log if record.get(name)), None)
+        if first:
             row, turn = first.get(f"{name}_row"), first.get(f"{name}_turn", 0)
             example = "" if row is None else f" (first: {starts[int(row)].where}, after turn {turn:.0f})"
             found.append(

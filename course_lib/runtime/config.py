@@ -21,6 +21,7 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 OpenShare = Annotated[float, Field(gt=0, lt=1)]
+Schedule = Literal["cosine", "linear", "constant"]
 
 # Strict, since pydantic would otherwise take True for 1.
 RULES = ConfigDict(strict=True, allow_inf_nan=False, validate_default=True)
@@ -223,7 +224,7 @@ class TrainingConfig(Config):
     adam_betas: tuple[Share, Share] = (0.9, 0.95)
     weight_decay: NonNegative = 0.0  # never on biases and norms
     warmup: Share = 0.05  # of the steps
-    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    schedule: Schedule = "cosine"
     max_grad_norm: Positive | None = 1.0
     log_every: Count = 10
     eval_every: Count = 100

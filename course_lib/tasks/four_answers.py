@@ -80,7 +80,7 @@ def expected_loss(
     **settings: Any,
 ) -> Expected:
     """The mean loss of a very large batch, and its gradient: `method`'s own code, run on every possible group."""
-    settings = {"kl_coef": 0, "max_new_tokens": LONGEST, "tuning": "full", **settings}
+    settings = {"kl_coef": 0, "max_new_tokens": LONGEST, "minibatch_size": None, "tuning": "full", **settings}
     learner = method(table_model(policy), [QUESTION], len, **settings)
     groups, orderings = _groups(learner.config.group_size)
     chances = orderings * answer_chances(_logits(policy))[groups].prod(1)

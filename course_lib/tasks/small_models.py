@@ -1,6 +1,7 @@
 """A small, untrained transformer for a made-up language."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from jaxtyping import Bool
@@ -15,6 +16,10 @@ from course_lib.core.fast.layers import speed_up
 from course_lib.core.models import LanguageModel
 from course_lib.core.seeding import seeded
 from course_lib.runtime.config import Config, Count
+
+# A method's defaults suit a pretrained model. One of these has nothing worth freezing, and fits a batch in one pass.
+DENSE_ILQL: dict[str, Any] = {"heads": "dense", "n_layers_unfrozen": None, "td_lambda": 0}
+WHOLE_BATCHES: dict[str, Any] = {"microbatch_size": None, "sort_batches": 1}
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""DPO against TRL's own trainer, on the same model and tokens; choosing pairs; and both public calls."""
+"""DPO against TRL's own trainer, on the same model and tokens; choosing pairs; and the offline classes' rules."""
 
 import copy
 
@@ -9,10 +9,14 @@ from datasets import Dataset
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
-from course_lib import load_policy, train_dpo, train_grpo
+from course_lib import WorkbookError, load_policy, train_dpo, train_grpo
 from course_lib.core.episodes import Pairs, build_episodes
 from course_lib.core.messages import Row
+from course_lib.core.pretrained import load_language_model
+from course_lib.methods.cloning import Cloning
 from course_lib.methods.dpo import DPO, DPOConfig, dpo_loss
+from course_lib.methods.ilql import ILQL
+from course_lib.methods.reward_model import BradleyTerry
 from course_lib.methods.selecting import best_for_each_prompt, labelled_pairs
 from course_lib.recipes.from_pairs import pairs_of
 
@@ -85,3 +89,33 @@ def test_one_call_learns_and_its_policy_opens_again(method, tiny, tmp_path):
     texts = policy.generate(["7"] * 64)
     assert sum(n_letters(texts)) > 64  # an untrained model writes about 26
     assert load_policy(tmp_path).generate(["7"] * 64) == texts
+
+
+@pytest.mark.parametrize(
+    ("method", "message"),
+    [
+        (Cloning, "Cloning takes Episodes.*train_bc"),
+        (ILQL, "ILQL takes Episodes.*train_ilql"),
+        (DPO, "DPO takes Pairs.*train_dpo"),
+        (BradleyTerry, "BradleyTerry takes Pairs.*train_reward_model"),
+    ],
+)
+def test_the_wrong_kind_of_data_is_refused_with_the_call_that_takes_it(method, message, model, episodes):
+    other_kind = Pairs(episodes, episodes) if method in (Cloning, ILQL) else episodes
+    for data in (["a text"], [{"chosen": "a", "rejected": "b"}], "rows.csv", None, other_kind):
+        with pytest.raises(WorkbookError, match=message):
+            method(model, data)
+
+
+@pytest.mark.parametrize(("method", "steps"), [(Cloning, 250), (ILQL, 1500), (DPO, 125), (BradleyTerry, 125)])
+def test_the_steps_grow_with_the_data_unless_they_or_a_config_are_given(method, steps, model):
+    episodes, others = (build_episodes([[1]] * 1000, [[token]] * 1000, 0) for token in (2, 3))
+    data = episodes if method in (Cloning, ILQL) else Pairs(episodes, others)
+    assert method(model, data, batch_size="8").config.steps == steps
+    assert method(model, data, steps=7).config.steps == 7
+    assert method(model, data, method.defaults).config == method.defaults
+
+
+def test_cloning_a_base_in_fewer_bits_trains_an_adapter(tiny, model, episodes):
+    assert Cloning(load_language_model(tiny / "gpt2", "fp32", 16), episodes).config.tuning == "lora"
+    assert Cloning(model, episodes).config.tuning == "full"

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 from course_lib import WorkbookError, train_grpo
 from course_lib.core.episodes import build_episodes
-from course_lib.methods import symptoms
 from course_lib.methods.grpo import GRPO, VARIANTS, GRPOConfig, group_advantages, kl_loss
+from course_lib.methods.symptoms import group_symptoms
 from course_lib.runtime.engine import Engine
 from course_lib.runtime.updates import accumulate_gradients
 
@@ -120,7 +120,7 @@ def test_by_hand():
     estimates = [kl_loss(now, old, reference, name).item() for name in ("k1", "k2", "k3", "weighted_k3")]
     assert estimates == pytest.approx([0.6931, 0.2402, 0.1931, 0.2414], abs=1e-4)
     with pytest.raises(WorkbookError, match=r"group_size \(5\) must divide batch_size \(64\)"):
-        GRPOConfig(group_size=5)
+        GRPOConfig(group_size=5, batch_size=64)
 
 
 def test_a_group_shares_its_prompt_and_its_advantages_cancel(model, first_step):
@@ -136,7 +136,9 @@ def n_letters(texts):
     return [sum("a" <= letter <= "z" for letter in text) for text in texts]
 
 
-@pytest.mark.parametrize("loss_type", VARIANTS)
+@pytest.mark.parametrize(
+    "loss_type", [name if name == "dapo" else pytest.param(name, marks=pytest.mark.slow) for name in VARIANTS]
+)
 def test_each_variant_learns_through_the_public_call(loss_type, tiny, tmp_path):
     settings = {"steps": 15, "lr": 0.02, "tuning": "full", "max_new_tokens": 4, "kl_coef": 0.01, "drop_tied": True}
     prompts = {"prompt": list("0123456789")}
@@ -147,7 +149,7 @@ def test_each_variant_learns_through_the_public_call(loss_type, tiny, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "said"),
     [
-        ({"clip_high": 0.28}, "one update a step"),
+        ({"clip_high": 0.28, "minibatch_size": None}, "one update a step"),
         ({"kl_estimator": "k2", "loss_type": "rloo"}, "no KL term"),
         ({"scale_rewards": "none", "loss_type": "dr_grpo"}, "never scales"),
     ],
@@ -161,8 +163,39 @@ def test_a_setting_that_does_nothing_says_so(settings, said):
 
 def test_a_cold_start_is_a_symptom_and_a_solved_task_is_not():
     def said(tied, ended=1.0, masks=False):
-        return " ".join(symptoms.of_groups([{"tied_share": one, "ended_share": ended} for one in tied], masks))
+        return " ".join(group_symptoms([{"tied_share": one, "ended_share": ended} for one in tied], masks))
 
     assert "same reward" in said([1.0] * 5)
     assert not said([1.0] * 4) and not said([0.1] * 3 + [1.0] * 200)
     assert "cut off" in said([0.0] * 5, 0.1, masks=True) and not said([0.0] * 5, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("given", "sizes"),
+    [
+        ({"batch_size": 12}, (12, 6, 12)),
+        ({"group_size": 5}, (65, 5, 65)),
+        ({"minibatch_size": "24"}, (72, 8, 24)),
+        ({"batch_size": 128, "minibatch_size": None}, (128, 8, None)),
+    ],
+)
+def test_the_sizes_that_are_not_given_fit_those_that_are(given, sizes):
+    for config in (GRPOConfig(**given), GRPOConfig().updated(given)):
+        assert (config.batch_size, config.group_size, config.minibatch_size) == sizes
+
+
+def test_a_subclass_gets_every_note_and_every_episode(model, first_step):
+    class Mine(GRPO):
+        pass
+
+    for method, is_complete in ((GRPO, False), (Mine, True)):
+        learner = method(model, ["a"], lambda texts: [1.0] * len(texts), batch_size=8, max_new_tokens=2, kl_coef=0)
+        (batch,), _ = first_step(learner)
+        assert ("reference_log_prob" in batch.notes) == is_complete
+        assert bool(batch.notes["has_zero_loss"].any()) != is_complete
+
+
+def test_an_edit_that_updates_twice_cannot_lose_its_clipping_unseen(model, first_step, monkeypatch):
+    monkeypatch.setattr(GRPO, "minibatches", lambda self, episodes, number: [episodes, episodes])
+    with pytest.raises(WorkbookError, match="set epochs, or subclass"):
+        first_step(GRPO(model, ["a"], n_letters, batch_size=8, max_new_tokens=2))

@@ -7,9 +7,12 @@ from torch.testing import assert_close
 from course_lib import load_policy
 from course_lib.methods.ilql import ILQL, ILQLConfig, expectile_loss, lambda_returns, q_targets
 from course_lib.policies.steering import Steering, ValueHeads, steer, supported, tilt_of
+from course_lib.tasks.small_models import DENSE_ILQL
 from course_lib.tasks.walks.graph import graph_from_edges
 from course_lib.tasks.walks.language import TransformerConfig, walk_transformer
 from course_lib.tasks.walks.offline import learned_values
+
+FROM_SCRATCH = ILQLConfig(lr=3e-3, trunk_lr=None, weight_decay=0, alpha=0.5, cql_scale=0.1, **DENSE_ILQL)
 
 
 def scrambled(module):
@@ -50,7 +53,7 @@ def test_the_expectile_loss_by_hand():
 @pytest.mark.parametrize("cql_scale", [0, 0.3])
 def test_the_loss_and_its_gradient_match_a_loop_over_actions(model, episodes, heads, cql_scale):
     config = ILQLConfig(heads=heads, cql_scale=cql_scale, awac_scale=0.5, gamma=0.9, tau=0.8, rank=4)
-    learner = ILQL(model, episodes, config)
+    learner = ILQL(model, episodes, config, td_lambda=0, n_layers_unfrozen=None)
     net, heads, embeddings = learner.model.network, scrambled(learner.heads), learner.model.embeddings
 
     expected = []
@@ -102,12 +105,18 @@ def test_the_two_orders_of_steering(order, tokens):
     assert choices.scores.tolist() == [[[3, 4, 11][token] for token in tokens]]
 
 
-@pytest.mark.parametrize("heads", ["dense", "factored"])
-@pytest.mark.parametrize("n_q_heads", [1, 2])
+@pytest.mark.parametrize(
+    ("heads", "n_q_heads"),
+    [
+        ("dense", 2),
+        ("factored", 1),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("dense", 1), ("factored", 2)]),
+    ],
+)
 def test_values_of_a_chain_of_three_moves(heads, n_q_heads):
     graph = graph_from_edges([(3, 2), (2, 1), (1, 0)])
     data = graph.episodes([[3, 2, 1, 0]])
-    config = ILQLConfig(steps=200, batch_size=1, lr=3e-3, alpha=0.5, heads=heads, n_q_heads=n_q_heads)
+    config = FROM_SCRATCH.updated({"steps": 200, "batch_size": 1, "heads": heads, "n_q_heads": n_q_heads})
     policy = ILQL(walk_transformer(graph, TransformerConfig(width=16)), data, config).fit()
     assert learned_values(policy, data).tolist() == pytest.approx([-3, -2, -1], abs=0.05)
 
@@ -116,7 +125,7 @@ def test_the_best_path_is_stitched_from_two_poor_walks():
     # They cross at 4 with equal moves left. The first then goes the long way, and the second missed a shortcut.
     graph = graph_from_edges([(1, 4), (2, 4), (2, 0), (4, 3), (3, 5), (5, 6), (6, 0), (4, 0)])
     data = graph.episodes([[1, 4, 3, 5, 6, 0], [2, 4, 0]])
-    config = ILQLConfig(steps=300, batch_size=2, lr=3e-3, alpha=0.5, tau=0.9, cql_scale=0, awac_scale=0)
+    config = FROM_SCRATCH.updated({"steps": 300, "batch_size": 2, "tau": 0.9, "cql_scale": 0, "awac_scale": 0})
     policy = ILQL(walk_transformer(graph, TransformerConfig()), data, config, steering=Steering(9, beta=20)).fit()
     assert policy.generate(["1"] * 10) == [" 4 0"] * 10
 

@@ -1,6 +1,5 @@
 import copy
 import math
-from contextlib import closing
 
 import pytest
 import torch
@@ -8,17 +7,17 @@ from accelerate import Accelerator
 from torch.testing import assert_close
 
 from course_lib import WorkbookError, load_policy
-from course_lib.core.episodes import length_mask
-from course_lib.data.corpus import Corpus
-from course_lib.methods import lhts
-from course_lib.methods.evaluation import (
+from course_lib.classroom.lessons.lesson7_temperature import (
     Samples,
-    distinct2,
+    SharedSamplesLHTS,
     distinct2_stderr,
     lead_at_equal_diversity,
     measure_samples,
-    repetition,
 )
+from course_lib.core.episodes import length_mask
+from course_lib.data.corpus import Corpus
+from course_lib.methods import lhts
+from course_lib.methods.evaluation import distinct2, repetition
 from course_lib.methods.lhts import LHTS, LHTSConfig
 from course_lib.policies.text_policy import Sampling, TextPolicy
 from course_lib.runtime.engine import Engine
@@ -118,7 +117,7 @@ def test_an_interrupted_run_keeps_its_baselines_and_its_place_in_the_corpus(mode
     assert load_policy(tmp_path).generate(["a"]) == whole.generate(["a"])
 
 
-@pytest.mark.parametrize("batch_size", [1, 5])
+@pytest.mark.parametrize("batch_size", [pytest.param(1, marks=pytest.mark.slow), 5])
 def test_two_processes_agree_on_the_baselines_and_learn_what_one_does(model, batch_size, tmp_path):
     config = LHTSConfig(steps=4, batch_size=batch_size, microbatch_size=2, context=16, source="mix", sample_every=2)
     runs = (None, Run("test", {}, tmp_path, num_processes=2))
@@ -168,13 +167,8 @@ def test_the_measures_by_hand():
     assert lead_at_equal_diversity(point(0.75, -3, 0.1), curve) == pytest.approx((0.25, 0.1))
 
 
-def test_samples_written_beforehand_are_read_once_and_do_not_bar_more_steps(model, episodes, tmp_path):
-    learner = LHTS(model, written=episodes, batch_size=2, context=12)
+def test_samples_written_beforehand_are_read_once(model, episodes):
+    learner = SharedSamplesLHTS(model, written=episodes, batch_size=2, context=12)
     read = [learner.texts(number).responses for number in (1, 2, 3)]
     assert read[0] + read[1] == episodes.responses[:4]
     assert read[2] == LHTS(model, batch_size=2, context=12).texts(3).responses
-
-    for steps in (1, 2):
-        with closing(Run("lhts", {}, tmp_path)) as run:
-            LHTS(model, written=episodes[: 2 * steps], batch_size=2, context=12, steps=steps, log_every=1).fit(run)
-    assert [record["step"] for record in run.log("lhts").read() if "loss" in record] == [1, 2]

@@ -19,20 +19,23 @@ from course_lib.tasks.walks.graph import random_graph
 from course_lib.tasks.walks.language import TransformerConfig, network_policy, walk_transformer
 
 PROMPTS = ["a", "bcd", ""]
-QUICK = PPOConfig(steps=2, batch_size=6, minibatch_size=3, epochs=2, lr=3e-3, response_length=(4, 4))
+QUICK = PPOConfig(steps=2, batch_size=6, minibatch_size=3, lr=3e-3, head_lr=1e-3, kl_coef=0.2, response_length=(4, 4))
 
 
 def letters(prompts, responses):
     return [sum(map(str.isascii, response)) for response in responses]
 
 
-@pytest.mark.parametrize("changes", [{"tuning": "full"}, {"value": "adapter", "lr": 3e-3}])
+@pytest.mark.parametrize(
+    "changes", [{"tuning": "full"}, pytest.param({"value": "adapter", "lr": 3e-3}, marks=pytest.mark.slow)]
+)
 def test_it_reaches_the_exact_regularised_optimum(changes):
     graph = random_graph(0, n_nodes=8, edge_probability=0.25, max_moves=5)
     reference = walk_transformer(graph, TransformerConfig(width=32))
     torch.nn.init.normal_(reference.embeddings, std=0.2, generator=torch.manual_seed(0))  # which LoRA cannot grow
     config = PPOConfig(steps=40, batch_size=256, epochs=2, lr=5e-3, head_lr=0.03, kl_coef=1, response_length=(5, 5))
-    policy = PPO(reference, start_prompts(graph), graph.returns_of, config.updated(changes)).fit()
+    config = config.updated({"minibatch_size": None, "schedule": "cosine"} | changes)
+    policy = PPO(reference, start_prompts(graph), graph.returns_of, config).fit()
     assert Objective(graph, network_policy(reference, graph), 1).gap_closed(network_policy(policy.model, graph)) > 0.97
 
 
@@ -215,3 +218,16 @@ def test_contradictory_settings_are_refused(changes, cause):
 def test_a_prompt_with_no_room_for_its_response_is_refused_before_training(model):
     with pytest.raises(WorkbookError, match="over the model's limit"):
         PPO(model, ["a", "x" * 126], letters, QUICK)
+
+
+def test_a_kl_coef_that_is_given_is_fixed_unless_a_control_is_chosen(model):
+    assert (
+        PPOConfig().kl_control == PPOConfig(kl_coef=0.1, kl_control="rising").updated({"lr": 1}).kl_control == "rising"
+    )
+    given = (
+        PPOConfig(kl_coef=0.1),
+        PPOConfig().updated({"kl_coef": 0.1}),
+        PPO(model, ["a"], letters, kl_coef=0.1).config,
+    )
+    assert [config.kl_control for config in given] == ["fixed"] * 3
+    assert PPOConfig(kl_control="adaptive").updated({"kl_coef": 0.1}).kl_control == "adaptive"

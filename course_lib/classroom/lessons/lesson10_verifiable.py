@@ -33,7 +33,7 @@ from course_lib.runtime.metrics import Record
 from course_lib.tasks import four_answers
 from course_lib.tasks.four_answers import Chances, Expected
 from course_lib.tasks.questions import Attempts, Question, is_correct, largest_questions, pass_at_k, read_questions
-from course_lib.tasks.small_models import TransformerConfig
+from course_lib.tasks.small_models import WHOLE_BATCHES, TransformerConfig
 
 SHORT_ANSWERS: dict[str, Any] = {"kl_coef": 0, "schedule": "linear", "lora": Lora(top_blocks=10)}
 
@@ -46,9 +46,18 @@ class Thinking(Config):
     working_share: Share = 0.25  # of the demonstrations
     n_samples: Count = 1024  # behind each figure
     token_costs: tuple[Positive, ...] = (0.01, 0.02, 0.03, 0.04)
-    cloning: CloningConfig = CloningConfig(steps=800, batch_size=48, lr=3e-3, log_every=50, eval_every=1000)
+    cloning: CloningConfig = CloningConfig(
+        steps=800, batch_size=48, lr=3e-3, log_every=50, eval_every=1000, **WHOLE_BATCHES
+    )
     grpo: GRPOConfig = GRPOConfig(
-        steps=80, lr=9e-4, schedule="linear", loss_type="dr_grpo", kl_coef=0, tuning="full", eval_every=5
+        steps=80,
+        lr=9e-4,
+        schedule="linear",
+        loss_type="dr_grpo",
+        kl_coef=0,
+        tuning="full",
+        eval_every=5,
+        minibatch_size=None,
     )
     transformer: TransformerConfig = TransformerConfig(n_layers=2, n_heads=4)
 
@@ -65,11 +74,22 @@ class VerifiableLesson(LessonConfig):
     n_held_out: Count = 128  # questions, and at most a fifth of them all
     n_samples: Annotated[int, Field(ge=8)] = 16  # for each of those
     n_harder: Annotated[int, Field(ge=2)] = 48  # questions of each harder kind
-    grpo: GRPOConfig = GRPOConfig(steps=60, batch_size=64, lr=5e-4, max_new_tokens=8, **SHORT_ANSWERS)
-    cloning: CloningConfig = CloningConfig(
-        steps=10, batch_size=16, lr=1e-3, tuning="lora", lora=Lora(top_blocks=10), log_every=1
+    grpo: GRPOConfig = GRPOConfig(
+        steps=60, batch_size=64, lr=5e-4, max_new_tokens=8, minibatch_size=None, **SHORT_ANSWERS
     )
-    lab: GRPOConfig = GRPOConfig(steps=16, batch_size=32, lr=1e-3, max_new_tokens=24, **SHORT_ANSWERS)
+    cloning: CloningConfig = CloningConfig(
+        steps=10,
+        batch_size=16,
+        lr=1e-3,
+        tuning="lora",
+        lora=Lora(top_blocks=10),
+        log_every=1,
+        microbatch_size=None,
+        sort_batches=1,
+    )
+    lab: GRPOConfig = GRPOConfig(
+        steps=16, batch_size=32, lr=1e-3, max_new_tokens=24, minibatch_size=None, **SHORT_ANSWERS
+    )
     thinking: Thinking = Thinking()
 
 

@@ -32,7 +32,7 @@ from course_lib.methods.ilql import ILQLConfig
 from course_lib.policies.adapters import Lora
 from course_lib.policies.steering import ILQLPolicy
 from course_lib.runtime.config import Config, Positive, Share
-from course_lib.tasks.small_models import TransformerConfig
+from course_lib.tasks.small_models import DENSE_ILQL, WHOLE_BATCHES, TransformerConfig
 from course_lib.tasks.wordle.as_text import as_player, learned_q
 from course_lib.tasks.wordle.best_play import Games, Player, Solver
 from course_lib.tasks.wordle.rules import MAX_GUESSES, colours
@@ -52,10 +52,28 @@ class WordleSettings(Config):
     most_wrong: tuple[Annotated[int, Field(ge=0, le=6)], ...] = (2, 3, 4, 5)
     beta: Positive = 32
     n_judged: Annotated[int, Field(ge=2)] = 4800  # games behind each figure
-    cloning: CloningConfig = CloningConfig(steps=800, batch_size=256, lr=1e-2, **QUIET)
-    ilql: ILQLConfig = ILQLConfig(steps=1200, batch_size=256, lr=3e-3, trunk_lr=1e-2, tau=0.95, **QUIET)
+    cloning: CloningConfig = CloningConfig(steps=800, batch_size=256, lr=1e-2, **WHOLE_BATCHES, **QUIET)
+    ilql: ILQLConfig = ILQLConfig(
+        steps=1200,
+        batch_size=256,
+        lr=3e-3,
+        trunk_lr=1e-2,
+        tau=0.95,
+        weight_decay=0,
+        cql_scale=0.1,
+        **DENSE_ILQL,
+        **QUIET,
+    )
     online: GRPOConfig = GRPOConfig(
-        steps=60, batch_size=256, lr=2e-3, max_new_tokens=1, loss_type="dr_grpo", kl_coef=0, tuning="full"
+        steps=60,
+        batch_size=256,
+        lr=2e-3,
+        max_new_tokens=1,
+        loss_type="dr_grpo",
+        kl_coef=0,
+        tuning="full",
+        minibatch_size=None,
+        schedule="cosine",
     )
     transformer: TransformerConfig = TransformerConfig(n_layers=2, n_heads=2)
 
@@ -73,10 +91,21 @@ class MultiTurnLesson(LessonConfig):
     precision: Precision = "auto"
     n_held_out: Annotated[int, Field(ge=2)] = 128  # questions
     grpo: GRPOConfig = GRPOConfig(
-        steps=60, batch_size=32, lr=8e-4, schedule="linear", max_new_tokens=6, kl_coef=0, lora=ON_TOP
+        steps=60,
+        batch_size=32,
+        lr=8e-4,
+        schedule="linear",
+        max_new_tokens=6,
+        kl_coef=0,
+        lora=ON_TOP,
+        minibatch_size=None,
     )
-    form: CloningConfig = CloningConfig(steps=16, batch_size=8, lr=1e-3, tuning="lora", lora=ON_TOP, log_every=1)
-    lab: CloningConfig = CloningConfig(steps=30, batch_size=4, lr=1e-3, tuning="lora", lora=ON_TOP, log_every=1)
+    form: CloningConfig = CloningConfig(
+        steps=16, batch_size=8, lr=1e-3, tuning="lora", lora=ON_TOP, log_every=1, microbatch_size=None, sort_batches=1
+    )
+    lab: CloningConfig = CloningConfig(
+        steps=30, batch_size=4, lr=1e-3, tuning="lora", lora=ON_TOP, log_every=1, microbatch_size=None, sort_batches=1
+    )
     wordle: WordleSettings = WordleSettings()
 
 

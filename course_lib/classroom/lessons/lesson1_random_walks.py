@@ -16,6 +16,7 @@ from course_lib.core.episodes import Episodes, returns_to_go
 from course_lib.methods.cloning import CloningConfig, cloning_loss
 from course_lib.methods.selecting import best_for_each_prompt
 from course_lib.runtime.config import Count
+from course_lib.tasks.small_models import WHOLE_BATCHES
 from course_lib.tasks.walks import solver
 from course_lib.tasks.walks.graph import Graph, best_episodes, random_graph
 from course_lib.tasks.walks.language import TransformerConfig
@@ -26,7 +27,9 @@ from course_lib.tasks.walks.solver import best_value
 class RandomWalksLesson(LessonConfig):
     n_walks: Count = 1000
     best_share: Annotated[float, Field(ge=1e-6, le=1)] = 0.1  # of each start's walks, which filtered cloning keeps
-    cloning: CloningConfig = CloningConfig(steps=400, batch_size=64, lr=1.5e-3, weight_decay=0.3, eval_every=20)
+    cloning: CloningConfig = CloningConfig(
+        steps=400, batch_size=64, lr=1.5e-3, weight_decay=0.3, eval_every=20, **WHOLE_BATCHES
+    )
     transformer: TransformerConfig = TransformerConfig()
 
 

@@ -11,6 +11,7 @@ from course_lib.classroom.lessons.lesson1_random_walks import PUBLISHED_WALKS
 from course_lib.methods.ilql import ILQLConfig, expectile_loss, q_targets
 from course_lib.policies.steering import Steering
 from course_lib.runtime.config import Count
+from course_lib.tasks.small_models import DENSE_ILQL
 from course_lib.tasks.walks.language import TransformerConfig
 
 
@@ -18,7 +19,17 @@ from course_lib.tasks.walks.language import TransformerConfig
 class ILQLLesson(LessonConfig):
     n_walks: Count = 1000
     ilql: ILQLConfig = ILQLConfig(
-        steps=2000, batch_size=64, weight_decay=0.3, tau=0.9, alpha=0.5, cql_scale=0.01, log_every=20, eval_every=100
+        steps=2000,
+        batch_size=64,
+        weight_decay=0.3,
+        tau=0.9,
+        alpha=0.5,
+        cql_scale=0.01,
+        log_every=20,
+        eval_every=100,
+        lr=1e-3,
+        trunk_lr=None,
+        **DENSE_ILQL,
     )
     steering: Steering = Steering(max_new_tokens=9, beta=20)
     transformer: TransformerConfig = TransformerConfig()

@@ -27,7 +27,6 @@ from course_lib.methods.cloning import CloningConfig
 from course_lib.methods.evaluation import distinct2
 from course_lib.methods.ilql import ILQLConfig
 from course_lib.policies.steering import ILQLPolicy, Steering
-from course_lib.recipes.from_texts import ILQLRecipe
 from course_lib.runtime.config import Count
 from course_lib.tasks.sentiment import Evaluation
 
@@ -42,11 +41,13 @@ class SentimentLesson(LessonConfig):
     n_episodes: Count = 6144
     n_samples: Annotated[int, Field(ge=2)] = 512  # behind each reported figure
     n_sweep_samples: Annotated[int, Field(ge=2)] = 128  # behind each point of the β sweep
-    ilql: ILQLConfig = ILQLRecipe.ilql.updated({"td_lambda": 0.4, "steps": 2400, "log_every": 40, "eval_every": 200})
+    ilql: ILQLConfig = ILQLConfig(steps=2400, td_lambda=0.4, log_every=40, eval_every=200)
     steering: Steering = Steering(
         max_new_tokens=20, top_k=20, beta=3, order="top_k_first", tilt="saturating", threshold=3
     )
-    cloning: CloningConfig = CloningConfig(steps=96, lr=3e-4, n_layers_unfrozen=2, log_every=4)  # only with `data`
+    cloning: CloningConfig = CloningConfig(  # only with `data`
+        steps=96, lr=3e-4, n_layers_unfrozen=2, log_every=4, batch_size=32, microbatch_size=None, sort_batches=1
+    )
 
 
 PROFILES = {

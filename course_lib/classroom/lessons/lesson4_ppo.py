@@ -21,8 +21,8 @@ from course_lib.core.episodes import score_rewards
 from course_lib.core.models import LanguageModel
 from course_lib.core.rewards import Reward, score
 from course_lib.methods.ppo import PPOConfig, gae, kl_rewards, policy_loss
+from course_lib.policies.adapters import Lora
 from course_lib.policies.text_policy import TextPolicy
-from course_lib.recipes.from_prompts import PPORecipe
 from course_lib.tasks.walks.language import TransformerConfig
 
 
@@ -33,9 +33,7 @@ class PPOLesson(LessonConfig):
     data: str | None = None  # texts whose first words are the prompts; None is the built-in prompts
     text_column: str = "text"
     n_samples: Annotated[int, Field(ge=2)] = 512  # behind each reported figure
-    ppo: PPOConfig = PPORecipe.ppo.updated(
-        {"kl_control": "fixed", "top_blocks": 2, "epochs": 1, "minibatch_size": 16, "lr": 2e-3}
-    )
+    ppo: PPOConfig = PPOConfig(kl_control="fixed", epochs=1, minibatch_size=16, lr=2e-3, lora=Lora(top_blocks=2))
     loading: Loading = Loading()
     walks: PPOConfig = PPOConfig(
         steps=40,
@@ -48,6 +46,7 @@ class PPOLesson(LessonConfig):
         response_length=(9, 9),
         kl_coef=1,
         eval_every=2,
+        schedule="cosine",
     )
     transformer: TransformerConfig = TransformerConfig()
 

@@ -77,9 +77,12 @@ class SummariesLesson(LessonConfig):
         kl_coef=0.2,
         value="adapter",
         eval_every=4,
+        head_lr=1e-3,
     )
-    sft: CloningConfig = CloningConfig(steps=250, batch_size=16)
-    reward: RewardConfig = RewardConfig(steps=500, batch_size=16, lr=5e-4, log_every=25, eval_every=250)
+    sft: CloningConfig = CloningConfig(steps=250, batch_size=16, microbatch_size=None, sort_batches=1, lr=1e-3)
+    reward: RewardConfig = RewardConfig(
+        steps=500, batch_size=16, lr=5e-4, log_every=25, eval_every=250, microbatch_size=None, sort_batches=1
+    )
     loading: Loading = Loading()
     gold_loading: Loading = Loading()
 

@@ -52,9 +52,11 @@ class BabyAILesson(LessonConfig):
     temperature: NonNegative = 1.0  # at which the final agent plays, and is saved
     game: Game = Game(history=1, list_actions=False, terse=True, past_actions=3)
     cloning: CloningConfig = CloningConfig(
-        steps=640, lr=4e-4, encoder_lr=1.4e-3, short_first=0.25, eval_every=160, **SHARED
+        steps=640, lr=4e-4, encoder_lr=1.4e-3, short_first=0.25, eval_every=160, microbatch_size=None, **SHARED
     )
-    dagger: DaggerConfig = DaggerConfig(steps=38, rounds=1, labels_per_round=300, lr=2e-5, encoder_lr=8e-5, **SHARED)
+    dagger: DaggerConfig = DaggerConfig(
+        steps=38, rounds=1, labels_per_round=300, lr=2e-5, encoder_lr=8e-5, microbatch_size=None, **SHARED
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,29 +1,35 @@
 """Lesson 7: settings, exercises, views of temperature, and its prompts."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from itertools import pairwise
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
+from jaxtyping import Float
 from matplotlib.figure import Figure
 from pydantic import Field
 from pydantic.dataclasses import dataclass
+from torch import Tensor
 
 from course_lib.classroom.checker import Exercise, between, one_of
 from course_lib.classroom.lesson import LessonConfig
 from course_lib.classroom.plots import BLUE, EXACT, GREEN, GREY, ORANGE, POINT_LABEL, panels
 from course_lib.classroom.text import Html, table
+from course_lib.core.chat import continuations
 from course_lib.core.episodes import Episodes, returns_to_go
 from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
 from course_lib.core.pretrained import Precision
 from course_lib.methods.cloning import CloningConfig
-from course_lib.methods.evaluation import Samples
-from course_lib.methods.lhts import LHTSConfig, importance_weights, suffix_sums
-from course_lib.policies.text_policy import Sampling
+from course_lib.methods.evaluation import distinct2, repetition, standard_error
+from course_lib.methods.lhts import LHTS, LHTSConfig, importance_weights, suffix_sums
+from course_lib.policies.text_policy import Sampling, TextPolicy
 from course_lib.runtime.config import Count, OpenShare, Positive
 from course_lib.tasks.sentiment import own_samples, repeat_to
+from course_lib.tasks.small_models import WHOLE_BATCHES
 from course_lib.tasks.walks.language import TransformerConfig
 from course_lib.tasks.walks.solver import Policy, tempered_policy
 from course_lib.tasks.walks.tempering import AllWalks, per_token_temperature
@@ -54,7 +60,7 @@ class TemperatureLesson(LessonConfig):
         tuning="full",
         eval_every=10,
     )
-    cloning: CloningConfig = CloningConfig(steps=300, batch_size=64, lr=1.5e-3, weight_decay=0.3)
+    cloning: CloningConfig = CloningConfig(steps=300, batch_size=64, lr=1.5e-3, weight_decay=0.3, **WHOLE_BATCHES)
     transformer: TransformerConfig = TransformerConfig()
 
     def __post_init__(self) -> None:
@@ -103,6 +109,70 @@ def shared_samples(scorer: LanguageModel, lesson: TemperatureLesson) -> Episodes
     room = config.context - max(map(len, scorer.encode_prompts(TRAINING_OPENINGS)))
     prompts = repeat_to(TRAINING_OPENINGS, config.steps * config.batch_size)
     return own_samples(scorer, prompts, Sampling(room, seed=lesson.seed))
+
+
+class SharedSamplesLHTS(LHTS):
+    """LHTS that reads its samples from `written`, while they last."""
+
+    def __init__(
+        self, scorer: LanguageModel, config: Any = None, *, written: Episodes | None = None, **options: Any
+    ) -> None:
+        super().__init__(scorer, config, **options)
+        self.written = written
+
+    def sampled_texts(self, number: int, size: int) -> Episodes:
+        if self.written is not None and number * size <= len(self.written):
+            return self.written[(number - 1) * size : number * size]
+        return super().sampled_texts(number, size)
+
+
+class Samples(NamedTuple):
+    texts: list[str]  # without their prompts
+    loglik: Float[Tensor, "samples"]  # under the scorer, a token
+    metrics: dict[str, float]
+
+
+def distinct2_stderr(texts: Sequence[str]) -> float:
+    """Return the jackknife standard error. A bootstrap would repeat texts, and so lower the very thing measured."""
+    own = [Counter(pairwise(text.lower().split())) for text in texts]
+    every = Counter(pair for pairs in own for pair in pairs.elements())
+    n_pairs = every.total()
+    without = [
+        (len(every) - sum(every[pair] == count for pair, count in pairs.items())) / max(n_pairs - pairs.total(), 1)
+        for pairs in own
+    ]
+    return standard_error(torch.tensor(without)) * (len(texts) - 1)
+
+
+@torch.no_grad()
+def measure_samples(policy: TextPolicy, scorer: LanguageModel, prompts: Sequence[str], **sampling: Any) -> Samples:
+    """Sample once for each prompt. Return the texts, and their metrics with standard errors."""
+    episodes = policy.sample(prompts, **sampling)
+    lengths = episodes.action_mask.sum(1).float()
+    texts = continuations(scorer, episodes)
+    each = {
+        "loglik": scorer.all_log_probs(episodes, 32).sum(1) / lengths,
+        "repetition": torch.tensor([repetition(response) for response in episodes.responses]),
+        "length": lengths,
+    }
+    metrics = {"distinct2": distinct2(texts), "distinct2_stderr": distinct2_stderr(texts)}
+    for name, values in each.items():
+        metrics |= {name: float(values.mean()), f"{name}_stderr": standard_error(values)}
+    return Samples(texts, each["loglik"], metrics)
+
+
+def lead_at_equal_diversity(samples: Samples, curve: Sequence[Samples]) -> tuple[float, float]:
+    """Return the lead of `samples` over the line through the two nearest points of `curve`, and its error."""
+    own = samples.metrics
+    a, b, *_ = sorted((point.metrics for point in curve), key=lambda point: abs(point["distinct2"] - own["distinct2"]))
+    if a["distinct2"] == b["distinct2"]:
+        return math.nan, math.nan
+    slope = (b["loglik"] - a["loglik"]) / (b["distinct2"] - a["distinct2"])
+    along = (own["distinct2"] - a["distinct2"]) / (b["distinct2"] - a["distinct2"])
+    # Errors are taken as independent, which overstates them: a likelier sample tends to be a less varied one.
+    errors = [math.hypot(point["loglik_stderr"], slope * point["distinct2_stderr"]) for point in (own, a, b)]
+    lead = own["loglik"] - (1 - along) * a["loglik"] - along * b["loglik"]
+    return lead, math.hypot(errors[0], (1 - along) * errors[1], along * errors[2])
 
 
 PER_TOKEN_TEMPERATURE = Exercise(

@@ -36,6 +36,7 @@ from course_lib.runtime.identity import changes
 from course_lib.runtime.metrics import MetricLog
 from course_lib.runtime.run import Run
 from course_lib.runtime.storage import read_record
+from course_lib.tasks.small_models import DENSE_ILQL, WHOLE_BATCHES
 from course_lib.tasks.walks.frontier import Frontier, Point, chances_of_best
 from course_lib.tasks.walks.language import TransformerConfig
 
@@ -54,13 +55,24 @@ class WalksShowdown(Config):
     targets: tuple[OpenShare, ...] = (0.5, 0.75, 0.9)  # shares of the range, for PPO, DPO and GRPO to aim at
     kept_shares: tuple[OpenShare, ...] = (0.25, 0.05)
     betas: tuple[Positive, ...] = (0.25, 0.5, 1, 2, 5)
-    cloning: CloningConfig = CloningConfig(steps=150, batch_size=128, lr=3e-3, **QUIET)
+    cloning: CloningConfig = CloningConfig(steps=150, batch_size=128, lr=3e-3, **WHOLE_BATCHES, **QUIET)
     ilql: ILQLConfig = ILQLConfig(
-        steps=500, batch_size=64, lr=2e-3, weight_decay=0.3, tau=0.7, alpha=0.5, cql_scale=0, **QUIET
+        steps=500,
+        batch_size=64,
+        lr=2e-3,
+        weight_decay=0.3,
+        tau=0.7,
+        alpha=0.5,
+        cql_scale=0,
+        trunk_lr=None,
+        **DENSE_ILQL,
+        **QUIET,
     )
-    ppo: PPOConfig = PPOConfig(lr=3e-3, head_lr=3e-2, response_length=(9, 9), **ONLINE)
-    dpo: DPOConfig = DPOConfig(steps=100, batch_size=384, lr=6e-3, tuning="full", **QUIET)
-    grpo: GRPOConfig = GRPOConfig(lr=3e-3, group_size=8, max_new_tokens=9, scale_rewards="none", **ONLINE)
+    ppo: PPOConfig = PPOConfig(lr=3e-3, head_lr=3e-2, response_length=(9, 9), schedule="cosine", kl_coef=0.2, **ONLINE)
+    dpo: DPOConfig = DPOConfig(steps=100, batch_size=384, lr=6e-3, tuning="full", **WHOLE_BATCHES, **QUIET)
+    grpo: GRPOConfig = GRPOConfig(
+        lr=3e-3, group_size=8, max_new_tokens=9, scale_rewards="none", schedule="cosine", kl_coef=0.04, **ONLINE
+    )
     transformer: TransformerConfig = TransformerConfig()
 
 
@@ -74,9 +86,13 @@ class ShowdownLesson(LessonConfig):
     n_samples: Annotated[int, Field(ge=8)] = 192  # behind each point
     kept_share: OpenShare = 0.2
     n_episodes: Count = SentimentLesson.n_episodes  # for ILQL
-    cloning: CloningConfig = CloningConfig(steps=16, tuning="lora", log_every=4, **TOP_BLOCKS)
-    dpo: DPOConfig = DPOConfig(steps=32, batch_size=16, kl_coef=0.2, log_every=2, **TOP_BLOCKS)
-    grpo: GRPOConfig = GRPOConfig(steps=16, minibatch_size=32, **TOP_BLOCKS)
+    cloning: CloningConfig = CloningConfig(
+        steps=16, tuning="lora", log_every=4, batch_size=32, microbatch_size=None, sort_batches=1, **TOP_BLOCKS
+    )
+    dpo: DPOConfig = DPOConfig(
+        steps=32, batch_size=16, kl_coef=0.2, log_every=2, microbatch_size=None, sort_batches=1, **TOP_BLOCKS
+    )
+    grpo: GRPOConfig = GRPOConfig(steps=16, minibatch_size=32, kl_coef=0.04, **TOP_BLOCKS)
     ilql: ILQLConfig = SentimentLesson.ilql
     steering: Steering = SentimentLesson.steering
     ppo: PPOConfig = lesson4_ppo.PROFILES["laptop"].ppo

@@ -17,22 +17,48 @@ from course_lib.methods.learner import Learner
 from course_lib.methods.lhts import LHTS, LHTSConfig
 from course_lib.methods.ppo import PPO, PPOConfig
 from course_lib.methods.reward_model import BradleyTerry, RewardConfig
+from course_lib.policies.steering import Steering
 from course_lib.policies.text_policy import Sampling, TextPolicy
 from course_lib.runtime.checkpoints import WEIGHTS, Checkpoints, read_weights
 from course_lib.runtime.run import Run
+from course_lib.tasks.small_models import DENSE_ILQL, WHOLE_BATCHES
 from course_lib.tasks.walks.frontier import start_prompts
 from course_lib.tasks.walks.graph import random_graph
 from course_lib.tasks.walks.language import TransformerConfig, walk_transformer
 
 GRAPH = random_graph(0)
 CONFIGS: dict[str, Any] = {
-    "cloning": CloningConfig(),
-    "ilql": ILQLConfig(alpha=0.5),
-    "ppo": PPOConfig(epochs=2, response_length=(9, 9), kl_control="adaptive", kl_horizon=20, value="adapter"),
-    "lhts": LHTSConfig(context=10, temperature=0.7),
-    "reward": RewardConfig(),
-    "dpo": DPOConfig(),
-    "grpo": GRPOConfig(batch_size=5, group_size=5, epochs=2, max_new_tokens=9),
+    "cloning": CloningConfig(batch_size=32, lr=1e-3, **WHOLE_BATCHES),
+    "ilql": ILQLConfig(
+        alpha=0.5, lr=1e-3, weight_decay=0, log_every=10, tau=0.7, cql_scale=0.1, trunk_lr=None, **DENSE_ILQL
+    ),
+    "ppo": PPOConfig(
+        epochs=2,
+        response_length=(9, 9),
+        kl_control="adaptive",
+        kl_horizon=20,
+        value="adapter",
+        steps=100,
+        minibatch_size=None,
+        lr=3e-4,
+        head_lr=1e-3,
+        schedule="cosine",
+        kl_coef=0.2,
+    ),
+    "lhts": LHTSConfig(context=10, temperature=0.7, steps=1000),
+    "reward": RewardConfig(batch_size=32, lr=1e-3, **WHOLE_BATCHES),
+    "dpo": DPOConfig(batch_size=32, lr=1e-3, **WHOLE_BATCHES),
+    "grpo": GRPOConfig(
+        batch_size=5,
+        group_size=5,
+        epochs=2,
+        max_new_tokens=9,
+        steps=100,
+        minibatch_size=None,
+        lr=5e-4,
+        schedule="cosine",
+        kl_coef=0.04,
+    ),
 }
 
 
@@ -52,7 +78,7 @@ def fit_tiny(
 
     learners: dict[str, Callable[[], Learner]] = {
         "cloning": lambda: Cloning(model, walks, config, evaluate=sampled),
-        "ilql": lambda: ILQL(model, walks, config, evaluate=sampled),
+        "ilql": lambda: ILQL(model, walks, config, steering=Steering(), evaluate=sampled),
         "ppo": lambda: PPO(model, prompts, reward, config),
         "lhts": lambda: LHTS(model, config, prompts=prompts, evaluate=sampled),
         "reward": lambda: BradleyTerry(model, pairs, config, held_out=pairs[:5]),
