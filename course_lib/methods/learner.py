@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import lru_cache
 from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import torch
 from jaxtyping import Int
+from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.core.episodes import Episodes, Pairs

@@ -1,13 +1,14 @@
 """Lesson 4: settings, exercises, and views of PPO's objective and samples."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool
 from matplotlib.figure import Figure
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.classroom.checker import Exercise, between, one_of
@@ -20,9 +21,8 @@ from course_lib.core.episodes import score_rewards
 from course_lib.core.models import LanguageModel
 from course_lib.core.rewards import Reward, score
 from course_lib.methods.ppo import PPOConfig, gae, kl_rewards, policy_loss
+from course_lib.policies.adapters import Lora
 from course_lib.policies.text_policy import TextPolicy
-from course_lib.recipes.from_prompts import PPORecipe
-from course_lib.runtime.config import Range
 from course_lib.tasks.walks.language import TransformerConfig
 
 
@@ -32,10 +32,8 @@ class PPOLesson(LessonConfig):
     reward_model: str = SentimentLesson.reward_model
     data: str | None = None  # texts whose first words are the prompts; None is the built-in prompts
     text_column: str = "text"
-    n_samples: Annotated[int, Range(2)] = 512  # behind each reported figure
-    ppo: PPOConfig = PPORecipe.ppo.updated(
-        {"kl_control": "fixed", "top_blocks": 2, "epochs": 1, "minibatch_size": 16, "lr": 2e-3}
-    )
+    n_samples: Annotated[int, Field(ge=2)] = 512  # behind each reported figure
+    ppo: PPOConfig = PPOConfig(kl_control="fixed", epochs=1, minibatch_size=16, lr=2e-3, lora=Lora(top_blocks=2))
     loading: Loading = Loading()
     walks: PPOConfig = PPOConfig(
         steps=40,
@@ -48,6 +46,7 @@ class PPOLesson(LessonConfig):
         response_length=(9, 9),
         kl_coef=1,
         eval_every=2,
+        schedule="cosine",
     )
     transformer: TransformerConfig = TransformerConfig()
 
