@@ -66,7 +66,7 @@ from course_lib.classroom.text import show_source, table
 from course_lib.classroom.widgets import Explorer, Slider, TextBox
 from course_lib.core.pretrained import load_language_model
 from course_lib.data.corpus import Corpus
-from course_lib.methods.lhts import LHTS, check_lhts
+from course_lib.methods.lhts import check_lhts
 
 lesson = Lesson(
     "07_temperature", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
@@ -227,7 +227,7 @@ show_source(centred_suffixes, lhts_terms)
 
 
 # %%
-class MyLHTS(LHTS):  # with your functions, once they are right
+class MyLHTS(kit.SharedSamplesLHTS):  # with your functions, once they are right
     suffix_sums = staticmethod(suffix_sums.function)
     importance_weights = staticmethod(importance_weights.function)
 
@@ -362,7 +362,6 @@ policy.sampling = policy.sampling.updated({"max_new_tokens": config.max_new_toke
 # **Predict.** At the same diversity, will LHTS be above per-token temperature?
 
 # %%
-from course_lib.methods.evaluation import measure_samples
 from course_lib.policies.text_policy import TextPolicy
 from course_lib.tasks.sentiment import repeat_to
 
@@ -371,7 +370,7 @@ prompts, plain = repeat_to(kit.HELD_OUT_OPENINGS, config.n_samples), TextPolicy(
 
 def curve_of(one, temperatures):
     settings = {"max_new_tokens": config.max_new_tokens, "label": "Sampling"}
-    return {t: measure_samples(one, base, prompts, temperature=t, **settings) for t in temperatures}
+    return {t: kit.measure_samples(one, base, prompts, temperature=t, **settings) for t in temperatures}
 
 
 cooling = sorted({1, *config.token_temperatures}, reverse=True)
@@ -397,11 +396,9 @@ names = ("loglik", "distinct2", "repetition", "length")
 table(["", *names], [(row, *(samples.metrics[name] for name in names)) for row, samples in rows.items()])
 
 # %%
-from course_lib.methods.evaluation import lead_at_equal_diversity
-
 before, after = scorer_curve[1], lhts_curve[1]
 gain_stderr = standard_error(after.loglik - before.loglik)
-lead, lead_stderr = lead_at_equal_diversity(after, list(scorer_curve.values()))
+lead, lead_stderr = kit.lead_at_equal_diversity(after, list(scorer_curve.values()))
 verdict = "ahead of" if lead > 2 * lead_stderr else "behind" if lead < -2 * lead_stderr else "not to be told from"
 print(f"LHTS gains {(after.loglik - before.loglik).mean():+.2f} ± {gain_stderr:.2f} nats a token on the base model.")
 print(f"At equal distinct-2 it is {verdict} per-token temperature: {lead:+.2f} ± {lead_stderr:.2f} nats a token.")
@@ -422,7 +419,7 @@ print(f"At equal distinct-2 it is {verdict} per-token temperature: {lead:+.2f} �
 # %%
 @cache  # the middle column does not change with the slider
 def three_samples(one, prompt, temperature):
-    return measure_samples(one, base, [prompt] * 3, temperature=temperature)
+    return kit.measure_samples(one, base, [prompt] * 3, temperature=temperature)
 
 
 def view_samples(prompt, temperature):

@@ -22,6 +22,7 @@ from course_lib.policies.adapters import Lora, add_adapter
 from course_lib.policies.reward_function import RewardModel
 from course_lib.runtime.run import Run
 from course_lib.runtime.trainee import transformer_blocks
+from course_lib.tasks.small_models import DENSE_ILQL
 
 TOKENS = {"vocab_size": 257, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0, "initializer_range": 0.3}
 SMALL = TOKENS | {"hidden_size": 16, "num_hidden_layers": 2}
@@ -174,7 +175,11 @@ def test_methods_with_heads_read_the_models_own_numbers(model, plain, episodes, 
     (batch, *_), _ = first_step(ppo)
     assert_close(batch.note("log_prob"), log_probs_of(plain, batch), atol=1e-4, rtol=1e-4)
     lhts = LHTS(model, LHTSConfig(batch_size=2, context=8, tuning="full"))
-    pairs = [(ppo, batch), (ILQL(model, episodes, ILQLConfig()), episodes), (lhts, first_step(lhts)[0][0])]
+    pairs = [
+        (ppo, batch),
+        (ILQL(model, episodes, ILQLConfig(cql_scale=0.1, **DENSE_ILQL)), episodes),
+        (lhts, first_step(lhts)[0][0]),
+    ]
     assert all(gradient(learner(batch)["loss"].sum(), learner).isfinite().all() for learner, batch in pairs)
     last = plain.base_model(episodes.tokens[:1, :2]).last_hidden_state[0, -1]
     assert_close(RewardModel(model).last_states(episodes)[0], last, atol=1e-4, rtol=1e-4)

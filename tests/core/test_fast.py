@@ -25,6 +25,7 @@ from course_lib.methods.ppo import PPO, PPOConfig
 from course_lib.policies.adapters import Lora, add_adapter
 from course_lib.runtime.engine import Engine
 from course_lib.runtime.updates import accumulate_gradients
+from course_lib.tasks.small_models import DENSE_ILQL
 
 
 @pytest.fixture(autouse=True)
@@ -200,7 +201,7 @@ def test_the_samplers_notes_are_those_of_a_fresh_pass(any_model, first_step):
 
 
 def test_ilql_is_the_benchmarks_textbook(model, episodes):
-    learner = ILQL(model, episodes, ILQLConfig(gamma=0.9))
+    learner = ILQL(model, episodes, ILQLConfig(gamma=0.9, cql_scale=0.1, **DENSE_ILQL))
     scrambled(learner.heads)
     learner.heads.move_targets(0.5)
     with torch.no_grad():
@@ -243,7 +244,7 @@ def test_the_passes_of_a_step_wait_for_the_device_only_once(any_model, episodes,
     monkeypatch.setattr(packing, "ATTENTION", None)  # to pack, a pass first fetches its tokens
     learner = {
         "cloning": lambda: Cloning(any_model, episodes, CloningConfig()),
-        "ilql": lambda: ILQL(any_model, episodes, ILQLConfig()),
+        "ilql": lambda: ILQL(any_model, episodes, ILQLConfig(cql_scale=0.1, **DENSE_ILQL)),
         "ppo": lambda: PPO(any_model, ["a"], lambda texts: list(map(len, texts)), PPOConfig(batch_size=2)),
         "lhts": lambda: LHTS(any_model, LHTSConfig(batch_size=2)),
     }[method]()
@@ -257,7 +258,7 @@ def test_the_passes_of_a_step_wait_for_the_device_only_once(any_model, episodes,
 def test_bf16_gives_nearly_the_gradient_of_fp32(tiny, episodes):
     found = []
     for precision in ("fp32", "bf16"):
-        learner = ILQL(load_language_model(tiny / "gpt2", precision), episodes, ILQLConfig())
+        learner = ILQL(load_language_model(tiny / "gpt2", precision), episodes, ILQLConfig(cql_scale=0.1, **DENSE_ILQL))
         scrambled(learner.heads)
         accumulate_gradients(Engine(learner, Accelerator(cpu=True)), episodes)
         found.append(torch.cat([weight.grad.flatten() for weight in learner.heads.q_heads.parameters()]))

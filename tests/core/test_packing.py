@@ -180,7 +180,7 @@ def test_frozen_blocks_also_serve_a_critic_and_a_reward_model(tiny, monkeypatch)
     ours, plain = fast_and_plain(monkeypatch, make)
     assert (ours.gradients - plain.gradients).norm() < 1e-3 * plain.gradients.norm()
     lower, top = ours.read
-    assert len(top) == len(lower) + 3 + 2 * 4  # after the reward model: policy, critic, reference, and 4 epochs
+    assert len(top) == len(lower) + 3 + 2 * 2  # after the reward model: policy, critic, reference, and 2 epochs
 
 
 def test_adapters_on_the_top_blocks_only(either_kind):

@@ -87,7 +87,7 @@ def test_a_frozen_encoder_share_its_own_rate_and_short_episodes_first(tiny):
     base = load_language_model(tiny / "t5", "fp32", seq2seq=True)
     episodes = example_episodes(base, examples(*[("a" * n, "b") for n in range(1, 9)]))
     settings = {"frozen_encoder_share": 0.5, "train_embeddings": False, "encoder_lr": 0.1, "short_first": 0.5}
-    config = CloningConfig(steps=2, batch_size=4, lr=0.001, warmup=0, **settings)
+    config = CloningConfig(steps=2, batch_size=4, lr=0.001, warmup=0, sort_batches=1, **settings)
     learner = Cloning(base, episodes, config)
     lengths = []
     for number in (1, 2):

@@ -14,10 +14,10 @@ from torch.testing import assert_close
 
 import course_lib
 from course_lib import WorkbookError, load_policy
+from course_lib.classroom.lessons.lesson7_temperature import measure_samples
 from course_lib.core.fast import caches
 from course_lib.core.rewards import with_dense_rewards
 from course_lib.data.texts import Columns, read_texts
-from course_lib.methods.evaluation import measure_samples
 from course_lib.policies.text_policy import TextPolicy
 from course_lib.recipes.reports import episodes_and_report
 from course_lib.tasks.ratings import generated_ratings, rank_correlation

@@ -10,11 +10,12 @@ import transformers
 from torch.testing import assert_close
 
 import course_lib
+from course_lib.classroom.lessons.lesson7_temperature import measure_samples
 from course_lib.core.devices import best_device
 from course_lib.core.judges import Classifier, SentenceEncoder
 from course_lib.core.pretrained import load_language_model
 from course_lib.methods import cloning
-from course_lib.methods.evaluation import judge, measure_samples
+from course_lib.methods.evaluation import judge
 from course_lib.methods.ilql import ILQL, ILQLConfig
 from course_lib.tasks.ratings import Regressor
 from course_lib.tasks.walks.graph import random_graph

@@ -16,6 +16,7 @@ from course_lib.runtime.engine import Engine
 from course_lib.runtime.loop import schedule
 from course_lib.runtime.run import Run
 from course_lib.runtime.updates import accumulate_gradients
+from course_lib.tasks.small_models import DENSE_ILQL
 
 
 def test_microbatches_of_1_and_9_tokens_give_the_gradient_of_one_batch_of_10(model):
@@ -41,7 +42,7 @@ def test_each_epoch_shows_each_row_once():
 
 
 def test_an_interrupted_run_ends_like_one_left_alone(model, episodes, tmp_path):
-    config = ILQLConfig(steps=9, batch_size=3, checkpoint_every=3, log_every=1)
+    config = ILQLConfig(steps=9, batch_size=3, checkpoint_every=3, log_every=1, cql_scale=0.1, **DENSE_ILQL)
     whole = ILQL(model, episodes, config).fit()
 
     def interrupt(log):

@@ -48,6 +48,7 @@ def test_the_listed_groups_give_the_mean_gradient_of_real_steps(loss_type, first
         return [float(response.split()[0] == "4") for response in responses]
 
     settings = {"loss_type": loss_type, "group_size": 4, "kl_coef": 0, "max_new_tokens": 7, "tuning": "full"}
+    settings["minibatch_size"] = None
     learner = GRPO(four_answers.table_model(POLICY), [four_answers.QUESTION], reward, batch_size=4000, **settings)
     (batch,), _ = first_step(learner)
     accumulate_gradients(Engine(learner, Accelerator(cpu=True)), batch)

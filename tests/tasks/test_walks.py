@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from course_lib.core.episodes import returns_to_go
 from course_lib.methods.ilql import ILQL, ILQLConfig
 from course_lib.policies.steering import Steering
+from course_lib.tasks.small_models import DENSE_ILQL
 from course_lib.tasks.walks import solver
 from course_lib.tasks.walks.frontier import estimated_gradient, exact_gradient
 from course_lib.tasks.walks.graph import graph_from_edges, random_graph
@@ -84,7 +85,9 @@ def test_a_networks_exact_return_is_that_of_its_own_probabilities(graph):
 
 def test_ilql_learns_the_exact_values_and_samples_the_policy_that_is_graded():
     graph = random_graph(0, n_nodes=8, edge_probability=0.25, max_moves=5)
-    data, config = graph.random_walks(1000), ILQLConfig(steps=400, batch_size=64, lr=3e-3, alpha=0.5, cql_scale=0.01)
+    data = graph.random_walks(1000)
+    settings = DENSE_ILQL | {"trunk_lr": None, "weight_decay": 0, "tau": 0.7}
+    config = ILQLConfig(steps=400, batch_size=64, lr=3e-3, alpha=0.5, cql_scale=0.01, **settings)
     policy = ILQL(
         walk_transformer(graph, TransformerConfig(width=32)), data, config, steering=Steering(5, beta=20)
     ).fit()

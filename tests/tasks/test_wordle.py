@@ -14,7 +14,7 @@ from course_lib.data.texts import read_texts
 from course_lib.methods.ilql import ILQL
 from course_lib.methods.ppo import PPO
 from course_lib.policies.text_policy import Sampling, TextPolicy
-from course_lib.tasks.small_models import TransformerConfig
+from course_lib.tasks.small_models import DENSE_ILQL, TransformerConfig
 from course_lib.tasks.wordle.as_text import as_episodes, as_player, learned_q, wordle_transformer
 from course_lib.tasks.wordle.best_play import Solver
 from course_lib.tasks.wordle.rules import Wordle, colours, word_list
@@ -134,7 +134,8 @@ def test_the_colours_get_no_kl_and_no_loss(solver, untrained, first_step):
 
 def test_ilql_learns_the_solvers_values(solver, untrained):
     episodes = as_episodes(solver, [solver.play(solver.casual, 12_000, seed=0)])
-    policy = ILQL(untrained, episodes, steps=400, batch_size=256, lr=3e-3, tau=0.95, cql_scale=0).fit()
+    settings = DENSE_ILQL | {"trunk_lr": None, "weight_decay": 0}
+    policy = ILQL(untrained, episodes, steps=400, batch_size=256, lr=3e-3, tau=0.95, **settings).fit()
     start = solver.positions(torch.zeros(1, 0, dtype=torch.long), torch.tensor([0]))
     assert_close(learned_q(solver, policy, start), solver.q_at(start), atol=0.15, rtol=0)
     assert episodes.returns.mean() < solver.optimum - 0.5
