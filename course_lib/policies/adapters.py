@@ -1,11 +1,10 @@
 """LoRA adapters, through `peft`.
 
-The policy, the reward model and the value model are each a separate `LanguageModel` that shares the frozen base's
-weights and adds its own adapter. The base itself is the model "with adapters off". Nothing is ever switched, so
-nothing can be left in the wrong state.
+The policy, the reward model and the value model are each a `LanguageModel` that shares the frozen
+base's weights and adds its own adapter. No adapter is ever switched, so none is left in a wrong state.
 
-Weights in 16 bits or fewer would round an adapter away if it were merged. Such a base keeps its adapter, frozen, and a
-new one is stacked on top. When training is over the two become one, whose rank is the sum of theirs.
+Merging into weights of 16 bits or fewer would round an adapter away. Such a base keeps its adapter,
+frozen, and a new one is stacked on top. After training the two become one, of their summed ranks.
 """
 
 import copy
@@ -31,6 +30,7 @@ from course_lib.core.fast.layers import blocks_of, speed_up_adapter
 from course_lib.core.models import LanguageModel
 from course_lib.runtime.checkpoints import fill_weights, save_weights
 from course_lib.runtime.config import Config, Count, Positive, Range
+from course_lib.runtime.digests import digest
 
 Tuning = Literal["lora", "full"]
 PREFIX = "base_model.model."  # of every name in one of peft's files
@@ -40,13 +40,13 @@ PREFIX = "base_model.model."  # of every name in one of peft's files
 class Lora(Config):
     rank: Count = 8
     alpha: Positive = 32
-    dropout: Annotated[float, Range(0, 0.99)] = 0.0  # in supervised training; PPO's ratio could not bear it
+    dropout: Annotated[float, Range(0, 0.99)] = 0.0  # only in supervised training
     layers: Literal["attention", "all"] = "all"  # which linear layers are adapted
-    top_blocks: Count | None = None  # at most so many blocks, from the top. Those below then need no backward pass
+    top_blocks: Count | None = None  # adapt only the top blocks, which shortens the backward pass
 
 
 def add_adapter(base: LanguageModel, lora: Lora) -> LanguageModel:
-    """`base` with a new, trainable adapter that changes nothing yet. `base` is left as it is."""
+    """Return a model with the weights of `base` and a new, trainable adapter that starts at zero."""
     from peft import LoraConfig  # takes seconds, which lessons without adapters need not pay
 
     bare = without_adapter(base)
@@ -57,26 +57,27 @@ def add_adapter(base: LanguageModel, lora: Lora) -> LanguageModel:
     chosen = [name for name in layers if lora.layers == "all" or re.search("attn|attention", name.lower())]
     if not chosen:
         raise WorkbookError("This model has no attention layers to adapt. Set lora.layers to 'all'.")
-    names = {re.sub(r".*\.\d+\.", "", name) for name in chosen}
-    alike = [name for name, _ in bare.network.named_modules() if f".{name}".endswith(tuple(f".{n}" for n in names))]
-    names = names if alike == chosen else set(chosen)  # a short name may also be that of a layer which reads images
+    short_names = {re.sub(r".*\.\d+\.", "", name) for name in chosen}
+    suffixes = tuple(f".{name}" for name in short_names)
+    matched = [name for name, _ in bare.network.named_modules() if f".{name}".endswith(suffixes)]
     config = LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
-        target_modules=sorted(names),
+        target_modules=sorted(short_names if matched == chosen else chosen),  # short ones may match a vision tower
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
     )
     model = _inject(bare, config)
     new = adapted_layers(model)
     for name, old in adapted_layers(base.sharing_weights().requires_grad_(False)).items():
-        old.lora_dropout["default"], model.network.has_stacked_adapters = nn.Identity(), True
+        old.lora_dropout["default"] = nn.Identity()
+        model.network.has_stacked_adapters = True
         model.network.set_submodule(f"{name}.base_layer" if name in new else name, old)
     return model.eval()
 
 
 def copy_adapter(base: LanguageModel, source: LanguageModel) -> LanguageModel:
-    """`base` with a trainable copy of the adapter of `source`."""
+    """Return `base` with a trainable copy of the adapter of `source`."""
     source = with_one_adapter(source)
     config = copy.deepcopy(source.network.peft_config["default"])
     config.inference_mode = False
@@ -86,7 +87,7 @@ def copy_adapter(base: LanguageModel, source: LanguageModel) -> LanguageModel:
 
 
 def _inject(base: LanguageModel, config: Any) -> LanguageModel:
-    """The new adapter takes the place of any that `base` has."""
+    """Return `base` with the adapter that `config` describes, in place of any other."""
     from peft import inject_adapter_in_model
 
     model = without_adapter(base).sharing_weights().requires_grad_(False)
@@ -97,6 +98,7 @@ def _inject(base: LanguageModel, config: Any) -> LanguageModel:
 
 
 def trainable_copy(base: LanguageModel, tuning: Tuning, lora: Lora, n_layers: int | None = None) -> LanguageModel:
+    """Return `base` with a new adapter, or a copy of it whose top `n_layers` train."""
     if tuning == "lora":
         return add_adapter(base, lora)
     model = full_copy(base, "Set tuning to 'lora'")
@@ -105,7 +107,7 @@ def trainable_copy(base: LanguageModel, tuning: Tuning, lora: Lora, n_layers: in
 
 
 def full_copy(base: LanguageModel, fix: str) -> LanguageModel:
-    """With weights of its own, which can be unfrozen."""
+    """Return a copy with weights of its own. `fix` is the advice to give if they are quantised."""
     if base.bits:
         raise WorkbookError(
             f"Weights in {base.bits} bits cannot be trained. {fix}, or keep the frozen weights in fp32."
@@ -114,7 +116,7 @@ def full_copy(base: LanguageModel, fix: str) -> LanguageModel:
 
 
 def adapted_layers(model: LanguageModel) -> dict[str, Any]:
-    """Each is one of peft's. It wraps a `base_layer`: a linear layer, or an earlier adapter's."""
+    """Return peft's layers by name. Each wraps a `base_layer`: a linear layer, or an earlier adapter."""
     layers = model.network.named_modules()
     return {name: layer for name, layer in layers if hasattr(layer, "lora_A") and not name.endswith(".base_layer")}
 
@@ -124,7 +126,7 @@ def has_adapter(model: LanguageModel) -> bool:
 
 
 def without_adapter(model: LanguageModel) -> LanguageModel:
-    """It shares the weights of `model`."""
+    """Return the base of `model`, which shares its weights."""
     if not has_adapter(model):
         return model
     bare = model.sharing_weights()
@@ -137,8 +139,9 @@ def without_adapter(model: LanguageModel) -> LanguageModel:
 
 @torch.no_grad()
 def factors(layer: Any) -> tuple[Float[Tensor, "out rank"], Float[Tensor, "rank width"]]:
-    """B and A, whose product is all that the layer's adapters add to its matrix."""
-    up, down = layer.lora_B["default"].weight * layer.scaling["default"], layer.lora_A["default"].weight
+    """Return B and A, whose product is all that the layer's adapters add to its matrix."""
+    up = layer.lora_B["default"].weight * layer.scaling["default"]
+    down = layer.lora_A["default"].weight
     if not hasattr(layer.base_layer, "lora_A"):
         return up, down
     earlier_up, earlier_down = factors(layer.base_layer)
@@ -147,13 +150,13 @@ def factors(layer: Any) -> tuple[Float[Tensor, "out rank"], Float[Tensor, "rank 
 
 @torch.no_grad()
 def with_one_adapter(model: LanguageModel) -> LanguageModel:
-    """Stacked adapters as one, frozen: B₁A₁ + B₂A₂ is [B₁ B₂] times [A₁; A₂]. Any other model is returned as it is."""
+    """Return `model` with any stacked adapters as one frozen adapter: B₁A₁ + B₂A₂ = [B₁ B₂][A₁; A₂]."""
     if not hasattr(model.network, "has_stacked_adapters"):
         return model
     pairs = {name: factors(layer) for name, layer in adapted_layers(model).items()}
     rank = max(len(down) for _, down in pairs.values())
     config = type(model.network.peft_config["default"])(r=rank, lora_alpha=rank, target_modules=sorted(pairs))
-    with torch.random.fork_rng(devices=[]):  # its random start is overwritten, and should shift nobody's numbers
+    with torch.random.fork_rng(devices=[]):  # leave the caller's random numbers as they were
         one = _inject(model, config).requires_grad_(False)
     for name, layer in adapted_layers(one).items():
         up, down = pairs[name]  # a layer that only one of the adapters covers is padded with zeros
@@ -163,7 +166,7 @@ def with_one_adapter(model: LanguageModel) -> LanguageModel:
 
 
 def merged(model: LanguageModel) -> LanguageModel:
-    """A plain model, with any adapter folded into weights of its own. In 16 bits or fewer, the adapter stays apart."""
+    """Return a copy with its adapter merged in. In 16 bits or fewer, the adapter stays apart."""
     if model.bits:
         return with_one_adapter(model)
     model = copy.deepcopy(with_one_adapter(model)).requires_grad_(False)
@@ -174,7 +177,7 @@ def merged(model: LanguageModel) -> LanguageModel:
 
 @contextmanager
 def adapter_dropout(model: LanguageModel) -> Iterator[None]:
-    """Models are always in evaluation mode. This turns on the adapter's dropout, and no other, for a while."""
+    """Turn on the adapter's dropout inside the block. The rest of a model is always in eval mode."""
     dropouts = nn.ModuleList(layer for name, layer in model.named_modules() if name.endswith("lora_dropout"))
     dropouts.train()
     try:
@@ -184,25 +187,44 @@ def adapter_dropout(model: LanguageModel) -> Iterator[None]:
 
 
 def adapter_weights(model: LanguageModel) -> dict[str, Tensor]:
-    """By the names that they have in peft's files."""
+    """Return the adapter's weights, under the names that they have in peft's files."""
     weights = model.network.named_parameters()
     return {PREFIX + name.replace(".default.", "."): weight for name, weight in weights if ".lora_" in name}
 
 
+def weights_checksum(model: LanguageModel) -> str:
+    """Return a quick checksum of all the base's weights, which is the same on every device."""
+    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+    weights = [weight.data.view(integers[weight.itemsize]) for weight in without_adapter(model).parameters()]
+    sums = [bits.sum(axis, dtype=bits.dtype) for bits in weights for axis in (0, -1)]
+    samples = [bits.flatten()[::997] for bits in weights]  # sums wrap around, and may miss a doubling
+    return digest(sums, samples)
+
+
+def hub_source(model: LanguageModel) -> dict[str, str] | None:
+    """Return the Hub `id` and `checksum` noted at loading, if the base's weights are unchanged since."""
+    source = getattr(model.network, "hub_source", None)
+    return source if source and source["checksum"] == weights_checksum(model) else None
+
+
 def save_adapter(model: LanguageModel, folder: Path, base_name: str, head: Tensor | None = None) -> None:
-    """As `peft` would. With a `head`, it is the adapter of a sequence classifier with one output."""
+    """Save the adapter as `peft` would. With a `head`, it is a sequence classifier's, with one output."""
     model = with_one_adapter(model)
+    weights = adapter_weights(model)
     config = copy.deepcopy(model.network.peft_config["default"])
-    config.base_model_name_or_path, config.inference_mode = base_name, True
-    task = "CAUSAL_LM" if model.is_causal else "SEQ_2_SEQ_LM"
-    config.task_type, config.modules_to_save = (task, None) if head is None else ("SEQ_CLS", ["score"])
+    config.base_model_name_or_path = base_name
+    config.inference_mode = True
+    config.task_type = "CAUSAL_LM" if model.is_causal else "SEQ_2_SEQ_LM"
+    if head is not None:
+        config.task_type = "SEQ_CLS"
+        config.modules_to_save = ["score"]
+        weights[f"{PREFIX}score.weight"] = head
     config.save_pretrained(folder)
-    heads = {} if head is None else {f"{PREFIX}score.weight": head}
-    save_weights(adapter_weights(model) | heads, folder / "adapter_model.safetensors")
+    save_weights(weights, folder / "adapter_model.safetensors")
 
 
 def load_adapter(base: LanguageModel, folder: Path) -> tuple[LanguageModel, Tensor | None]:
-    """`base` with the LoRA adapter in `folder` in place of any other, frozen; and its head's weight if it has one."""
+    """Return `base` with the frozen adapter in `folder` in place of any other, and its head if it has one."""
     from peft import LoraConfig
 
     try:

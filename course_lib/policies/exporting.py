@@ -1,7 +1,6 @@
-"""A policy as an ordinary `transformers` folder, which needs nothing of this package or of `peft`."""
+"""Export a policy as an ordinary `transformers` folder, which needs neither this package nor `peft`."""
 
 import copy
-import shutil
 import warnings
 from pathlib import Path
 from typing import Any
@@ -17,9 +16,8 @@ from course_lib.core.models import LanguageModel
 from course_lib.core.pretrained import quieten_transformers
 from course_lib.core.templates import tokenizing
 from course_lib.policies.adapters import adapted_layers, factors, without_adapter
-from course_lib.runtime.storage import atomic_folder, saving, write_record
-
-MARK = "export.json"  # of a folder that a later export may replace
+from course_lib.runtime.saved_folders import check_destination, saved_folder
+from course_lib.runtime.storage import write_record
 
 # "User: Hi\nAssistant: yo<eos>\nUser: ...", as core/chat.py writes it. {end} follows each of the assistant's turns.
 PLAIN_TEMPLATE = r"""{%- for message in messages -%}
@@ -39,61 +37,64 @@ PROBE = [
 ]
 
 
-def export(model: LanguageModel, path: Path, max_new_tokens: int, temperature: float, top_k: int | None) -> None:
+def export_model(model: LanguageModel, path: Path, temperature: float, top_k: int | None) -> None:
     if model.allowed is not None:
         raise WorkbookError(
             "This policy has a mask of the tokens that are allowed after each other, which transformers has no place "
             "for: exported, it would make illegal moves. Keep it with save(), and open it with load_policy."
         )
-    if path.exists() and not (path / MARK).exists() and (path.is_file() or any(path.iterdir())):
-        raise WorkbookError(f"{path} exists and is not an export. Nothing was overwritten. Choose another folder.")
+    check_destination(path, "export.json", "an export")
     if model.bits == 8:
-        warnings.warn(
-            "An 8-bit model rounds its states too. The export does not, so its text may differ.", stacklevel=3
-        )
+        warnings.warn("An 8-bit model rounds its activations too, so the export's text may differ.", stacklevel=2)
     quieten_transformers()
-    with saving(path), atomic_folder(path) as folder:
-        tokenizer, network = _tokenizer(model), _merged_network(model)
-        # Only what our sampler uses. A top_k that is left out would be taken for 50.
-        network.generation_config = transformers.GenerationConfig(
-            **({"temperature": temperature, "top_k": top_k or 0} if temperature else {}),
-            do_sample=temperature > 0,
-            max_new_tokens=max_new_tokens,
-            bos_token_id=tokenizer.bos_token_id,
-            eos_token_id=model.stop_ids,
-            pad_token_id=model.eos_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
-            decoder_start_token_id=None if model.is_causal else model.start_id,
-        )
+    tokenizer = _tokenizer(model)
+    network = _merged_network(model)
+    # Only what our sampler uses, and the base's own limits. A missing top_k would be read as 50.
+    network.generation_config = transformers.GenerationConfig(
+        **({"temperature": temperature, "top_k": top_k or 0} if temperature else {}),
+        do_sample=temperature > 0,
+        max_new_tokens=model.network.generation_config.max_new_tokens,
+        max_length=model.network.generation_config.max_length,
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=model.stop_ids,
+        pad_token_id=model.eos_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+        decoder_start_token_id=None if model.is_causal else model.start_id,
+    )
+    with saved_folder(path, link_weights=False) as folder:
         network.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
-        write_record(folder / MARK, {})
-        shutil.rmtree(path / "additional_chat_templates", ignore_errors=True)  # it would be kept, as if a user's
+        write_record(folder / "export.json", {})  # marks a folder that a later export may replace
 
 
 @torch.no_grad()
 def _merged_network(model: LanguageModel) -> Any:
-    """In main memory, and in fp32, since fewer bits would round much of an adapter away."""
-    bare, config = without_adapter(model).network, copy.deepcopy(model.network.config)
+    """Return the network with its adapter merged in, on the CPU, in fp32: fewer bits would round it away."""
+    bare = without_adapter(model).network
+    config = copy.deepcopy(model.network.config)
     for name in ("quantization_config", "task_specific_params"):  # pipelines take the second for sampling settings
         vars(config).pop(name, None)
     with torch.device("meta"):
         network = type(bare)._from_config(config, dtype=torch.float32)
-    adapters, widened = adapted_layers(model), {}
+    adapters = adapted_layers(model)
+    converted: dict[Tensor, nn.Parameter] = {}  # so that tied weights stay tied
     for name in network.state_dict():
-        place, _, part = name.rpartition(".")
-        theirs, ours = network.get_submodule(place), bare.get_submodule(place)
-        if (stored := getattr(ours, part)) not in widened:  # tied weights stay tied
-            weight, is_by_input = _widened(ours, stored), isinstance(theirs, Conv1D) and part == "weight"
-            weight = weight.T if is_by_input and not isinstance(ours, Conv1D) else weight  # quantising had turned it
-            if place in adapters and part == "weight":
-                change = torch.mm(*factors(adapters[place])).cpu()
-                weight = weight + (change.T if is_by_input else change)
-            widened[stored] = nn.Parameter(weight.contiguous(), requires_grad=False)
-        setattr(theirs, part, widened[stored])
+        layer_name, _, attribute = name.rpartition(".")
+        source, target = bare.get_submodule(layer_name), network.get_submodule(layer_name)
+        stored = getattr(source, attribute)
+        if stored not in converted:
+            weight = _in_fp32(source, stored)
+            is_transposed = isinstance(target, Conv1D) and attribute == "weight"
+            if is_transposed and not isinstance(source, Conv1D):  # quantising made it a Linear
+                weight = weight.T
+            if layer_name in adapters and attribute == "weight":
+                delta = torch.mm(*factors(adapters[layer_name])).cpu()
+                weight = weight + (delta.T if is_transposed else delta)
+            converted[stored] = nn.Parameter(weight.contiguous(), requires_grad=False)
+        setattr(target, attribute, converted[stored])
     return network
 
 
-def _widened(layer: nn.Module, weight: Tensor) -> Tensor:
+def _in_fp32(layer: nn.Module, weight: Tensor) -> Tensor:
     if type(weight).__module__.startswith("bitsandbytes"):
         from transformers.integrations.bitsandbytes import dequantize_bnb_weight
 
@@ -102,7 +103,7 @@ def _widened(layer: nn.Module, weight: Tensor) -> Tensor:
 
 
 def _tokenizer(model: LanguageModel) -> Any:
-    """A copy, whose chat template writes what the model was trained on."""
+    """Return a copy of the tokenizer, with a chat template for the format that the model was trained on."""
     with tokenizing:
         tokenizer = copy.deepcopy(model.tokenizer)
     if model.chat_format == "template":

@@ -1,4 +1,4 @@
-"""Opening a stored policy of any method, to use it or to train on from it."""
+"""Open a policy or a model, to use it or to train on from it."""
 
 import copy
 import difflib
@@ -12,19 +12,19 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 from course_lib.core.errors import WorkbookError, first_line, unknown
 from course_lib.core.models import LanguageModel
 from course_lib.core.pretrained import DTYPES, Precision, load_language_model
 from course_lib.core.templates import Template
-from course_lib.policies.adapters import has_adapter, load_adapter, merged
+from course_lib.policies.adapters import has_adapter, load_adapter, merged, weights_checksum
 from course_lib.policies.agent import Agent
 from course_lib.policies.reward_function import RewardFunction, RewardModel, holds_reward_function, load_reward_function
 from course_lib.policies.steering import ILQLPolicy
-from course_lib.policies.text_policy import AdapterPolicy, TextPolicy, load_saved_model
+from course_lib.policies.text_policy import AdapterPolicy, TextPolicy, load_saved_model, restore_settings
 from course_lib.runtime.digests import digest
-from course_lib.runtime.storage import is_sound, read_record
+from course_lib.runtime.storage import last_version, read_record, saving
 
 KINDS = {policy.kind: policy for policy in (TextPolicy, ILQLPolicy, AdapterPolicy, Agent)}
 ModelSource = str | Path | TextPolicy | LanguageModel
@@ -40,73 +40,88 @@ PLAIN_VALUES = {"bias": ("none",), "revision": ("main",), "init_lora_weights": (
 
 
 def load_policy(path: str | Path) -> Any:
-    """Open a `policy/` folder, or the folder of a run that has one, on the best device here.
+    """Return the policy in a `policy/` folder or a run's folder, on the best device here.
 
     The folder of a `train_reward_model` run gives its reward function.
     """
     folder = Path(path).expanduser()
-    if (folder / "policy" / "policy.json").exists():
-        folder /= "policy"
-    if not (folder / "policy.json").exists():
-        if holds_reward_function(folder):
-            return load_reward_function(folder)
-        raise WorkbookError(f"There is no policy in {path}. Give the policy/ folder of a finished run.")
-    with _reading(folder) as (kind, record):
-        return kind.load(folder, record)
+    if policy_folder := _find_policy(folder):
+        with _reading(policy_folder) as record:
+            return KINDS[record["kind"]].load(policy_folder, record)
+    if holds_reward_function(folder):
+        return load_reward_function(folder)
+    advice = _how_to_finish(folder) if (folder / "run.json").exists() else "Give the folder of a finished run."
+    raise WorkbookError(f"There is no policy in {path}. {advice}")
 
 
-@contextmanager
-def _reading(folder: Path) -> Iterator[tuple[type[TextPolicy], dict[str, Any]]]:
-    """A stored policy's class and record."""
-    record = read_record(folder / "policy.json")
-    try:
-        kind, *extras = str(record["kind"]).split("+")
-        if kind not in KINDS or set(extras) - {"adapter", "template"}:
-            raise unknown("kind of policy", record["kind"], KINDS, f" in {folder}")
-        yield KINDS[kind], record
-    except KeyError as error:
-        raise WorkbookError(f"{folder / 'policy.json'} is damaged: it has no {error}.") from error
-
-
-def name_of_model(source: ModelSource) -> str:
-    """For a run's record. An object has no name, so its weights stand for it."""
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else f"policy {digest(_model_of(source))}"
+def load_model(name: str | Path, precision: Precision = "auto") -> LanguageModel:
+    """Return a frozen causal model: from the Hub, or the folder of a model, run, policy or `peft` adapter."""
+    if precision not in ("auto", *DTYPES):
+        raise unknown("precision", precision, ("auto", *DTYPES))
+    return starting_model(name, precision)
 
 
 def starting_model(
     source: ModelSource, precision: Precision = "auto", bits: int | None = None, *, seq2seq: bool = False
 ) -> LanguageModel:
-    """A frozen model that computes what `source` does, for training to start from. `source` is left as it is.
+    """Return a frozen model that computes what `source` does, and leave `source` as it is.
 
-    It is a Hub id, a policy or its model; or the folder of a model, a run, a policy or a `peft` adapter. A policy keeps
-    its own precision and bits unless others are named.
+    It takes what `load_model` does, or a policy, or a model. A policy keeps its own precision and
+    bits unless others are named.
     """
     if isinstance(source, str | os.PathLike):
-        model = _from_name(source, precision, bits, seq2seq)
-    elif bits in (None, (given := _model_of(source)).bits):
-        is_trainable = any(weight.requires_grad for weight in given.parameters())
-        model = _computing_in(copy.deepcopy(given) if is_trainable else given.sharing_weights(), precision)
+        folder = Path(os.path.expanduser(source))
+        load = _from_folder if os.path.isdir(last_version(folder)) else _from_hub
+        model = load(source, precision, bits, seq2seq)
     else:
-        with tempfile.TemporaryDirectory(
-            ignore_cleanup_errors=True
-        ) as scratch:  # weights are quantised as they are read
-            TextPolicy(given).save(folder := Path(scratch, "policy"))
-            model = _from_policy(folder, precision, bits)
+        model = _from_model(_model_of(source), precision, bits)
     if not model.is_causal and not seq2seq:
         raise WorkbookError("That policy is an encoder-decoder, which only cloning trains. Choose a causal model.")
     model = merged(model) if has_adapter(model) else model
-    model.chat_format = "plain" if model.chat_format == "format_1" else model.chat_format
+    if model.chat_format == "format_1":
+        model.chat_format = "plain"
     return model.requires_grad_(False)
 
 
 def playing_policy(source: Any) -> TextPolicy:
-    """The policy that `source` is or holds, ILQL's too. A plain model samples with the default settings."""
+    """Return the policy that `source` is or holds, ILQL's too. A plain model gets the default sampling."""
     if isinstance(source, TextPolicy):
         return source
-    folder = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
-    if folder and any((place / "policy.json").exists() for place in (folder, folder / "policy")):
-        return load_policy(folder)
-    return TextPolicy(starting_model(source) if folder else _model_of(source))
+    if not isinstance(source, str | os.PathLike):
+        return TextPolicy(_model_of(source))
+    return load_policy(source) if _find_policy(Path(source).expanduser()) else TextPolicy(starting_model(source))
+
+
+def name_of_model(source: ModelSource) -> str:
+    """Return a name for a run's record. An object has none, so a digest of its weights stands for it."""
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else f"policy {digest(_model_of(source))}"
+
+
+def _find_policy(folder: Path) -> Path | None:
+    """Return the folder with `policy.json`, if `folder` is a policy or a run that has one."""
+    places = (last_version(folder / "policy"), last_version(folder))
+    return next((place for place in places if (place / "policy.json").exists()), None)
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[dict[str, Any]]:
+    """Yield a policy's record. A key that it lacks is reported as damage."""
+    record = read_record(folder / "policy.json")
+    try:
+        if record["format"] == 1:  # its kind also listed its parts, as in "ilql+adapter"
+            parts = record["kind"].split("+")
+            record = {"has_adapter": "adapter" in parts, "hub_source": None} | record | {"kind": parts[0]}
+        if record["kind"] not in KINDS:
+            raise unknown("kind of policy", record["kind"], KINDS, f" in {folder}")
+        yield record
+    except KeyError as error:
+        raise WorkbookError(f"{folder / 'policy.json'} is damaged: it has no {error}.") from error
+
+
+def _how_to_finish(run: Path) -> str:
+    if read_record(run / "run.json")["format"] == 1:
+        return "An earlier release began this run, so it cannot be resumed. Train it again."
+    return "Make the same call with resume=True: it goes on from the last checkpoint, and saves the result."
 
 
 def _model_of(source: object) -> LanguageModel:
@@ -120,69 +135,69 @@ def _model_of(source: object) -> LanguageModel:
     return model
 
 
-def _from_name(name: str | Path, precision: Precision, bits: int | None, seq2seq: bool) -> LanguageModel:
-    folder = Path(os.path.expanduser(name))
-    if not os.path.isdir(folder):
-        return _from_hub(name, precision, bits, seq2seq)
-    parent = folder.resolve().parent
-    part = folder.resolve().name if (parent / "policy.json").exists() else None
-    if (folder / "policy" / "policy.json").exists():
-        if (folder / "run.json").exists() and read_record(folder / "run.json").get("has_trained_on"):
-            warnings.warn(
-                f"The run in {name} is unfinished. Its policy/ may be from before its latest steps.", stacklevel=3
-            )
-        return _from_policy(folder / "policy", precision, bits)
-    if (folder / "policy.json").exists() or part == "adapter":
-        return _from_policy(parent if part == "adapter" else folder, precision, bits)
+def _from_model(model: LanguageModel, precision: Precision, bits: int | None) -> LanguageModel:
+    if bits in (None, model.bits):
+        is_trainable = any(weight.requires_grad for weight in model.parameters())
+        return _computing_in(copy.deepcopy(model) if is_trainable else model.sharing_weights(), precision)
+    # Weights are quantised only as they are read from a file.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, saving(Path(scratch)):
+        TextPolicy(model).write_files(Path(scratch), Path(scratch))
+        return _from_policy(Path(scratch), precision, bits)
+
+
+def _from_folder(name: str | Path, precision: Precision, bits: int | None, seq2seq: bool) -> LanguageModel:
+    folder = Path(name).expanduser().resolve()
+    is_run = (folder / "run.json").exists()
+    is_in_policy = (folder.parent / "policy.json").exists()
+    if policy_folder := _find_policy(folder.parent if is_in_policy and folder.name == "adapter" else folder):
+        if is_run and not read_record(folder / "run.json")["finished"]:
+            message = f"The run in {name} is unfinished, so its policy may lack the latest steps."
+            warnings.warn(f"{message} {_how_to_finish(folder)}", stacklevel=3)
+        return _from_policy(policy_folder, precision, bits)
     if holds_reward_function(folder) or (folder / "reward.json").exists():
         raise _reward_refusal(str(name))
     if (folder / "adapter_config.json").exists():
         return _from_adapter(folder, precision, bits, seq2seq)
-    if (folder / "run.json").exists() and not (folder / "config.json").exists():
-        raise WorkbookError(
-            f"The run in {name} is unfinished, or has lost its policy/ folder. Make the call that began it again: it "
-            "goes on from its last checkpoint, and saves the policy."
-        )
-    model = load_language_model(folder, precision, bits, seq2seq=seq2seq)
-    if part == "model":
-        with _reading(parent) as (kind, record):
-            model.chat_format = record.get("chat_format", "format_1")
-            model.string_prompt = record.get("string_prompt", "text")
-            if kind is ILQLPolicy:
-                warnings.warn(
-                    f"{name} is only the base of {parent}, without the ILQL heads that steer it.", stacklevel=3
-                )
-            elif "adapter" in record["kind"]:
-                warnings.warn(
-                    f"{name} is the base without the trained adapter. To go on from the policy, give {parent}.",
-                    stacklevel=3,
-                )
+    if is_run and not (folder / "config.json").exists():
+        raise WorkbookError(f"The run in {name} is unfinished, or has lost its policy. {_how_to_finish(folder)}")
+    model = load_language_model(Path(name).expanduser(), precision, bits, seq2seq=seq2seq)
+    if is_in_policy and folder.name == "model":
+        with _reading(folder.parent) as record:
+            restore_settings(model, record)
+            if record["kind"] == "ilql":
+                warnings.warn(f"{name} is the base without the ILQL heads that steer it.", stacklevel=3)
+            elif record["has_adapter"]:
+                message = f"{name} is the base without the trained adapter. For the policy, give {folder.parent}."
+                warnings.warn(message, stacklevel=3)
     return model
 
 
 def _from_hub(name: str | Path, precision: Precision, bits: int | None, seq2seq: bool) -> LanguageModel:
-    """A name such as "runs/dpo" may be the Hub's, or a folder's that is misspelt."""
+    """Load a model, and note its Hub id for the adapters that are saved on it."""
     try:
-        return load_language_model(name, precision, bits, seq2seq=seq2seq)
+        model = load_language_model(name, precision, bits, seq2seq=seq2seq)
     except WorkbookError as error:
         if not isinstance(error.__cause__, OSError | ValueError):  # it was found
             raise
-        path = Path(os.path.abspath(os.path.expanduser(name)))
-        missing = next((one for one in (path, *path.parents) if os.path.isdir(one.parent)), path)
-        beside = [one.name for one in missing.parent.glob("*/")]
-        hints = [
-            missing.with_name(close) / path.relative_to(missing)
-            for close in difflib.get_close_matches(missing.name, beside, 1)
-        ]
-        hint = f" Did you mean {hints[0]}?" if hints else ""
-        raise WorkbookError(f"{error}\nThere is no folder {path}.{hint}") from error
+        raise WorkbookError(f"{error}\n{_no_such_folder(name)}") from error
+    model.network.hub_source = {"id": os.fspath(name), "checksum": weights_checksum(model)}
+    return model
+
+
+def _no_such_folder(name: str | Path) -> str:
+    """Return a hint for a name such as "runs/dpo", which may be a misspelt folder and not a Hub id."""
+    path = Path(os.path.abspath(os.path.expanduser(name)))
+    missing = next((part for part in (path, *path.parents) if os.path.isdir(part.parent)), path)
+    nearest = difflib.get_close_matches(missing.name, [folder.name for folder in missing.parent.glob("*/")], 1)
+    guess = f" Did you mean {missing.with_name(nearest[0]) / path.relative_to(missing)}?" if nearest else ""
+    return f"There is no folder {path}.{guess}"
 
 
 def _from_policy(folder: Path, precision: Precision, bits: int | None) -> LanguageModel:
-    with _reading(folder) as (kind, record):
-        if kind is ILQLPolicy:
+    with _reading(folder) as record:
+        if record["kind"] == "ilql":
             raise _ilql_refusal(f"load_policy({str(folder)!r}).model")
-        is_quantised = record.get("bits") in (4, 8)
+        is_quantised = record["bits"] in (4, 8)
         if is_quantised and bits not in (None, record["bits"]):
             raise WorkbookError(
                 f"The policy's weights are in {record['bits']} bits, and cannot be read in {bits}. Leave "
@@ -193,20 +208,21 @@ def _from_policy(folder: Path, precision: Precision, bits: int | None) -> Langua
 
 def _computing_in(model: LanguageModel, precision: Precision) -> LanguageModel:
     if precision != "auto":
-        model.dtype, model.output_dtype, model.uses_tf32 = DTYPES[precision], DTYPES[precision], False
+        model.dtype = model.output_dtype = DTYPES[precision]
+        model.uses_tf32 = False
     return model
 
 
 def _from_adapter(folder: Path, precision: Precision, bits: int | None, seq2seq: bool) -> LanguageModel:
-    """As `peft` reads it: on the base that it names, and with the tokenizer beside it if there is one."""
-    name, beside = _checked_base(folder), folder.resolve().parent / "model"
-    is_ours = folder.resolve().name == "adapter" and Path(name).name == "model" and beside.is_dir()
+    """Load a `peft` adapter onto the base that it names, with the tokenizer beside it if there is one."""
+    name = os.path.expanduser(_checked_base(folder))
     try:
-        base = load_language_model(beside if is_ours else os.path.expanduser(name), precision, bits, seq2seq=seq2seq)
+        if os.path.isdir(name):
+            base = load_language_model(name, precision, bits, seq2seq=seq2seq)
+        else:
+            base = _from_hub(name, precision, bits, seq2seq)
     except WorkbookError as error:
-        raise WorkbookError(
-            f"The adapter in {folder} needs the base that adapter_config.json names. {error}"
-        ) from error
+        raise WorkbookError(f"The adapter in {folder} needs the base that its config names. {error}") from error
     if (folder / "tokenizer_config.json").exists():
         try:
             base.tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -215,19 +231,22 @@ def _from_adapter(folder: Path, precision: Precision, bits: int | None, seq2seq:
         base._template = Template(base.tokenizer)
         base.chat_format = "template" if base.is_causal and base.tokenizer.chat_template else "plain"
     model = load_adapter(base, folder)[0]
-    if any(
-        hasattr(end, "base_layer")
-        for end in (model.network.get_input_embeddings(), model.network.get_output_embeddings())
-    ):
+    embeddings = (model.network.get_input_embeddings(), model.network.get_output_embeddings())
+    if any(hasattr(layer, "base_layer") for layer in embeddings):
         raise _adapter_refusal(folder, "adapts the embeddings or the output matrix")
     return model
 
 
 def _checked_base(folder: Path) -> str:
-    """The name of the adapter's base. Any adapter but plain LoRA is refused."""
-    if not is_sound(folder, "adapter_config.json"):
-        raise WorkbookError(f"{folder / 'adapter_config.json'} is damaged.")
-    config = json.loads((folder / "adapter_config.json").read_bytes())
+    """Return the name of the adapter's base. Refuse any adapter but plain LoRA."""
+    try:
+        config = json.loads((folder / "adapter_config.json").read_bytes())
+        names = safe_open(folder / "adapter_model.safetensors", "pt").keys()
+    except (OSError, ValueError, SafetensorError) as error:
+        raise WorkbookError(
+            f"{folder} needs a whole adapter_config.json and adapter_model.safetensors ({first_line(error)}). "
+            "A .bin file can run code, and is not read."
+        ) from error
     if config.get("peft_type") != "LORA":
         raise _adapter_refusal(folder, f"is {config.get('peft_type')}, not LoRA")
     if config.get("task_type") == "SEQ_CLS":
@@ -235,13 +254,9 @@ def _checked_base(folder: Path) -> str:
     for key, value in config.items():
         if value and key not in PLAIN_LORA and value not in PLAIN_VALUES.get(key, ()):
             raise _adapter_refusal(folder, f"has {key}={value!r}")
-    if not is_sound(folder, "adapter_model.safetensors"):
-        raise WorkbookError(
-            f"{folder} has no whole adapter_model.safetensors. A .bin file can run code, and is not read."
-        )
-    names = safe_open(folder / "adapter_model.safetensors", "pt").keys()
-    if others := [name for name in names if ".lora_A." not in name and ".lora_B." not in name]:
-        raise _adapter_refusal(folder, f"also holds {others[0]}")
+    for name in names:
+        if ".lora_A." not in name and ".lora_B." not in name:
+            raise _adapter_refusal(folder, f"also holds {name}")
     if not config.get("base_model_name_or_path"):
         raise WorkbookError(f"{folder / 'adapter_config.json'} names no base. Fill in its base_model_name_or_path.")
     return config["base_model_name_or_path"]

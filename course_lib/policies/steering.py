@@ -1,4 +1,4 @@
-"""ILQL's policy: heads read values off a language model's states. The model proposes, and the advantage steers."""
+"""ILQL's policy: value heads on a language model's hidden states, whose advantages shift its logits."""
 
 import copy
 import math
@@ -25,7 +25,6 @@ from course_lib.core.sampler import Choices, Step, kl_divergence, probabilities,
 from course_lib.policies.text_policy import DEFAULT, Sampling, TextPolicy, load_saved_model
 from course_lib.runtime.checkpoints import fill_weights, read_weights, save_weights
 from course_lib.runtime.config import Range, Share
-from course_lib.runtime.digests import is_set
 
 Order = Literal["auto", "steer_first", "top_k_first"]
 
@@ -34,9 +33,9 @@ Order = Literal["auto", "steer_first", "top_k_first"]
 class Steering(Sampling):
     beta: Annotated[float, Range(-1e6, 1e6)] = 1.0  # below 0, it steers toward low reward
     order: Order = "auto"  # "auto" is steer_first for dense heads, and top_k_first for factored ones
-    min_p: Share = 0.0  # a token that the model finds less likely than this share of its likeliest is never taken
+    min_p: Share = 0.0  # rules out tokens with less than this share of the top token's probability
     tilt: Literal["linear", "saturating"] = "linear"  # what β multiplies: see `tilt_of`
-    threshold: Annotated[float, Range(-1e6, 1e6)] = 0.0  # the Q at which a saturating tilt rates success an even chance
+    threshold: Annotated[float, Range(-1e6, 1e6)] = 0.0  # the Q at which a saturating tilt is log(1/2)
 
     def unused_settings(self) -> dict[str, str]:
         return super().unused_settings() | ({"threshold": "tilt is 'linear'"} if self.tilt == "linear" else {})
@@ -49,7 +48,8 @@ class DenseQ(nn.Module):
 
     def __init__(self, vocab: int, width: int) -> None:
         super().__init__()
-        self.inner, self.outer = nn.Linear(width, 2 * width), nn.Linear(2 * width, vocab)
+        self.inner = nn.Linear(width, 2 * width)
+        self.outer = nn.Linear(2 * width, vocab)
         nn.init.zeros_(self.outer.weight)  # so that a token which the data never shows has no random advantage
         nn.init.zeros_(self.outer.bias)
 
@@ -95,7 +95,7 @@ class ValueHeads(nn.Module):
 
     @property
     def large_heads(self) -> list[nn.Module]:
-        """Sharding treats these as it does a transformer's blocks."""
+        """Return the heads that are sharded one by one, as a transformer's blocks are."""
         return [*self.q_heads, *self.target_heads]
 
     @property
@@ -112,7 +112,7 @@ class ValueHeads(nn.Module):
         embeddings: Float[Tensor, "vocab width"],
         tokens: Int[Tensor, "n k"] | None = None,
     ) -> Float[Tensor, "heads n k"]:
-        """Each Q head's value of these tokens, or of every token."""
+        """Return each Q head's value of these tokens, or of every token."""
         return self._apply_each(self.q_heads, hidden, embeddings, tokens)
 
     def q_and_soft_maximum(
@@ -122,7 +122,7 @@ class ValueHeads(nn.Module):
         actions: Int[Tensor, "n"],
         mask_illegal: Callable[[Tensor], Tensor],
     ) -> tuple[Float[Tensor, "heads n"], Float[Tensor, "heads n"]]:
-        """Each Q head's value of the action, and log Σ exp Q over every legal token."""
+        """Return each Q head's value of the action, and log Σ exp Q over every legal token."""
         state, units = self.state_scale(hidden), self.value_scale
         every = self.embedding_scale(embeddings.detach()) if self.kind == "factored" else None
         both = [taken_and_total(mask_illegal(head(state, every)), actions, units.std) for head in self.q_heads]
@@ -136,7 +136,7 @@ class ValueHeads(nn.Module):
         embeddings: Float[Tensor, "vocab width"],
         tokens: Int[Tensor, "n k"] | None = None,
     ) -> Float[Tensor, "n k"]:
-        """Q̄: the lower of the target heads' values, since a high expectile would feed on their errors."""
+        """Return Q̄, the lower of the target heads' values, since a high expectile would feed on their errors."""
         return self._apply_each(self.target_heads, hidden, embeddings, tokens).amin(0)
 
     @torch.no_grad()
@@ -160,7 +160,7 @@ class ValueHeads(nn.Module):
 
 
 def perceptron(inputs: int, inner: int, outputs: int) -> nn.Sequential:
-    """Two layers, whose output starts at zero."""
+    """Return a two-layer MLP whose output starts at zero."""
     last = nn.Linear(inner, outputs)
     nn.init.zeros_(last.weight)
     nn.init.zeros_(last.bias)
@@ -171,7 +171,7 @@ Advantage = Callable[[Int[Tensor, "rows k"] | None], Float[Tensor, "rows k"]]  #
 
 
 def tilt_of(q: Float[Tensor, "rows k"], v: Float[Tensor, "rows"], steering: Steering) -> Float[Tensor, "rows k"]:
-    """The advantage; or the log of the chance of success, which stops rising once success is sure."""
+    """Return what β multiplies: the advantage, or the log-probability of success, which saturates."""
     if steering.tilt == "saturating":
         return F.logsigmoid(q - steering.threshold)
     return q - v[:, None]
@@ -180,7 +180,7 @@ def tilt_of(q: Float[Tensor, "rows k"], v: Float[Tensor, "rows"], steering: Stee
 def steer(
     logits: Float[Tensor, "rows vocab"], advantage: Advantage, beta: float, top_k: int | None, order: Order
 ) -> Choices:
-    """The logits log π + β·advantage, for their own top k or for the language model's own top k."""
+    """Return the steered logits, log π + β·advantage. `order` says if top-k comes before or after."""
     if order == "steer_first" or top_k is None or top_k >= logits.shape[1]:
         return top_choices(logits + beta * advantage(None), top_k)
     likely = top_choices(logits, top_k)
@@ -188,7 +188,7 @@ def steer(
 
 
 def supported(logits: Float[Tensor, "rows vocab"], min_p: float) -> Float[Tensor, "rows vocab"]:
-    """Q of a token that the data never takes may be anything. This rules those out, as BCQ does (arXiv 1910.01708)."""
+    """Return the logits with unlikely tokens masked, since their Q is untrained (BCQ, arXiv 1910.01708)."""
     if min_p == 0:
         return logits
     return logits.masked_fill(logits < logits.amax(1, keepdim=True) + math.log(min_p), -torch.inf)
@@ -196,7 +196,6 @@ def supported(logits: Float[Tensor, "rows vocab"], min_p: float) -> Float[Tensor
 
 class ILQLPolicy(TextPolicy):
     kind = "ilql"
-    parts = ("heads.safetensors",)
     sampling: Steering
 
     def __init__(self, model: LanguageModel, heads: ValueHeads, sampling: Steering | None = None) -> None:
@@ -213,24 +212,23 @@ class ILQLPolicy(TextPolicy):
         max_new_tokens: int = DEFAULT,
         temperature: float = DEFAULT,
         top_k: int | None = DEFAULT,
-        seed: int = DEFAULT,
+        seed: int | None = None,
         beta: float = DEFAULT,
     ) -> list[str]:
-        """One continuation for each prompt, without the prompt. `beta=0` is the language model alone."""
-        return self._generate(
-            prompts, max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, seed=seed, beta=beta
-        )
+        """Return a continuation of each prompt, as any policy does. `beta=0` is the language model alone."""
+        settings = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "beta": beta}
+        return self._generate(prompts, seed, **settings)
 
     @torch.no_grad()
     def advantage(
         self, hidden: Float[Tensor, "rows width"], tokens: Int[Tensor, "rows k"] | None = None
     ) -> Float[Tensor, "rows k"]:
-        """Q̄(s, a) − V(s) of these tokens, or of every token."""
+        """Return Q̄(s, a) − V(s) of these tokens, or of every token."""
         return self.heads.target_q(hidden, self.model.embeddings, tokens) - self.heads.value(hidden)[:, None]
 
     @torch.no_grad()
     def steered(self, logits: Float[Tensor, "rows vocab"], hidden: Tensor, steering: Steering) -> Choices:
-        """The tokens that may come next, and their logits after steering."""
+        """Return the tokens that may come next, and their logits after steering."""
 
         def tilt(tokens: Int[Tensor, "rows k"] | None) -> Float[Tensor, "rows k"]:
             q = self.heads.target_q(hidden, self.model.embeddings, tokens)
@@ -240,12 +238,12 @@ class ILQLPolicy(TextPolicy):
 
     @torch.no_grad()
     def value(self, prompt: str) -> float:
-        """V of the state in which `prompt` has been written."""
+        """Return V of the state after `prompt`."""
         return float(self.heads.value(self.model.states(self._about_to_continue(prompt))))
 
     @torch.no_grad()
     def predicted_scores(self, episodes: Episodes) -> Float[Tensor, "batch"]:
-        """Q̄ of each episode's last action: the reward that it expects a finished text to get."""
+        """Return Q̄ of each episode's last action, which predicts the finished text's reward."""
 
         def predict(rows: ranks.Indices) -> Float[Tensor, "rows"]:
             batch = episodes[rows].to(self.model.device)
@@ -256,7 +254,7 @@ class ILQLPolicy(TextPolicy):
 
     @torch.no_grad()
     def next_tokens(self, prompt: str, **changes: Any) -> dict[int, float]:
-        """The probability of each token that could follow `prompt`."""
+        """Return the probability of each token that could follow `prompt`."""
         steering = self.sampling.updated(changes)
         start = self._about_to_continue(prompt)
         hidden = self.model.states(start)
@@ -265,9 +263,10 @@ class ILQLPolicy(TextPolicy):
         return dict(zip(choices.tokens[0].tolist(), probs[0].tolist(), strict=True))
 
     def continued(self, prompts: Sequence[Tokens], *, label: str | None = None, **changes: Any) -> Episodes:
-        """Episodes whose notes hold, for each action, its `advantage`, its `log_prob` under the language model, and
-        the `kl` of that step's choice from the choice at β = 0, both at temperature 1. `whole_kl` is from the
-        language model's whole softmax, and so includes what top-k costs.
+        """Return steered episodes, with four notes on each action.
+
+        `advantage` is Q̄ − V, and `log_prob` is the language model's. `kl` is from the policy with β = 0,
+        both at temperature 1. `whole_kl` is from the model's whole softmax, so it includes the cost of top-k.
         """
         steering = self.sampling.updated(changes)
         settings = {field.name: getattr(steering, field.name) for field in fields(Sampling)}
@@ -303,9 +302,9 @@ class ILQLPolicy(TextPolicy):
 
     @classmethod
     def load(cls, folder: Path, record: dict[str, Any]) -> Self:
-        model, shape = load_saved_model(folder, record), record["heads"]
+        model = load_saved_model(folder, record)
         vocab, width = model.embeddings.shape
-        heads = ValueHeads(vocab, width, shape["kind"], shape["n_q_heads"], shape["rank"])
+        heads = ValueHeads(vocab, width, **record["heads"])
         fill_weights(heads.state_dict(), read_weights(folder / "heads.safetensors"), folder / "heads.safetensors")
         return cls(model, heads.to(model.device), Steering(**record["sampling"]))
 
@@ -313,12 +312,10 @@ class ILQLPolicy(TextPolicy):
         eos_id = self.model.eos_id
         return build_episodes(self._encode([prompt]), [[eos_id]], eos_id, self.model.context).to(self.model.device)
 
-    def _save_more(self, folder: Path, final: Path) -> None:
-        save_weights(self.heads.state_dict(), folder / "heads.safetensors")
+    def write_files(self, scratch: Path, destination: Path) -> None:
+        super().write_files(scratch, destination)
+        save_weights(self.heads.state_dict(), scratch / "heads.safetensors")
 
     def _record(self) -> dict[str, Any]:
         heads = {"kind": self.heads.kind, "n_q_heads": len(self.heads.q_heads), "rank": self.heads.rank}
-        record = super()._record()
-        # Later settings are left out at their defaults, so that a policy which was stored without them is still known.
-        record["sampling"] = {name: value for name, value in record["sampling"].items() if is_set(name, value)}
-        return record | {"heads": heads}
+        return super()._record() | {"heads": heads}

@@ -1,27 +1,21 @@
-"""Writing files so that a crash leaves the old version or the new one, and reading them back with care."""
+"""Write files so that a crash leaves the old version or the new one, and read them back."""
 
 import itertools
 import json
 import math
 import os
 import shutil
+import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from course_lib.core.errors import WorkbookError, first_line
 from course_lib.runtime.migration import migrate_record
 
 FORMAT = 2
-# What a saved model or policy consists of. Any other file in its folder is the user's.
-MODEL_FILES = (
-    *("model*.safetensors*", "adapter_model.safetensors", "heads.safetensors", "policy.json", "reward.json"),
-    *("config.json", "generation_config.json", "adapter_config.json", "chat_template.*", "tokenizer.*"),
-    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*piece.model"),
-)
+FILE_LIST = "saved_files.json"  # in a saved folder: the name and size of each file that we wrote
 
 
 class LaterFormatError(WorkbookError):
@@ -29,7 +23,7 @@ class LaterFormatError(WorkbookError):
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON, which has no NaN or infinity: they become null."""
+    """Return strict JSON, in which NaN and infinity become null."""
 
     def clean(item: Any) -> Any:
         if isinstance(item, Mapping):
@@ -42,8 +36,9 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 
 def write_text(path: Path, text: str, durable: bool = True) -> None:
+    """Replace a file atomically. With `durable`, it also survives a power cut."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
         partial.write_text(text, encoding="utf-8")
         if durable:
@@ -54,21 +49,23 @@ def write_text(path: Path, text: str, durable: bool = True) -> None:
 
 
 def _flush(path: Path) -> None:
-    """Onto the disk, so that a power cut cannot leave the new name with no content."""
     with path.open("rb+") as file:
         os.fsync(file.fileno())
 
 
 def unused_path(folder: Path, stem: str) -> Path:
-    return next(path for n in itertools.count(1) if not (path := folder / f"{stem}-{n}").exists())
+    """Return the first of `stem-1`, `stem-2`, ... that is not in `folder`."""
+    paths = (folder / f"{stem}-{number}" for number in itertools.count(1))
+    return next(path for path in paths if not path.exists())
 
 
 def write_record(path: Path, record: Mapping[str, Any]) -> None:
-    """A JSON file that carries the format number."""
+    """Write a JSON file that carries the format number."""
     write_text(path, to_json({"format": FORMAT, **record}, indent=2) + "\n")
 
 
 def read_record(path: Path) -> dict[str, Any]:
+    """Return a record of this or an earlier format, with today's keys."""
     try:
         record = json.loads(path.read_text(encoding="utf-8"))
         is_newer = record["format"] > FORMAT
@@ -79,77 +76,89 @@ def read_record(path: Path) -> dict[str, Any]:
     return migrate_record(path, record) if record["format"] == 1 else record
 
 
-def is_sound(folder: Path, pattern: str) -> bool:
-    """Whether there are such files, and none is cut short."""
-    files = list(folder.glob(pattern))
+def listed_files(folder: Path) -> dict[str, int]:
+    """Return the name and size of each file that we saved in `folder`; none if it has no list."""
     try:
-        for file in files:
-            safe_open(file, "pt") if file.suffix == ".safetensors" else json.loads(file.read_bytes())
-    except (OSError, ValueError, SafetensorError):
-        return False
-    return bool(files)
+        return read_record(folder / FILE_LIST).get("files", {})
+    except LaterFormatError:
+        raise
+    except WorkbookError:
+        return {}
+
+
+def is_intact(folder: Path) -> bool:
+    """Return whether `folder` has a list of files, and each of them is there at its size."""
+    sizes = {folder / name: size for name, size in listed_files(folder).items()}
+    return bool(sizes) and all(file.is_file() and file.stat().st_size == size for file, size in sizes.items())
 
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yields a scratch folder, which takes the place of `path` only if the block ends well. A user's files stay."""
+    """Yield a scratch folder, which replaces `path` and all that it holds if the block succeeds."""
     path = path.resolve()
-    partial, old = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "old"))
-    if old.exists() and not path.exists():  # a crash came between the two renamings below
-        old.rename(path)
+    partial = path.with_name(f".{path.name}.partial")
+    old = path.with_name(f".{path.name}.old")
+    _undo_half_swap(path)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
         yield partial
-        for file in filter(Path.is_file, partial.rglob("*")):
-            with suppress(PermissionError):  # some file systems have no modes
-                file.chmod(partial.stat().st_mode & 0o666)  # as the umask says; safetensors lets only the owner read
-            _flush(file)
+        _flush_folder(partial)
         if path.exists():
-            _keep_users_files(path, partial)
             shutil.rmtree(old, ignore_errors=True)
             path.rename(old)
         partial.rename(path)
         shutil.rmtree(old, ignore_errors=True)
     finally:
+        _undo_half_swap(path)
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _keep_users_files(old: Path, new: Path) -> None:
-    for path in old.iterdir():
-        target = new / path.name
-        if path.is_dir() and not path.is_symlink():
-            if path.name in ("model", "adapter"):
-                _keep_users_files(path, target)
-            else:
-                shutil.copytree(path, target, symlinks=True, dirs_exist_ok=True)
-        elif not target.exists() and not any(map(path.match, MODEL_FILES)):
-            new.mkdir(exist_ok=True)
-            shutil.copy2(path, target, follow_symlinks=False)
+def last_version(path: Path) -> Path:
+    """Return `path`, or its old version if a kill came between the two renames of `atomic_folder`."""
+    old = path.parent / f".{path.name}.old"
+    return old if os.path.isdir(old) and not path.exists() else path
+
+
+def _undo_half_swap(path: Path) -> None:
+    if last_version(path) != path:
+        last_version(path).rename(path)
+
+
+def _flush_folder(folder: Path) -> None:
+    for file in folder.rglob("*"):
+        if file.is_symlink() or file.is_dir() or file.stat().st_nlink > 1:
+            continue  # a link's contents are on the disk already
+        with suppress(PermissionError):  # some file systems have no modes
+            if file.suffix == ".safetensors":  # which only its owner may read, whatever the umask
+                file.chmod(folder.stat().st_mode & 0o666)
+        with suppress(PermissionError):  # a copy of a user's read-only file
+            _flush(file)
 
 
 @contextmanager
 def saving(path: Path) -> Iterator[None]:
-    """For what is written when training is over."""
+    """Turn a failure to write `path` into an error that says how to go on."""
     try:
         yield
     except WorkbookError:
         raise
     except Exception as error:  # on a full disk, safetensors and tokenizers each raise their own kinds
         raise WorkbookError(
-            f"Cannot save {path}: {first_line(error)}\nIf the disk is full, make room, and run it again. "
-            "Finished training is loaded from its checkpoint, and not repeated."
+            f"Cannot save {path}: {first_line(error)}\n"
+            "If the disk is full, make room and try again. If a run was saving it, make the same "
+            "call with resume=True, which goes on from the last checkpoint."
         ) from error
 
 
 def cache_folder() -> Path:
-    """Where generated data is kept. Everything in it can be made again."""
+    """Return the folder for generated data. Everything in it can be made again."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rl-workbook"
     return Path(os.environ.get("WORKBOOK_CACHE") or default)
 
 
 def cached(kind: str, key: str, make: Callable[[], Any]) -> Any:
-    """The JSON value that `make` returns. `key` must cover everything that it depends on."""
+    """Return the JSON value of `make()`, made once. `key` must cover all that it depends on."""
     path = cache_folder() / kind / f"{key}.json"
     with suppress(WorkbookError, KeyError):  # a missing or damaged entry is simply made again
         return read_record(path)["value"]

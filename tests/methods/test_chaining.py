@@ -17,7 +17,7 @@ from course_lib.methods.cloning import Cloning
 from course_lib.methods.ilql import ILQL
 from course_lib.policies.adapters import Lora, adapter_weights, add_adapter, merged
 from course_lib.policies.agent import Agent
-from course_lib.policies.loading import name_of_model, starting_model
+from course_lib.policies.loading import load_model, name_of_model, starting_model
 from course_lib.policies.text_policy import AdapterPolicy, Sampling, TextPolicy
 from course_lib.runtime.digests import digest
 
@@ -67,6 +67,7 @@ def test_a_policy_and_each_of_its_folders_give_the_same_start(model, tmp_path, m
     monkeypatch.setenv("USERPROFILE", str(tmp_path))
 
     starts = [starting_model(one) for one in (policy, policy.model, "~/dpo", "~/dpo/policy", "~/dpo/policy/adapter")]
+    starts += [load_model("~/dpo"), load_model("~/dpo/policy")]
     assert len({(digest(start), start.dtype) for start in starts}) == 1
     assert {(start.chat_format, start.string_prompt) for start in starts} == {("plain", "unexpected")}
     assert_close(logits(starts[0]), truth, atol=1e-3, rtol=1e-3)
@@ -90,7 +91,7 @@ def test_the_given_model_keeps_its_flags_and_attributes(model):
 
 def test_a_released_policy_is_a_start():
     policy, start = load_policy(FORMAT_1 / "adapter"), starting_model(FORMAT_1 / "adapter")
-    assert TextPolicy(start, policy.sampling).generate(["1", "3"]) == policy.generate(["1", "3"])
+    assert TextPolicy(start, policy.sampling).generate(["1", "3"], seed=0) == policy.generate(["1", "3"], seed=0)
 
 
 def test_plain_pefts_adapter_is_a_start_with_the_tokenizer_beside_it(tiny, tmp_path):
@@ -121,12 +122,12 @@ def test_an_adapter_that_would_be_misread_is_refused(tiny, tmp_path, settings, c
 
 def test_what_is_no_start_says_why(tiny, model, episodes, tmp_path):
     (tmp_path / "begun").mkdir()
-    (tmp_path / "begun" / "run.json").write_text(json.dumps({"format": 1}))
+    (tmp_path / "begun" / "run.json").write_text(json.dumps({"format": 2, "finished": False}))
     causes = [
         (ILQL(model, episodes).policy, "ILQL.*train_bc"),
         (FORMAT_1 / "ilql", "ILQL.*train_bc"),
         (FORMAT_1 / "reward", "is a reward model"),
-        (tmp_path / "begun", "unfinished"),
+        (tmp_path / "begun", "unfinished.*resume=True"),
         (tmp_path / "begnu" / "policy", "no folder.*Did you mean .*begun.policy"),
         (TextPolicy(load_language_model(tiny / "t5", "fp32", seq2seq=True)), "encoder-decoder"),
         (model.network, "must be a Hub id"),
@@ -136,6 +137,11 @@ def test_what_is_no_start_says_why(tiny, model, episodes, tmp_path):
             starting_model(source)
     with pytest.warns(UserWarning, match="without the ILQL heads"):
         starting_model(FORMAT_1 / "ilql" / "policy" / "model")
+    with pytest.raises(WorkbookError, match=r"no policy.*resume=True"):
+        load_policy(tmp_path / "begun")
+    TextPolicy(model).write(tmp_path / "begun" / "policy")
+    with pytest.warns(UserWarning, match="unfinished.*resume=True"):
+        starting_model(tmp_path / "begun")
 
 
 @pytest.mark.filterwarnings("ignore:With its weights rounded")
@@ -165,15 +171,14 @@ def test_every_policy_on_a_base_with_an_adapter_is_saved_whole(tiny, episodes, t
     start = starting_model(tmp_path / "first")
     policies = {
         "adapter": lora_policy(start, rank=2),
-        "agent+adapter": Agent(start, ["yes", "no"], GREEDY),
-        "ilql+adapter": ILQL(start, episodes, n_layers_unfrozen=0, heads="factored").policy,
+        "agent": Agent(start, ["yes", "no"], GREEDY),
+        "ilql": ILQL(start, episodes, n_layers_unfrozen=0, heads="factored").policy,
     }
     for kind, policy in policies.items():
         policy.save(tmp_path / kind)
         loaded = load_policy(tmp_path / kind)
-        assert json.loads((tmp_path / kind / "policy.json").read_text())["kind"] == kind
-        assert (type(loaded), loaded.model.bits) == (type(policy), bits) and policy.is_saved_in(tmp_path / kind)
-        assert loaded.generate(PROMPTS) == policy.generate(PROMPTS)
+        assert (type(loaded), loaded.model.bits) == (type(policy), bits)
+        assert loaded.generate(PROMPTS, seed=0) == policy.generate(PROMPTS, seed=0)
     assert digest(starting_model(tmp_path / "adapter")) == digest(starting_model(policies["adapter"]))
     for learner, fix in ((Cloning, "tuning to 'lora'"), (ILQL, "n_layers_unfrozen to 0")):
         with pytest.raises(WorkbookError, match=f"{bits} bits cannot be trained.*{fix}"):
@@ -216,7 +221,7 @@ def test_a_pipeline_writes_from_an_export_what_the_policy_does(tiny, tmp_path, f
     assert is_tied == (family == "gpt2")
     for prompt in [*PROMPTS, CHAT[1:2], CHAT]:
         ours = policy.sample([prompt]).tokens[0].tolist()
-        assert pipeline(prompt, return_tensors=True)[0]["generated_token_ids"] == ours
+        assert pipeline(prompt, return_tensors=True, max_new_tokens=8)[0]["generated_token_ids"] == ours
 
 
 def test_the_exported_template_has_the_start_token_and_warns_of_other_tokens(model, tmp_path):
@@ -226,11 +231,21 @@ def test_the_exported_template_has_the_start_token_and_warns_of_other_tokens(mod
     text = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, tokenize=False)
     assert text == "<eos>System: Hi\nUser: Hi\nAssistant: Hi<eos>\nUser: Hi\nAssistant:"
     settings = transformers.GenerationConfig.from_pretrained(tmp_path)
-    assert (settings.do_sample, settings.temperature, settings.top_k, settings.max_new_tokens) == (True, 1, 0, 5)
+    assert (settings.do_sample, settings.temperature, settings.top_k) == (True, 1, 0)
 
     model.tokenizer.backend_tokenizer.pre_tokenizer.add_prefix_space = True
     with pytest.warns(UserWarning, match="other tokens"):
         TextPolicy(model).export(tmp_path)
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_new_tokens": 70, "eos_token_id": [0, 9]}, {"max_length": 90}])
+def test_an_export_has_the_limits_of_its_base_and_no_others(tiny, tmp_path, limits):
+    base = shutil.copytree(tiny / "gpt2", tmp_path / "base")
+    transformers.GenerationConfig(**limits).save_pretrained(base)
+    lora_policy(load_model(base, "fp32")).export(tmp_path / "export")
+    written = json.loads((tmp_path / "export" / "generation_config.json").read_text())
+    found = {name: written[name] for name in ("max_new_tokens", "max_length", "eos_token_id") if name in written}
+    assert found == {"eos_token_id": [0]} | limits
 
 
 def test_an_encoder_decoder_agent_exports(tiny, tmp_path):
@@ -241,7 +256,7 @@ def test_an_encoder_decoder_agent_exports(tiny, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     inputs = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_tensors="pt")
     assert inputs.input_ids.tolist() == prompt_tokens(agent.model, [CHAT])
-    assert theirs.generate(**inputs)[0, 1:].tolist() == list(agent.sample([CHAT]).responses[0])
+    assert theirs.generate(**inputs, max_new_tokens=8)[0, 1:].tolist() == list(agent.sample([CHAT]).responses[0])
     labels = torch.tensor(agent.model.encode(["no"]))
     assert_close(theirs(**inputs, labels=labels).loss, agent.model.network(**inputs, labels=labels).loss)
 

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
@@ -16,7 +17,7 @@ PROMPTS = ["The film", "", "é"]
 
 @pytest.fixture
 def saved(model, episodes, tmp_path):
-    ILQL(model, episodes, ILQLConfig(steps=1)).fit().save(tmp_path / "policy")
+    ILQL(model, episodes, n_q_heads=2).policy.save(tmp_path / "policy")
     return tmp_path / "policy"
 
 
@@ -27,7 +28,10 @@ def test_a_policy_trains_samples_saves_and_loads(any_model, episodes, tmp_path, 
     policy.save(tmp_path / "policy")
     loaded = load_policy(tmp_path / "policy")
     assert_close(loaded.heads.state_dict(), policy.heads.state_dict(), atol=0, rtol=0)
-    assert loaded.generate(PROMPTS) == policy.generate(PROMPTS) != loaded.generate(PROMPTS, beta=0)
+    assert (
+        loaded.generate(PROMPTS, seed=4) == policy.generate(PROMPTS, seed=4) != loaded.generate(PROMPTS, seed=4, beta=0)
+    )
+    assert loaded.sampling == policy.sampling
     assert {path.suffix for path in tmp_path.glob("policy/**/*.*")} == {".json", ".safetensors"}
 
 
@@ -68,6 +72,21 @@ def test_saving_never_replaces_another_folder(model, tmp_path):
     with pytest.raises(WorkbookError, match="Nothing was overwritten"):
         TextPolicy(model).save(tmp_path)
     assert (tmp_path / "thesis.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("kind", ["text", "ilql"])
+def test_generate_samples_anew_unless_it_is_seeded(model, episodes, kind):
+    policy = TextPolicy(model) if kind == "text" else ILQL(model, episodes).policy
+
+    def program():
+        torch.manual_seed(0)
+        return [policy.generate(["a"])[0] for _ in range(8)]
+
+    texts = program()
+    assert len(set(texts)) == 8
+    assert program() == texts
+    assert policy.generate(PROMPTS, seed=0) == policy.generate(PROMPTS, seed=0) != policy.generate(PROMPTS, seed=1)
+    assert policy.sample(PROMPTS).responses == policy.sample(PROMPTS).responses
 
 
 def test_a_bare_string_is_not_read_as_many_prompts(model):
