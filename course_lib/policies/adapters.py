@@ -46,7 +46,7 @@ class Lora(Config):
 
 
 def add_adapter(base: LanguageModel, lora: Lora) -> LanguageModel:
-    """Return a model with the weights of `base` and a new, trainable adapter that starts at zero."""
+    """Return `base` with a new, trainable adapter that starts at zero. The weights are shared."""
     from peft import LoraConfig  # takes seconds, which lessons without adapters need not pay
 
     bare = without_adapter(base)
@@ -116,7 +116,7 @@ def full_copy(base: LanguageModel, fix: str) -> LanguageModel:
 
 
 def adapted_layers(model: LanguageModel) -> dict[str, Any]:
-    """Return peft's layers by name. Each wraps a `base_layer`: a linear layer, or an earlier adapter."""
+    """Return peft's layers by name. Each wraps a linear layer, or an earlier adapter."""
     layers = model.network.named_modules()
     return {name: layer for name, layer in layers if hasattr(layer, "lora_A") and not name.endswith(".base_layer")}
 
@@ -150,7 +150,7 @@ def factors(layer: Any) -> tuple[Float[Tensor, "out rank"], Float[Tensor, "rank 
 
 @torch.no_grad()
 def with_one_adapter(model: LanguageModel) -> LanguageModel:
-    """Return `model` with any stacked adapters as one frozen adapter: B₁A₁ + B₂A₂ = [B₁ B₂][A₁; A₂]."""
+    """Return `model` with stacked adapters as one, frozen: B₁A₁ + B₂A₂ = [B₁ B₂][A₁; A₂]."""
     if not hasattr(model.network, "has_stacked_adapters"):
         return model
     pairs = {name: factors(layer) for name, layer in adapted_layers(model).items()}
@@ -177,7 +177,7 @@ def merged(model: LanguageModel) -> LanguageModel:
 
 @contextmanager
 def adapter_dropout(model: LanguageModel) -> Iterator[None]:
-    """Turn on the adapter's dropout inside the block. The rest of a model is always in eval mode."""
+    """Turn on the adapter's dropout inside the block. All else stays in eval mode."""
     dropouts = nn.ModuleList(layer for name, layer in model.named_modules() if name.endswith("lora_dropout"))
     dropouts.train()
     try:
@@ -202,13 +202,13 @@ def weights_checksum(model: LanguageModel) -> str:
 
 
 def hub_source(model: LanguageModel) -> dict[str, str] | None:
-    """Return the Hub `id` and `checksum` noted at loading, if the base's weights are unchanged since."""
+    """Return the Hub `id` and `checksum` noted at loading, if the base is unchanged since."""
     source = getattr(model.network, "hub_source", None)
     return source if source and source["checksum"] == weights_checksum(model) else None
 
 
 def save_adapter(model: LanguageModel, folder: Path, base_name: str, head: Tensor | None = None) -> None:
-    """Save the adapter as `peft` would. With a `head`, it is a sequence classifier's, with one output."""
+    """Save the adapter as `peft` would: with a `head`, as that of a sequence classifier."""
     model = with_one_adapter(model)
     weights = adapter_weights(model)
     config = copy.deepcopy(model.network.peft_config["default"])
@@ -224,7 +224,7 @@ def save_adapter(model: LanguageModel, folder: Path, base_name: str, head: Tenso
 
 
 def load_adapter(base: LanguageModel, folder: Path) -> tuple[LanguageModel, Tensor | None]:
-    """Return `base` with the frozen adapter in `folder` in place of any other, and its head if it has one."""
+    """Return `base` with the adapter in `folder` in place of its own, frozen, and any head."""
     from peft import LoraConfig
 
     try:

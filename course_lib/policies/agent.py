@@ -42,7 +42,7 @@ def action_scores(model: LanguageModel, prompts: Sequence[Tokens], actions: Sequ
 
 
 class Agent(TextPolicy):
-    """A policy that chooses among `actions`. `prompt_format` records how its prompts were written."""
+    """A policy that chooses among `actions`. `prompt_format` is for whoever writes its prompts."""
 
     kind = "agent"
 
@@ -62,7 +62,7 @@ class Agent(TextPolicy):
     def action_probabilities(
         self, prompts: Sequence[str], *, temperature: float = DEFAULT
     ) -> Float[Tensor, "prompts actions"]:
-        """Return a row for each prompt, in the order of `actions`. Temperature 0 gives one-hot rows."""
+        """Return a row for each prompt, in the order of `actions`; one-hot at temperature 0."""
         sampling = self.sampling if temperature is DEFAULT else self.sampling.updated({"temperature": temperature})
         encoded = [prompt or [self.model.eos_id] for prompt in self._encode(prompts)]
         for index, prompt in enumerate(encoded):

@@ -1,4 +1,4 @@
-"""Export a policy as an ordinary `transformers` folder, which needs neither this package nor `peft`."""
+"""Export a policy as a plain `transformers` folder, which needs neither this package nor `peft`."""
 
 import copy
 import warnings
@@ -68,7 +68,7 @@ def export_model(model: LanguageModel, path: Path, temperature: float, top_k: in
 
 @torch.no_grad()
 def _merged_network(model: LanguageModel) -> Any:
-    """Return the network with its adapter merged in, on the CPU, in fp32: fewer bits would round it away."""
+    """Return the merged network, on the CPU and in fp32: fewer bits would round an adapter away."""
     bare = without_adapter(model).network
     config = copy.deepcopy(model.network.config)
     for name in ("quantization_config", "task_specific_params"):  # pipelines take the second for sampling settings
@@ -103,7 +103,7 @@ def _in_fp32(layer: nn.Module, weight: Tensor) -> Tensor:
 
 
 def _tokenizer(model: LanguageModel) -> Any:
-    """Return a copy of the tokenizer, with a chat template for the format that the model was trained on."""
+    """Return a copy of the tokenizer, whose chat template writes what the model was trained on."""
     with tokenizing:
         tokenizer = copy.deepcopy(model.tokenizer)
     if model.chat_format == "template":

@@ -55,7 +55,7 @@ def load_policy(path: str | Path) -> Any:
 
 
 def load_model(name: str | Path, precision: Precision = "auto") -> LanguageModel:
-    """Return a frozen causal model: from the Hub, or the folder of a model, run, policy or `peft` adapter."""
+    """Return a frozen causal model from the Hub, or from a model, run, policy or adapter folder."""
     if precision not in ("auto", *DTYPES):
         raise unknown("precision", precision, ("auto", *DTYPES))
     return starting_model(name, precision)
@@ -84,7 +84,7 @@ def starting_model(
 
 
 def playing_policy(source: Any) -> TextPolicy:
-    """Return the policy that `source` is or holds, ILQL's too. A plain model gets the default sampling."""
+    """Return the policy that `source` is or holds, ILQL's too, or a plain one on its model."""
     if isinstance(source, TextPolicy):
         return source
     if not isinstance(source, str | os.PathLike):
@@ -93,7 +93,7 @@ def playing_policy(source: Any) -> TextPolicy:
 
 
 def name_of_model(source: ModelSource) -> str:
-    """Return a name for a run's record. An object has none, so a digest of its weights stands for it."""
+    """Return a name for a run's record: the Hub id or folder, or a digest of the weights."""
     return os.fspath(source) if isinstance(source, str | os.PathLike) else f"policy {digest(_model_of(source))}"
 
 
@@ -185,7 +185,7 @@ def _from_hub(name: str | Path, precision: Precision, bits: int | None, seq2seq:
 
 
 def _no_such_folder(name: str | Path) -> str:
-    """Return a hint for a name such as "runs/dpo", which may be a misspelt folder and not a Hub id."""
+    """Return a hint for a name such as "runs/dpo", which may be a misspelt folder."""
     path = Path(os.path.abspath(os.path.expanduser(name)))
     missing = next((part for part in (path, *path.parents) if os.path.isdir(part.parent)), path)
     nearest = difflib.get_close_matches(missing.name, [folder.name for folder in missing.parent.glob("*/")], 1)
@@ -214,7 +214,7 @@ def _computing_in(model: LanguageModel, precision: Precision) -> LanguageModel:
 
 
 def _from_adapter(folder: Path, precision: Precision, bits: int | None, seq2seq: bool) -> LanguageModel:
-    """Load a `peft` adapter onto the base that it names, with the tokenizer beside it if there is one."""
+    """Load a `peft` adapter onto the base that it names, with any tokenizer beside it."""
     name = os.path.expanduser(_checked_base(folder))
     try:
         if os.path.isdir(name):

@@ -1,4 +1,4 @@
-"""A reward model (an adapter and a scalar head on a frozen base), and the function that scores texts with it."""
+"""A reward model (an adapter and a scalar head on a frozen base), and scoring texts with it."""
 
 import json
 import warnings
@@ -48,7 +48,7 @@ class RewardModel(EpisodeReward):
         return self.head(self.last_states(episodes))
 
     def save(self, folder: Path, base_name: str) -> None:
-        """Save a `peft` adapter for sequence classification. `base_name` is for a base that is not the Hub's."""
+        """Save a `peft` classifier's adapter. Its base is the Hub id if true, else `base_name`."""
         on_rank_zero(f"save {folder.resolve()}", lambda: self._save(folder, base_name))
 
     @torch.no_grad()
@@ -74,7 +74,7 @@ class RewardModel(EpisodeReward):
     @classmethod
     @torch.no_grad()
     def load(cls, folder: Path, base: LanguageModel) -> Self:
-        """Load an adapter for `base`, saved by `save` or by `peft` for a classifier with one output."""
+        """Load an adapter for `base`, saved by `save` or by `peft` with one output."""
         model, weight = load_adapter(base, folder)
         base_name = json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"]
         if (folder / "reward.json").exists():
@@ -102,7 +102,7 @@ class RewardModel(EpisodeReward):
 
 
 def _base_digest(model: LanguageModel, part: str) -> str:
-    """Return a digest of the "whole" base, or of its "output" matrix, which quantising leaves alone."""
+    """Return a digest of the "whole" base, or of its "output" matrix, which is never quantised."""
     weights = [weight for name, weight in model.network.named_parameters() if ".lora_" not in name]
     samples = [weight.flatten()[::997] for weight in (weights if part == "whole" else [model.embeddings])]
     return digest([sample.float() if sample.dtype == torch.bfloat16 else sample for sample in samples])
@@ -146,7 +146,7 @@ def load_reward_function(output_dir: str | Path) -> RewardFunction:
 
 
 def encode_for_scoring(model: LanguageModel, rows: Sequence[Row | str], max_tokens: int) -> Episodes:
-    """Return the rows as episodes. A long text loses its middle, since two responses differ at the end."""
+    """Return the rows as episodes. A long text loses its middle: responses differ at the end."""
     limit = max(min(max_tokens, model.context), 2)
     encoded = [_tokens_of(model, as_read(model, row) if isinstance(row, Row) else Row("", row)) for row in rows]
     cut = [[*shorten(tokens[:-1] or [model.eos_id], limit - 1), tokens[-1]] for tokens in encoded]

@@ -1,4 +1,4 @@
-"""ILQL's policy: value heads on a language model's hidden states, whose advantages shift its logits."""
+"""ILQL's policy: value heads on a language model's states, whose advantages shift its logits."""
 
 import copy
 import math
@@ -42,7 +42,7 @@ class Steering(Sampling):
 
 
 class DenseQ(nn.Module):
-    """A row of weights for every token, as in the paper: any Q can be learned, but only for tokens seen often."""
+    """A row of weights for every token, as in the paper. It learns only tokens seen often."""
 
     dtype = torch.float32  # of the product that gives every token's Q
 
@@ -63,7 +63,7 @@ class DenseQ(nn.Module):
 
 
 class FactoredQ(nn.Module):
-    """Q(s, a) = b(s) + f(s)·g(embedding(a)). What it learns about "great" carries over to "superb"."""
+    """Q(s, a) = b(s) + f(s)·g(embedding(a)). What it learns of "great" carries over to "superb"."""
 
     def __init__(self, width: int, rank: int) -> None:
         super().__init__()
@@ -83,8 +83,8 @@ class ValueHeads(nn.Module):
     def __init__(self, vocab: int, width: int, kind: Literal["dense", "factored"], n_q_heads: int, rank: int) -> None:
         super().__init__()
         self.kind, self.rank = kind, rank
-        # The heads work in standard units. A few features of a pretrained model are a hundred times larger than the
-        # rest, and rewards come in any size: without this, no one learning rate would do.
+        # Inputs and values are standardised, so that one learning rate suits all models and rewards:
+        # a few features of a pretrained model are a hundred times larger than the rest.
         self.state_scale, self.embedding_scale = Standardise(width), Standardise(width)
         self.value_scale = Standardise(1)
         self.v_head = perceptron(width, 2 * (width if kind == "dense" else rank), 1)
@@ -136,7 +136,7 @@ class ValueHeads(nn.Module):
         embeddings: Float[Tensor, "vocab width"],
         tokens: Int[Tensor, "n k"] | None = None,
     ) -> Float[Tensor, "n k"]:
-        """Return Q̄, the lower of the target heads' values, since a high expectile would feed on their errors."""
+        """Return Q̄, the minimum of the target heads, which curbs overestimation."""
         return self._apply_each(self.target_heads, hidden, embeddings, tokens).amin(0)
 
     @torch.no_grad()
@@ -171,7 +171,7 @@ Advantage = Callable[[Int[Tensor, "rows k"] | None], Float[Tensor, "rows k"]]  #
 
 
 def tilt_of(q: Float[Tensor, "rows k"], v: Float[Tensor, "rows"], steering: Steering) -> Float[Tensor, "rows k"]:
-    """Return what β multiplies: the advantage, or the log-probability of success, which saturates."""
+    """Return what β multiplies: the advantage, or the log-probability of success."""
     if steering.tilt == "saturating":
         return F.logsigmoid(q - steering.threshold)
     return q - v[:, None]
@@ -180,7 +180,7 @@ def tilt_of(q: Float[Tensor, "rows k"], v: Float[Tensor, "rows"], steering: Stee
 def steer(
     logits: Float[Tensor, "rows vocab"], advantage: Advantage, beta: float, top_k: int | None, order: Order
 ) -> Choices:
-    """Return the steered logits, log π + β·advantage. `order` says if top-k comes before or after."""
+    """Return the steered logits, log π + β·advantage. `order` says when top-k applies."""
     if order == "steer_first" or top_k is None or top_k >= logits.shape[1]:
         return top_choices(logits + beta * advantage(None), top_k)
     likely = top_choices(logits, top_k)
@@ -188,7 +188,7 @@ def steer(
 
 
 def supported(logits: Float[Tensor, "rows vocab"], min_p: float) -> Float[Tensor, "rows vocab"]:
-    """Return the logits with unlikely tokens masked, since their Q is untrained (BCQ, arXiv 1910.01708)."""
+    """Return the logits with unlikely tokens masked: their Q is untrained (arXiv 1910.01708)."""
     if min_p == 0:
         return logits
     return logits.masked_fill(logits < logits.amax(1, keepdim=True) + math.log(min_p), -torch.inf)
@@ -215,7 +215,7 @@ class ILQLPolicy(TextPolicy):
         seed: int | None = None,
         beta: float = DEFAULT,
     ) -> list[str]:
-        """Return a continuation of each prompt, as any policy does. `beta=0` is the language model alone."""
+        """Return a continuation of each prompt. `beta=0` is the language model alone."""
         settings = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "beta": beta}
         return self._generate(prompts, seed, **settings)
 

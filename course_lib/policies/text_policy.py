@@ -51,11 +51,11 @@ class TextPolicy:
         top_k: int | None = DEFAULT,
         seed: int | None = None,
     ) -> list[str]:
-        """Return a continuation of each prompt, without the prompt. Each call samples anew, unless given a `seed`."""
+        """Return each prompt's continuation. Every call samples anew, unless `seed` is given."""
         return self._generate(prompts, seed, max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k)
 
     def sample(self, prompts: Sequence[str], *, label: str | None = None, **changes: Any) -> Episodes:
-        """Return an episode for each prompt, seeded by `self.sampling`. `label` names a progress bar."""
+        """Return episodes, seeded by `self.sampling`. `label` names a progress bar."""
         return self.continued(self._encode(prompts), label=label, **changes)
 
     def continued(self, prompts: Sequence[Tokens], *, label: str | None = None, **changes: Any) -> Episodes:
@@ -63,7 +63,7 @@ class TextPolicy:
         return sample(self.model, prompts, **asdict(self.sampling.updated(changes)), label=label)
 
     def save(self, path: str | Path) -> None:
-        """Write a self-contained folder of safetensors and JSON. Its `model/` also opens in `transformers`."""
+        """Write a self-contained folder, whose `model/` also opens in `transformers`."""
         folder = Path(path).expanduser()
 
         def check_and_write() -> None:
@@ -77,7 +77,7 @@ class TextPolicy:
         on_rank_zero(f"save {folder.resolve()}", lambda: self._write(folder))
 
     def export(self, folder: str | Path) -> None:
-        """Write a folder for plain `transformers`: merged fp32 weights, tokenizer, chat template and stop tokens."""
+        """Write merged fp32 weights, the tokenizer and stop tokens, for plain `transformers`."""
         path = Path(folder).expanduser()
         temperature, top_k = self.sampling.temperature, self.sampling.top_k
         on_rank_zero(f"export {path.resolve()}", lambda: export_model(self.model, path, temperature, top_k))
@@ -87,7 +87,7 @@ class TextPolicy:
         return cls(load_saved_model(folder, record), Sampling(**record["sampling"]))
 
     def write_files(self, scratch: Path, destination: Path) -> None:
-        """Write the policy's files in `scratch`, an empty folder that will be renamed to `destination`."""
+        """Write the policy's files in `scratch`, which will be renamed to `destination`."""
         record = self._record()
         save_language_model(without_adapter(self.base), scratch / "model")
         if record["has_adapter"]:
@@ -135,7 +135,7 @@ def sample_table(policy: TextPolicy, prompts: Sequence[Tokens]) -> dict[str, lis
 
 
 def save_model(model: LanguageModel, folder: Path) -> None:
-    """Save a model less any adapter, such as a run's `sft/`, in the way that a policy saves its base."""
+    """Save a model without its adapter, as a policy saves its base. A run's `sft/` is one."""
 
     def write() -> None:
         with saved_folder(folder) as scratch:
@@ -145,7 +145,7 @@ def save_model(model: LanguageModel, folder: Path) -> None:
 
 
 def load_saved_model(folder: Path, record: dict[str, Any], bits: int | None = None) -> LanguageModel:
-    """Return a saved policy's model with any adapter, in the bits that it was saved in unless given others."""
+    """Return a saved policy's model with any adapter, in `bits` or as it was saved."""
     if not (folder / "model").is_dir():
         raise WorkbookError(f"{folder} has lost its model/ folder. Copy the policy again, whole.")
     needs_probe = record["precision"] == "auto" and "computes_in" not in record
@@ -170,7 +170,7 @@ def restore_settings(model: LanguageModel, record: dict[str, Any]) -> None:
 
 
 class AdapterPolicy(TextPolicy):
-    """A policy that is saved as its base, in `model/`, and an `adapter/` that plain `peft` can load."""
+    """A policy that is saved as its base, in `model/`, and an `adapter/` for plain `peft`."""
 
     kind = "adapter"
 

@@ -39,7 +39,7 @@ def check_destination(path: Path, record_name: str, what: str) -> None:
 
 @contextmanager
 def saved_folder(path: Path, link_weights: bool = True) -> Iterator[Path]:
-    """Yield a scratch folder, whose files replace those that we saved in `path`. All others stay."""
+    """Yield a scratch folder, whose files replace those that we saved in `path`. Others stay."""
     path = path.resolve()
     with saving(path), atomic_folder(path) as scratch:
         yield scratch
@@ -133,7 +133,7 @@ def _share_weights(scratch: Path, folder: Path, name: str) -> None:
 
 
 def _find_saved(folder: str, name: str, mtime: int) -> list[Path]:
-    """Return where a file that we saved is now: in its place, or moved to `attempt-N/` with its run."""
+    """Return where a saved file is now: in its place, or moved to `attempt-N/` with its run."""
     saved = Path(folder)
     found = []
     for parent in (saved.parent, *saved.parent.glob("attempt-*")):

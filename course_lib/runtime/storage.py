@@ -115,7 +115,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 
 def last_version(path: Path) -> Path:
-    """Return `path`, or its old version if a kill came between the two renames of `atomic_folder`."""
+    """Return `path`, or its old version if a kill came between `atomic_folder`'s two renames."""
     old = path.parent / f".{path.name}.old"
     return old if os.path.isdir(old) and not path.exists() else path
 
