@@ -19,6 +19,7 @@ from typing import Annotated, Any, Literal
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
+from pydantic import Field
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -29,7 +30,7 @@ from course_lib.core.errors import WorkbookError, first_line
 from course_lib.core.fast.layers import blocks_of, speed_up_adapter
 from course_lib.core.models import LanguageModel
 from course_lib.runtime.checkpoints import fill_weights, save_weights
-from course_lib.runtime.config import Config, Count, Positive, Range
+from course_lib.runtime.config import Config, Count, Positive
 from course_lib.runtime.digests import digest
 
 Tuning = Literal["lora", "full"]
@@ -40,7 +41,7 @@ PREFIX = "base_model.model."  # of every name in one of peft's files
 class Lora(Config):
     rank: Count = 8
     alpha: Positive = 32
-    dropout: Annotated[float, Range(0, 0.99)] = 0.0  # only in supervised training
+    dropout: Annotated[float, Field(ge=0, le=0.99)] = 0.0  # only in supervised training
     layers: Literal["attention", "all"] = "all"  # which linear layers are adapted
     top_blocks: Count | None = None  # adapt only the top blocks, which shortens the backward pass
 

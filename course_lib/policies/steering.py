@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
+from pydantic import Field
 from torch import Tensor, nn
 
 from course_lib.core import ranks
@@ -24,18 +25,18 @@ from course_lib.core.models import LanguageModel
 from course_lib.core.sampler import Choices, Step, kl_divergence, probabilities, sample, top_choices
 from course_lib.policies.text_policy import DEFAULT, Sampling, TextPolicy, load_saved_model
 from course_lib.runtime.checkpoints import fill_weights, read_weights, save_weights
-from course_lib.runtime.config import Range, Share
+from course_lib.runtime.config import Share
 
 Order = Literal["auto", "steer_first", "top_k_first"]
 
 
 @dataclass(frozen=True)
 class Steering(Sampling):
-    beta: Annotated[float, Range(-1e6, 1e6)] = 1.0  # below 0, it steers toward low reward
+    beta: Annotated[float, Field(ge=-1e6, le=1e6)] = 1.0  # below 0, it steers toward low reward
     order: Order = "auto"  # "auto" is steer_first for dense heads, and top_k_first for factored ones
     min_p: Share = 0.0  # rules out tokens with less than this share of the top token's probability
     tilt: Literal["linear", "saturating"] = "linear"  # what β multiplies: see `tilt_of`
-    threshold: Annotated[float, Range(-1e6, 1e6)] = 0.0  # the Q at which a saturating tilt is log(1/2)
+    threshold: Annotated[float, Field(ge=-1e6, le=1e6)] = 0.0  # the Q at which a saturating tilt is log(1/2)
 
     def unused_settings(self) -> dict[str, str]:
         return super().unused_settings() | ({"threshold": "tilt is 'linear'"} if self.tilt == "linear" else {})
