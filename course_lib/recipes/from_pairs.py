@@ -15,13 +15,12 @@ from course_lib.core.models import LanguageModel
 from course_lib.core.templates import common_start
 from course_lib.data.columns import Columns
 from course_lib.data.texts import Texts
+from course_lib.methods.cloning import DEFAULT_SAMPLING
 from course_lib.methods.dpo import DPO, DPOConfig
 from course_lib.methods.reward_model import BradleyTerry, RewardConfig
-from course_lib.policies.adapters import without_adapter
 from course_lib.policies.loading import ModelSource
 from course_lib.policies.reward_function import RewardFunction, encode_for_scoring
-from course_lib.policies.saving import save_model
-from course_lib.policies.text_policy import Sampling, TextPolicy
+from course_lib.policies.text_policy import Sampling, TextPolicy, save_model
 from course_lib.recipes.calls import Call, Folder, is_stored
 from course_lib.recipes.held_out import evaluate_dpo, evaluate_reward_model
 from course_lib.recipes.reports import (
@@ -52,7 +51,7 @@ def _comparisons(texts: Texts) -> Comparisons:
 class DPORecipe(Recipe):
     max_tokens: Count = 256  # of a prompt and a response together
     dpo: DPOConfig = DPOConfig()
-    sampling: Sampling = Sampling(max_new_tokens=48)
+    sampling: Sampling = DEFAULT_SAMPLING
 
     def defaults_for(self, n_rows: int) -> dict[str, Any]:
         return super().defaults_for(n_rows) | {"steps": self.dpo.default_steps(n_rows)}
@@ -216,7 +215,7 @@ def train_reward_model(
         is_new = not is_stored(run, "sft", "reward")
         if is_new:
             base_folder = run.directory.resolve() / "sft"
-            save_model(without_adapter(base), base_folder)  # so that the run needs no other file
+            save_model(base, base_folder)  # so that the run needs no other file
             trained.save(run.directory / "reward", str(base_folder))
         call.write_results("reward", report, partial(evaluate_reward_model, trained, eval_set or pairs, others), is_new)
         return RewardFunction(trained, limit)

@@ -22,9 +22,10 @@ from course_lib.core.templates import Marked
 from course_lib.data.arrays import array_pairs
 from course_lib.data.columns import Columns
 from course_lib.data.texts import Texts
-from course_lib.methods.cloning import CloningConfig, fit_cloning
+from course_lib.methods.cloning import DEFAULT_SAMPLING, CloningConfig, fit_cloning
 from course_lib.methods.evaluation import beta_for_budget, held_out_loss
 from course_lib.methods.ilql import DEFAULT_STEERING, ILQL, ILQLConfig
+from course_lib.methods.offline_learner import steps_for
 from course_lib.policies.agent import Agent
 from course_lib.policies.loading import ModelSource
 from course_lib.policies.steering import ILQLPolicy, Steering
@@ -48,7 +49,6 @@ from course_lib.recipes.reports import (
     print_report,
     refuse_unused,
     split_rows,
-    steps_for,
 )
 from course_lib.runtime.config import Count, Positive
 from course_lib.runtime.run import Run
@@ -59,7 +59,7 @@ from course_lib.runtime.storage import cache_folder, read_record
 class CloningRecipe(TextRecipe):
     max_tokens: Count = 512
     cloning: CloningConfig = CloningConfig()
-    sampling: Sampling = Sampling(max_new_tokens=48)
+    sampling: Sampling = DEFAULT_SAMPLING
 
     def defaults_for(self, n_rows: int) -> dict[str, Any]:
         steps = {"steps": self.cloning.default_steps(n_rows)}

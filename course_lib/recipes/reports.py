@@ -43,10 +43,6 @@ class TextRecipe(Recipe):
     drop_unrated: bool = False
 
 
-def steps_for(n_rows: int, batch_size: int, epochs: float, fewest: int, most: int) -> int:
-    return min(max(round(epochs * n_rows / batch_size), fewest), most)
-
-
 def set_format(model: LanguageModel, texts: Texts, recipe: Recipe) -> None:
     """Set how `model` reads these rows, and later its prompts. Unless told, it keeps a starting policy's format."""
     if recipe.chat_format == "template" and not (model.is_causal and model.tokenizer.chat_template):

@@ -27,8 +27,7 @@ from course_lib.methods.ppo import PPOConfig, adapted_kl_coef
 from course_lib.methods.reward_model import RewardConfig, bradley_terry_loss
 from course_lib.policies.loading import load_policy
 from course_lib.policies.reward_function import RewardModel, last_positions
-from course_lib.policies.saving import save_model
-from course_lib.policies.text_policy import AdapterPolicy, TextPolicy
+from course_lib.policies.text_policy import AdapterPolicy, TextPolicy, save_model
 from course_lib.runtime.config import Count, NonNegative, Positive, Whole
 from course_lib.runtime.metrics import Record
 from course_lib.runtime.storage import read_record

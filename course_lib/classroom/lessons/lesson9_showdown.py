@@ -1,7 +1,7 @@
 """Lesson 9: settings, exercises, and the scoreboard of where each method ended and what it cost."""
 
-import os
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import field
