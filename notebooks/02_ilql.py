@@ -411,7 +411,7 @@ Explorer(
 furthest = graph.distances.nan_to_num(posinf=0).argsort(descending=True, stable=True)[:5].tolist()
 prompts = [str(node) for node in furthest]
 columns = [
-    [start + rest for start, rest in zip(prompts, policy.generate(prompts, beta=beta), strict=True)]
+    [start + rest for start, rest in zip(prompts, policy.generate(prompts, beta=beta, seed=config.seed), strict=True)]
     for beta in (0, config.steering.beta)
 ]
 table(

@@ -382,7 +382,7 @@ def cloned(working_share, stage):
 
 def some_answers(policy, count=6):
     asked = unseen[:count]
-    answers = policy.generate(asked)
+    answers = policy.generate(asked, seed=policy.sampling.seed)
     return kit.worked_answers(asked, answers, list(map(parity.is_right, asked, answers)))
 
 

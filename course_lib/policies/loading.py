@@ -108,9 +108,6 @@ def _reading(folder: Path) -> Iterator[dict[str, Any]]:
     """Yield a policy's record. A key that it lacks is reported as damage."""
     record = read_record(folder / "policy.json")
     try:
-        if record["format"] == 1:  # its kind also listed its parts, as in "ilql+adapter"
-            parts = record["kind"].split("+")
-            record = {"has_adapter": "adapter" in parts, "hub_source": None} | record | {"kind": parts[0]}
         if record["kind"] not in KINDS:
             raise unknown("kind of policy", record["kind"], KINDS, f" in {folder}")
         yield record

@@ -14,7 +14,9 @@ FROZEN_WEIGHTS = ("reward.", "reference.", "scorer.")  # which the first release
 def migrate_record(path: Path, record: dict[str, Any]) -> dict[str, Any]:
     """Return a format 1 record with the keys that it lacks. Its `format` stays 1."""
     if path.name == "policy.json":
-        return TEXT_FORMAT | {"bits": None} | record
+        kind, *parts = str(record.get("kind")).split("+")  # as in "ilql+adapter"
+        added = {"bits": None, "hub_source": None, "has_adapter": "adapter" in (kind, *parts)}
+        return TEXT_FORMAT | added | record | {"kind": kind}
     if path.name == "reward.json":
         return TEXT_FORMAT | record
     if path.name == "run.json":

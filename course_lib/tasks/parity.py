@@ -79,7 +79,8 @@ class ParityReward:
 def measure(policy: TextPolicy, questions: Sequence[str], n_samples: int) -> dict[str, float]:
     """At temperature 1."""
     asked = repeat_to(questions, n_samples)
-    answers = policy.generate(asked, max_new_tokens=longest_answer(len(asked[0].split()) - 1))
+    limit = longest_answer(len(asked[0].split()) - 1)
+    answers = policy.generate(asked, max_new_tokens=limit, seed=policy.sampling.seed)
     lengths = torch.tensor([len(answer.split()) for answer in answers], dtype=torch.float32)
     return {
         "accuracy": sum(map(is_right, asked, answers)) / len(asked),

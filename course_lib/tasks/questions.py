@@ -151,5 +151,7 @@ class Attempts:
 def attempt(policy: TextPolicy, questions: Sequence[Question], n_samples: int, max_new_tokens: int) -> Attempts:
     """At temperature 1, from the whole vocabulary."""
     prompts: list[Any] = [question.prompt for question in questions for _ in range(n_samples)]
-    replies = policy.generate(prompts, max_new_tokens=max_new_tokens, temperature=1, top_k=None)
+    replies = policy.generate(
+        prompts, max_new_tokens=max_new_tokens, temperature=1, top_k=None, seed=policy.sampling.seed
+    )
     return Attempts(questions, [replies[first : first + n_samples] for first in range(0, len(replies), n_samples)])
