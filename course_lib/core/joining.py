@@ -19,7 +19,7 @@ CLOSING = re.compile(r"[\s.,;:!?%…)\]}”’»،؛؟।。、，：；！？�
 
 
 def space_between(prompt: str, response: str) -> str:
-    """A space where a writer would put one, as after "TL;DR:", and nothing where not, as after "print("."""
+    """Return a space where a writer would put one, as after "TL;DR:", and nothing where not, as after "print("."""
     if not prompt or not response:
         return ""
     end = prompt[-40:]
@@ -30,13 +30,17 @@ def space_between(prompt: str, response: str) -> str:
 
 
 def encode_after(model: LanguageModel, prompts: Sequence[str], responses: Sequence[str]) -> list[list[int]]:
-    """Each response's tokens, to follow its prompt's. Encoded alone, it would get a space from SentencePiece."""
+    """Return each response's tokens as they follow its prompt's. Alone, it would get a space from SentencePiece."""
     rows = model.encode(responses)
-    has_words = model.tokenizer.is_fast and model.tokenizer.backend_tokenizer.decoder is None  # and so no spaces
-    if has_words or not model.is_causal or model.decode([model.encode(["a"])[0] * 2]) == ["aa"]:
+    is_word_level = model.tokenizer.is_fast and model.tokenizer.backend_tokenizer.decoder is None  # it has no spaces
+    if is_word_level or not model.is_causal:
+        return rows
+    adds_space = model.decode([model.encode(["a"])[0] * 2]) != ["aa"]
+    if not adds_space:
         return rows
     waiting = {index for index, prompt in enumerate(prompts) if prompt and responses[index]}
-    for anchor in (None, "\ue000", "\n", "0"):  # behind the prompt; or, if a token spans the join, behind a stand-in
+    # Encode each behind its prompt, and cut the prompt's tokens off. If a token spans the join, try a stand-in.
+    for anchor in (None, "\ue000", "\n", "0"):
         heads = {index: anchor or prompts[index] for index in waiting}
         wholes = model.encode([head + responses[index] for index, head in heads.items()])
         for index, head, whole in zip(heads, model.encode(list(heads.values())), wholes, strict=True):

@@ -14,7 +14,7 @@ ARRAY_NAME = re.compile(r"(?P<name>.+)_(prompts|actions)_(?P<id>.+)\.npy")
 
 
 def array_pairs(source: Any) -> list[tuple[Path, Path]]:
-    """The files of prompts and of actions that `source` names, if it names any."""
+    """Return the files of prompts and of actions that `source` names, if it names any."""
     path = Path(source).expanduser() if isinstance(source, str | PathLike) else None
     if path is None or not (path.is_dir() or path.suffix == ".npy"):
         return []
@@ -40,7 +40,7 @@ def read_arrays(prompts_file: Path, actions_file: Path) -> list[tuple[str, str]]
 def write_arrays(
     prompts: Sequence[str], actions: Sequence[str], folder: str | Path, name: str, id: int | str = 0
 ) -> tuple[Path, Path]:
-    """As plain strings, with no pickles."""
+    """Save the texts as plain strings, with no pickles. Return the two files."""
     pair = _pair(Path(folder).expanduser(), name, str(id))
     if taken := [file for file in pair if file.exists()]:
         raise WorkbookError(f"{taken[0]} exists. Nothing was overwritten. Choose another name or id.")

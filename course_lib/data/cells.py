@@ -1,16 +1,94 @@
-"""A table's cells and column names, however they were typed, and limits on their size."""
+"""A table as plain Python columns: how its names match, what its cells are worth, and how large it may be."""
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from numbers import Number
 from typing import Any
 
 from course_lib.core.errors import WorkbookError, unknown
+from course_lib.core.messages import MAX_DEPTH, is_too_deep, parsed, strings_in
 
 # Far above real use, so that a wrong file is refused at once and does not exhaust the memory.
 MAX_FILE_BYTES = 2**31  # after unpacking
 MAX_CELL_CHARACTERS = 2_000_000
+BYTES_PER_CELL = 32  # about what the smallest Python object takes
+
+# These columns are text, even where they have only digits. So is any whose name ends in "text".
+TEXT_NAMES = (
+    *("text", "prompt", "response", "input", "output", "action", "chosen", "rejected", "messages"),
+    *("caption", "story", "review", "summary", "sentence", "completion"),
+)
+ANSWER_KEYS = ("answer", "solution", "target", "ground truth")
+
+NUMBER = re.compile(r"[-−+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]+)?")
+# These leave out codes such as "007" and "1e5", and phone numbers such as "+4930123456".
+INTEGER = re.compile(r"(?!\+[0-9]{7})[-−+]?(0|[1-9][0-9]{0,999})")
+DECIMAL = re.compile(r"(?!\+[0-9]{7})[-−+]?((0|[1-9][0-9]{0,14})([.,][0-9]+)?|\.[0-9]+)([eE][-+][0-9]+)?")
+MAYBE_THOUSANDS = re.compile(r"[-−+]?[1-9][0-9]{0,2},[0-9]{3}")
+NO_NUMBER = ("", "NA", "N/A", "#N/A", "NULL")  # as R, spreadsheets and databases write a missing one
+
+
+@dataclass(frozen=True)
+class Table:
+    """The rows of one file, or of one table in memory."""
+
+    columns: dict[str, list[Any]]
+    where: str  # its name in messages
+    row_numbers: Sequence[int]  # as an editor shows them
+    is_grid: bool = False  # from a CSV file or a sheet, so every cell is a string
+    sheet: str | None = None  # the sheet or database table that was read
+
+    def __len__(self) -> int:
+        return len(self.row_numbers)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.columns)
+
+    def place(self, index: int) -> str:
+        return f"Row {self.row_numbers[index]} of {self.where}"
+
+    def cells(self, column: str) -> list[Any]:
+        return self.columns[matching(self.names, column, self.where)]
+
+    def having(self, wanted: Iterable[str]) -> list[str]:
+        """Return those of the `wanted` columns that are here, in that order and in the table's own spelling."""
+        return [matching(self.names, name, self.where) for name in wanted if has_all(self.names, [name])]
+
+    def take(self, indices: Sequence[int]) -> "Table":
+        columns = {name: [cells[index] for index in indices] for name, cells in self.columns.items()}
+        return replace(self, columns=columns, row_numbers=[self.row_numbers[index] for index in indices])
+
+    def records(self, verbatim: Sequence[str] = ()) -> list[dict[str, Any]]:
+        """Return each row as a dict. A grid's cells become numbers and lists, but for the `verbatim` columns."""
+        columns = dict(self.columns)
+        for name, cells in self.columns.items():
+            if self.is_grid and not has_all(verbatim, [name]):
+                columns[name] = list(map(parsed if is_text_column(name) else cell_value, cells))
+        return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+
+    def check(self) -> None:
+        """Refuse a table with no rows, or with a cell that is past the limits or is not valid Unicode."""
+        if not len(self):
+            raise WorkbookError(f"There are no rows in {self.where}.")
+        for name, cells in self.columns.items():
+            for index, cell in enumerate(cells):
+                if isinstance(cell, str | list | tuple | dict) and (fault := _fault(cell)):
+                    raise WorkbookError(f"{self.place(index)}: {name!r} {fault}.")
+
+
+def _fault(cell: Any) -> str | None:
+    if is_too_deep(cell):
+        return f"is nested over the limit of {MAX_DEPTH} levels. Flatten it"
+    text = "".join(strings_in(cell))
+    if len(text) > MAX_CELL_CHARACTERS:
+        return f"is over the limit of {MAX_CELL_CHARACTERS:,} characters. Split it"
+    if not text.isascii() and re.search("[\ud800-\udfff]", text):
+        return "has half of a surrogate pair, which is not valid Unicode. Remove it"
+    return None
 
 
 def check_size(n_bytes: int) -> None:
@@ -18,112 +96,96 @@ def check_size(n_bytes: int) -> None:
         raise ValueError(f"it is over the limit of {MAX_FILE_BYTES:,} bytes, unpacked. Give a part of it.")
 
 
-TEXT_NAMES = (
-    *("text", "prompt", "response", "input", "output", "action", "chosen", "rejected", "messages"),
-    *("caption", "story", "review", "summary", "sentence", "completion"),
-)
-REWARD_NAMES = ("reward", "rating", "score", "label")
-HEADER_NAMES = (*TEXT_NAMES, *REWARD_NAMES, "question", "answer", "instruction")
-# Words of a name that say that its digits are a measure, as in "response_length".
-MEASURES = (
-    *REWARD_NAMES,
-    *("rewards", "ratings", "scores", "labels", "stars", "grade", "rank", "votes", "weight", "margin", "quality"),
-    *("length", "len", "count", "n", "num", "tokens", "words", "chars", "time", "seconds", "ms"),
-    *("prob", "probability", "logp", "logps", "logprob", "logprobs", "loss"),
-)
+def named_columns(names: Sequence[Any], columns: Iterable[Iterable[Any]]) -> dict[str, list[Any]]:
+    """Return the columns by their names, which must differ."""
+    for name, count in Counter(map(str, names)).items():
+        if count > 1:
+            raise WorkbookError(f"There are two columns named {name!r}. Rename one.")
+    return {str(name): list(cells) for name, cells in zip(names, columns, strict=False)}
 
 
 def plain(name: str) -> str:
-    """So that " Review  Text" and "review_text" are one name."""
+    """Return the form in which " Review  Text" and "review_text" are one name."""
     return " ".join(name.casefold().replace("_", " ").split())
 
 
-def has_all(names: Sequence[str], columns: Sequence[str]) -> bool:
+def has_all(names: Iterable[str], columns: Iterable[str]) -> bool:
     return set(map(plain, columns)) <= set(map(plain, names))
 
 
-def n_usual(names: Sequence[str], usual: Sequence[str] = TEXT_NAMES + REWARD_NAMES) -> int:
-    return sum(plain(name) in usual for name in names if len(name) < 100)
-
-
-def names_a_measure(name: str) -> bool:
-    words = plain(name).split()
-    return bool(set(words) & set(MEASURES)) and words[-1] != "text"
-
-
-def names_text(name: str) -> bool:
-    """Such a column is text even if it has only digits: "review" is, but "review_score" is not."""
-    return bool(set(plain(name).split()) & set(TEXT_NAMES)) and not names_a_measure(name)
-
-
-def first_of(names: Sequence[str], usual: Sequence[str]) -> str:
-    """The first of the `usual` names that a table has; or the very first, for the message that it is missing."""
-    return next((column for column in usual if has_all(names, [column])), usual[0])
-
-
 def matching(names: Sequence[str], column: str, where: object) -> str:
-    """Which of a table's `names` the wanted `column` is."""
+    """Return the one of a table's `names` that `column` means."""
+    if column in names:
+        return column
     alike = [name for name in names if plain(name) == plain(column)]
     if not alike:
         raise unknown("column", column, names, f" in {where}")
-    if len(alike) > 1 and column not in alike:
+    if len(alike) > 1:
         raise WorkbookError(f"Both {alike[0]!r} and {alike[1]!r} could be {column!r} in {where}. Rename one.")
-    return column if column in alike else alike[0]
+    return alike[0]
 
 
-NUMBER = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]+)?")
-# Unlike "007", "1e5", or a phone number such as "+4930123456".
-PLAINLY_A_NUMBER = re.compile(r"(?!\+[0-9]{7})[-−+]?((0|[1-9][0-9]{0,14})([.,][0-9]+)?|\.[0-9]+)([eE][-+][0-9]+)?")
-NO_VALUE = ("NA", "N/A", "#N/A", "NULL")  # as R, spreadsheets and databases write a missing number
-MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
+def is_text_column(name: str) -> bool:
+    return plain(name) in TEXT_NAMES or plain(name).endswith(" text")
 
 
 def is_missing(cell: Any) -> bool:
-    return (
-        cell is None or (isinstance(cell, float) and math.isnan(cell)) or (isinstance(cell, str) and not cell.strip())
-    )
+    if isinstance(cell, str):
+        return not cell.strip()
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
 
 
-def has_no_value(cell: str) -> bool:
-    return cell.strip().upper() in ("", *NO_VALUE)
+def cell_value(cell: str) -> Any:
+    """Return a grid's cell as None, a number, a list or a dict if it plainly is one, and otherwise as written."""
+    text = cell.strip().replace("−", "-")
+    if INTEGER.fullmatch(text):
+        return int(text)
+    if DECIMAL.fullmatch(text) and "," not in text:
+        return float(text)
+    return parsed(cell) if text else None
 
 
-def looks_numeric(cells: Sequence[str], is_measure: bool = False) -> bool:
-    """With no number at all, only the column's name can tell a missing rating from "NA" for North America."""
-    values = [cell.strip() for cell in cells if not has_no_value(cell)]
-    if not values:
-        return is_measure and not all(map(is_missing, cells))
-    return all(map(PLAINLY_A_NUMBER.fullmatch, values))
+def typed_column(table: Table, name: str) -> list[Any]:
+    """Return a grid's column as numbers if all of it is numbers, and otherwise as written."""
+    cells = table.cells(name)
+    if not table.is_grid or is_text_column(name):
+        return cells
+    filled = [cell.strip() for cell in cells if cell.strip().upper() not in NO_NUMBER]
+    if not filled or not all(map(DECIMAL.fullmatch, filled)):
+        return cells
+    are_whole = all(map(INTEGER.fullmatch, filled))
+    if plain(name) in ANSWER_KEYS and not are_whole:
+        return cells  # as floats, 42 would be "42.0" to a reward
+    numbers = parse_numbers(cells, name, table.place)
+    return [int(number) if are_whole and number is not None else number for number in numbers]
 
 
 def parse_numbers(cells: Sequence[Any], column: str, place: Callable[[int], str]) -> list[float | None]:
-    """One column of one file; None for an empty cell. `place` names a row, given its index."""
-    cells = [None if isinstance(cell, str) and has_no_value(cell) else cell for cell in cells]
-    texts = {i: cell.strip().replace("−", "-") for i, cell in enumerate(cells) if isinstance(cell, str)}
-    numbers: list[float | None] = []
-    for index, cell in enumerate(cells):
-        number = math.nan
-        if index in texts and NUMBER.fullmatch(texts[index]):
-            number = float(texts[index].replace(",", "."))
-        elif texts.get(index, "").lower() in ("true", "false"):
-            number = float(texts[index].lower() == "true")
-        elif isinstance(cell, Number):
-            number = float(cell)  # type: ignore[arg-type]
-        if not is_missing(cell) and not abs(number) < 1e30:
+    """Return cells that must be numbers as floats, or None where empty. `place` names a row, given its index."""
+    numbers = list(map(_number, cells))
+    for index, number in enumerate(numbers):
+        if number is not None and not abs(number) < 1e30:
             raise WorkbookError(
-                f"{place(index)}: {column!r} is {cell!r:.40}, which is not a finite number. Correct it."
+                f"{place(index)}: {column!r} is {cells[index]!r:.40}, which is not a finite number. Correct it."
             )
-        numbers.append(None if is_missing(cell) else number)
-
+    texts = {index: cell.strip() for index, cell in enumerate(cells) if isinstance(cell, str)}
     commas = [index for index, text in texts.items() if "," in text]
-    if commas and all(MAYBE_THOUSANDS.fullmatch(texts[index]) for index in commas):
+    has_points = any("." in text for text in texts.values())
+    if commas and (has_points or all(MAYBE_THOUSANDS.fullmatch(texts[index]) for index in commas)):
         raise WorkbookError(
             f"{place(commas[0])}: in {column!r}, the comma of {texts[commas[0]]!r} could mark decimals or thousands. "
-            "Write decimals with a point, and thousands with nothing."
-        )
-    if commas and (point := next((index for index, text in texts.items() if "." in text), None)) is not None:
-        raise WorkbookError(
-            f"{place(commas[0])}: {column!r} has {texts[commas[0]]!r} here and {texts[point]!r} elsewhere, so one of "
-            "the two marks may be for thousands. Use one kind of decimal mark."
+            "Write all decimals with a point, and thousands with nothing."
         )
     return numbers
+
+
+def _number(cell: Any) -> float | None:
+    """Return NaN for a cell that is neither empty nor a number."""
+    text = str(cell).strip().upper()
+    if is_missing(cell) or text in NO_NUMBER:
+        return None
+    if text in ("TRUE", "FALSE"):
+        return float(text == "TRUE")
+    if isinstance(cell, str | Number) and NUMBER.fullmatch(text):
+        return float(text.replace("−", "-").replace(",", "."))
+    return math.nan

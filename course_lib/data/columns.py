@@ -1,50 +1,38 @@
-"""Which of a table's columns are the prompt, and which the response."""
+"""Which of a table's columns are the prompt, and which the response. Only their names decide."""
 
-import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
-from course_lib.core.errors import WorkbookError, unknown
-from course_lib.core.messages import Row, holds_messages, parsed
-from course_lib.data.cells import first_of, has_all, is_missing, matching, names_a_measure, plain
-from course_lib.data.examples import INPUTS, OUTPUTS
-from course_lib.data.tables import Part
+from course_lib.core.errors import WorkbookError
+from course_lib.core.messages import Row, holds_messages, parsed, read_messages, strings_in
+from course_lib.data.cells import NO_NUMBER, NUMBER, Table, has_all, is_missing, matching, plain
 
 Wanted = Literal["prompts", "texts", "pairs"]
 
-BACKGROUND = ("context", "passage", "document", "article", "post")
-PROMPT_PARTS = (
-    "instruction",
-    *BACKGROUND,
-    "question",
-    "query",
-    "problem",
-    "input",
-)  # in the order that they are joined
-REPLIES: tuple[str, ...] = ("output", "response", "completion", "answer", "solution", "reply", "target", "assistant")
-REPLIES += ("outputs", "targets", "output text", "target text", "highlights")
-ALWAYS_MESSAGES = ("messages", "conversations")
-CONVERSATIONS = (*ALWAYS_MESSAGES, "conversation", "dialog", "dialogue", "chat")
-TEXTS = ("text", "caption", "story", "review", "prompt")
-USUAL = (*PROMPT_PARTS, *REPLIES, *CONVERSATIONS, *TEXTS)
-BESIDE = {  # what goes with a prompt
-    "system": ("system", "system prompt", "system message"),
-    "history": ("history",),
-    "tools": ("tools", "functions"),
-    "options": ("chat template kwargs",),
-}
-# A name that has one of these words looks like part of a prompt, unless it has one of the next.
-PROMPT_WORDS = (
-    *(*PROMPT_PARTS, "prompt", "q", "user", "human", "request", "system", "history", "tool"),
-    *("schema", "choice", "option", "image", "audio", "video"),
+PROMPT_PARTS = (  # in the order in which they are joined
+    *("instruction", "context", "passage", "document", "article", "post"),
+    *("question", "query", "problem", "input", "inputs", "input text"),
 )
-OTHER_WORDS = (
+REPLIES = ("output", "action", "response", "completion")
+RESPONSES = (
+    *(*REPLIES, "answer", "summary", "solution", "reply", "target", "assistant"),
+    *("outputs", "targets", "output text", "target text", "highlights"),
+)
+CONVERSATIONS = ("messages", "conversations")
+MAYBE_CONVERSATIONS = ("conversation", "dialog", "dialogue", "chat")
+TEXTS = ("text", "caption", "story", "review")
+OPENAI_PAIR = ("preferred output", "non preferred output")
+OF_ONE_MESSAGE = ("role", "speaker", "parent id", "message tree id")
+
+# Names and words that mark a column as something that the model must see; and words that mark it as bookkeeping.
+PROMPT_NAMES = ("prompt", "text", "system", *PROMPT_PARTS, *CONVERSATIONS, *"abcde", "opa", "candidates", "endings")
+PROMPT_WORDS = {"choice", "choices", "option", "options", "schema", "image", "images", "audio", "video"}
+METADATA_WORDS = {
     *("id", "uid", "uuid", "idx", "index", "source", "split", "subset", "dataset", "category", "type", "kind", "topic"),
-    *("domain", "lang", "language", "model", "url", "name", "author", "date", "level", "license", "note", "comment"),
-    *("reason", "rationale", "explanation", "critique", "feedback", "chosen", "rejected", "reference", "truth", "gold"),
-    *REPLIES,
-)
+    *("domain", "lang", "language", "model", "url", "author", "date", "level", "license", "note", "notes", "correct"),
+}
 
 
 @dataclass(frozen=True)
@@ -64,183 +52,125 @@ class Columns:
             raise WorkbookError("Name one of these: text; prompt and response; or messages.")
 
     @property
-    def prompts(self) -> tuple[str, ...] | None:
-        return (
-            None if self.prompt in (None, "") else (self.prompt,) if isinstance(self.prompt, str) else (*self.prompt,)
-        )
+    def prompts(self) -> list[str] | None:
+        """Return the prompt's columns, or None if that is left to the table. A whole text or conversation has none."""
+        if self.prompt in (None, ""):
+            return [] if self.text or self.messages else None
+        return [self.prompt] if isinstance(self.prompt, str) else list(self.prompt)
 
     @property
     def named(self) -> list[str]:
         return [name for name in (self.messages, *(self.prompts or ()), self.text, self.response, *self.pair) if name]
 
 
-@dataclass(frozen=True)
-class Sources:
-    """Where a table's rows are taken from. A column of whole conversations counts as a response."""
+def find_layout(table: Table, columns: Columns, wanted: Wanted) -> tuple[list[str], list[str]]:
+    """Return the columns of the prompt, and those of the responses. A whole text or conversation is a response."""
+    responses = list(columns.pair) or [name for name in (columns.messages, columns.text, columns.response) if name]
+    if has_all(responses, ["chosen", "rejected"]) and not table.having(responses):
+        responses = table.having(OPENAI_PAIR) if has_all(table.names, OPENAI_PAIR) else responses
+    responses = [matching(table.names, name, table.where) for name in responses]
+    prompt = [matching(table.names, name, table.where) for name in columns.prompts or ()]
+    taken = [*prompt, *responses]
 
-    prompt: tuple[str, ...]
-    responses: tuple[str, ...]
-    system: str | None = None
-    history: str | None = None
-    tools: str | None = None
-    options: str | None = None
+    def free(*names: str) -> list[str]:
+        return [name for name in table.having(names) if name not in taken]
 
-    @property
-    def names(self) -> list[str]:
-        return [n for n in (self.system, self.history, *self.prompt, *self.responses, self.tools, self.options) if n]
+    def ask(question: str, argument: str) -> WorkbookError:
+        names = ", ".join(table.names)
+        return WorkbookError(
+            f"Which column of {table.where} holds {question}? Name it with {argument}. It has: {names}."
+        )
 
-
-def sources_of(part: Part, columns: Columns, wanted: Wanted) -> Sources:
-    prompt, responses = _prompt_and_responses(part, columns, wanted)
-    prompt, responses = (tuple(matching(part.names, name, part.where) for name in one) for one in (prompt, responses))
-    found = Sources(prompt, responses)
-    if not prompt and not any(holds_messages(part.first(name)) for name in found.responses):
-        return found  # a bare text has no turns
-    beside = {role: name for role, names in BESIDE.items() for name in _having(part, names) if name not in found.names}
-    return replace(found, **{role: name for role, name in beside.items() if _fits(role, parsed(part.first(name)))})  # type: ignore[arg-type]
-
-
-def _fits(role: str, cell: Any) -> bool:
-    """A column may be named `tools` or `history`, and be about something else."""
-    if role == "system" or (role == "history" and isinstance(cell, str)):
-        return isinstance(cell, str)
-    items = cell if isinstance(cell, list) else [cell]
-    return all(isinstance(parsed(item), dict | list if role == "history" else dict) for item in items)
-
-
-def _prompt_and_responses(part: Part, columns: Columns, wanted: Wanted) -> tuple[Sequence[str], Sequence[str]]:
-    responses = columns.pair or [name for name in (columns.messages, columns.text, columns.response) if name]
-    if columns.prompts is not None or columns.messages or columns.text:
-        responses = responses or ([] if wanted == "prompts" else [first_of(part.names, (*OUTPUTS, *REPLIES))])
-        return columns.prompts or (), responses
-
-    def usual(taken: Sequence[str]) -> list[str]:
-        parts = [name for name in _having(part, PROMPT_PARTS) if not has_all(taken, [name]) and _holds_text(part, name)]
-        if has_all(parts, ["question"]):  # beside one, a query is as likely to be the answer
-            parts = [name for name in parts if plain(name) != "query"]
-        whole = [name for name in _having(part, ["prompt"]) if not has_all(taken, [name])]
-        is_alpaca = has_all(part.names, ["instruction", "output"])
-        if not whole or (is_alpaca and str(part.first("output")) in str(part.first("prompt"))):
-            return parts  # some Alpaca tables have a `prompt` that holds the output too
-        is_text = not holds_messages(part.first(whole[0]))
-        return whole + [name for name in parts if plain(name) == "input" and wanted == "texts" and is_text]
-
-    chats = [name for name in _having(part, CONVERSATIONS) if plain(name) in ALWAYS_MESSAGES or _holds_chat(part, name)]
+    if columns.prompts is None:
+        is_alpaca = has_all(table.names, ["instruction", "output"])  # whose `prompt` may hold the output too
+        prompt = free(*PROMPT_PARTS) if is_alpaca else free("prompt") or free(*PROMPT_PARTS)
+        if free("question") and free("query"):  # then the query may well be the answer
+            prompt = [name for name in prompt if plain(name) != "query"]
     if responses:
-        chats = [name for name in chats if not has_all(responses, [name])]
-        is_whole = _holds_chat(part, responses[0]) and len(responses) == 1
-        return usual(responses) or chats[:1] or ([] if is_whole else _obvious(part, responses)), responses
+        return prompt or ([] if columns.prompts is not None else free(*CONVERSATIONS)[:1]), responses
     if wanted == "prompts":
-        prompt = usual([])
-        if not chats and all(plain(name) in BACKGROUND for name in prompt):
-            prompt += _having(part, ["text"])
-        lone = [name for name in part.names if _holds_text(part, name) and not _words(name) & set(OTHER_WORDS)]
-        return (prompt, []) if prompt else ([], chats[:1]) if chats else (_obvious(part, []) or _one(lone, part), [])
-
-    replies = _having(part, (*OUTPUTS, *REPLIES))[:1]
-    if chats and not (_having(part, INPUTS) and _having(part, OUTPUTS)):
-        return [], chats[:1]
-    is_reply = bool(replies) and (plain(replies[0]) in REPLIES or not _having(part, TEXTS))
-    if (is_reply or (replies and _having(part, INPUTS))) and (prompt := usual(replies) or _obvious(part, replies)):
-        return prompt, replies
-    others = [name for name in part.names if _holds_chat(part, name)]
-    if not (texts := _having(part, TEXTS) or (others if len(others) == 1 else [])):
-        error = unknown("column", "text", part.names, f" in {part.where}")
-        raise WorkbookError(f"{error} Name it with text=, or name two with prompt= and response=.")
-    return [], texts[:1]
-
-
-def as_format_1(part: Part, columns: Columns, wanted: Wanted) -> Sources:
-    """What a run that stored no chat format took, and must take again to go on."""
-    if wanted == "prompts":
-        return Sources(columns.prompts or (first_of(part.names, ("prompt", "input", "text")),), ())
-    if wanted == "pairs":
-        return Sources(columns.prompts or (*_having(part, ["prompt"]),), columns.pair)
-    if whole := columns.text or columns.messages:
-        return Sources(columns.prompts or (), (whole,))
-    pair = Sources(
-        columns.prompts or (first_of(part.names, INPUTS),), (columns.response or first_of(part.names, OUTPUTS),)
-    )
-    if columns.named or has_all(part.names, pair.names):
-        return pair
-    return Sources((), (first_of(part.names, ("messages", *TEXTS)),))
+        prompt = prompt or free(*CONVERSATIONS, "text", *MAYBE_CONVERSATIONS)[:1]
+        if not prompt:
+            raise ask("the prompts", "prompt=")
+        return prompt, []
+    if columns.prompts is not None:
+        if not free(*RESPONSES, "text"):
+            raise ask("the responses", "response=")
+        return prompt, free(*RESPONSES, "text")[:1]
+    if prompt and free(*RESPONSES):
+        return prompt, free(*RESPONSES)[:1]
+    if free("prompt") and free("text") and not free(*CONVERSATIONS):
+        return free("prompt"), free("text")
+    if whole := free(*CONVERSATIONS, *TEXTS):
+        return [], whole[:1]
+    if free(*RESPONSES):
+        raise ask("the prompts", "prompt=, or give prompt=[] for none")
+    if whole := free(*MAYBE_CONVERSATIONS, "prompt"):
+        return [], whole[:1]
+    raise ask("the texts", "text= or messages=, or name two with prompt= and response=")
 
 
-def left_out(part: Part, sources: Sources, rows: Sequence[Sequence[Row]], is_named: bool) -> list[str]:
-    """The columns that look like part of a row, but are in none. A text that `is_named` needs no response."""
-
-    def is_missed(name: str) -> bool:
-        filled = ((cell, sides) for cell, sides in zip(part.cells(name), rows, strict=True) if parsed(cell))
-        return not all(_is_in(cell, sides) for cell, sides in itertools.islice(filled, 100))
-
-    suspects = [name for name in part.names if _sounds_like_prompt(name) or _holds_chat(part, name)]
-    if sources.prompt:
-        suspects += _having(part, ["text", *"ABCDE"])  # a passage, and the options of a multiple choice
-    elif len(sources.responses) == 2:
-        suspects += _candidates(part, sources.names)
-    elif not is_named and not _holds_chat(part, sources.responses[0]):
-        are_prompts = plain(sources.responses[0]) == "prompt"
-        suspects += part.names if are_prompts else _having(part, (*OUTPUTS, *REPLIES, "code"))
-        suspects = [name for name in suspects if plain(name) != "split"]
-    unused = [name for name in dict.fromkeys(suspects) if not has_all(sources.names, [name])]
-    return [name for name in unused if (_holds_text(part, name, list | dict) or len(name) == 1) and is_missed(name)]
-
-
-def _is_in(cell: Any, sides: Sequence[Row]) -> bool:
-    """Whether the row has this cell's words; or the cell has the row's, as a text made from the other columns does."""
-    text, first = " ".join(side.text for side in sides), sides[0]
-    if holds_messages(cell) and isinstance(messages := parsed(cell), list):  # its last turn may be a reference answer
-        return all(str(one.get("content", one.get("value"))) in text for one in map(parsed, messages[:-1]))
-    own = [one["content"] for one in first.prompt] if first.is_chat else first.prompt.split("\n\n")
-    return str(cell).strip() in text or (bool(first.prompt) and all(piece in str(cell) for piece in own))
-
-
-def _obvious(part: Part, taken: Sequence[str]) -> list[str]:
-    """The one other column that is named like a prompt, or else the one other that holds sentences."""
-    candidates = _candidates(part, taken)
-    candidates = [name for name in candidates if _sounds_like_prompt(name)] or candidates
-    return candidates if len(candidates) == 1 else []
-
-
-def _candidates(part: Part, taken: Sequence[str]) -> list[str]:
-    def holds_sentences(name: str) -> bool:
-        cells = [str(cell).strip() for cell in part.cells(name)[:100] if not is_missing(cell)]
-        return 2 * sum(" " in cell or not cell.isascii() or cell.endswith((":", "?", "=")) for cell in cells) > len(
-            cells
-        )
-
-    reserved = [*taken, *(name for names in BESIDE.values() for name in names)]
-    free = [name for name in part.names if not has_all(reserved, [name]) and not _words(name) & set(OTHER_WORDS)]
-    texts = [name for name in free if _holds_text(part, name) and not names_a_measure(name)]
-    return [name for name in texts if _sounds_like_prompt(name) or holds_sentences(name)]
-
-
-def _one(names: Sequence[str], part: Part) -> Sequence[str]:
-    if len(names) != 1:
+def check_nothing_is_lost(
+    table: Table, prompt: list[str], responses: list[str], rows: list[list[Row]], accounted_for: Sequence[str]
+) -> None:
+    """Refuse a layout that leaves out a column which, by its name, belongs to the prompt or the response."""
+    used = [*prompt, *responses]
+    unused = [name for name in table.names if not has_all([*used, *accounted_for], [name])]
+    unused = [name for name in unused if not _words(name) & METADATA_WORDS or plain(name) in OF_ONE_MESSAGE]
+    is_lone_text = len(used) == 1 and plain(used[0]) in TEXTS
+    if is_lone_text and (marks := [name for name in unused if plain(name) in OF_ONE_MESSAGE]):
         raise WorkbookError(
-            f"Which column of {part.where} holds the prompts? Name it with prompt=. It has: {', '.join(part.names)}."
+            f"{table.where} looks like a table of single messages, since it has {', '.join(marks)}. Give each "
+            f"conversation one row, with a list of messages. If they are unrelated texts, say {_argument(responses)}"
+            f"={used[0]!r}. It has: {', '.join(table.names)}."
         )
-    return names
+
+    suspects = [name for name in unused if plain(name) in PROMPT_NAMES or _words(name) & PROMPT_WORDS]
+    if not prompt and plain(responses[0]) in CONVERSATIONS:
+        suspects += [name for name in unused if plain(name) in REPLIES]
+    elif not prompt and not is_lone_text and not any(sides[0].as_chat().prompt for sides in rows):
+        # The rows have only one half, and any column of words could be the other.
+        suspects += [name for name in unused if name not in suspects and not all(map(_is_number, table.cells(name)))]
+    lost = [name for name in suspects if not all(map(partial(_is_in_row, name), table.cells(name), rows))]
+    if is_lone_text and responses:
+        lost += [name for name in unused if plain(name) in RESPONSES]
+    if lost:
+        fix = f"prompt={[*prompt, *lost]!r}, or leave them out with prompt={prompt!r}"
+        if not prompt and len(responses) == 1:
+            fix = f"prompt= and response=, or take {used[0]!r} alone with {_argument(responses)}={used[0]!r}"
+        raise WorkbookError(
+            f"{table.where} would be read from {', '.join(used)}, without {', '.join(lost)}. Say which columns you "
+            f"mean, with {fix}. It has: {', '.join(table.names)}."
+        )
 
 
-def _having(part: Part, usual: Sequence[str]) -> list[str]:
-    """Those of the `usual` names that the table has, in that order and in its own spelling."""
-    return [matching(part.names, name, part.where) for name in dict.fromkeys(usual) if has_all(part.names, [name])]
+def _argument(responses: list[str]) -> str:
+    if not responses:
+        return "prompt"
+    return "messages" if plain(responses[0]) in CONVERSATIONS else "text"
 
 
 def _words(name: str) -> set[str]:
-    return {form for word in plain(name.replace("-", " ")).split() for form in (word, word.removesuffix("s"))}
+    return set(plain("".join(one if one.isalpha() else " " for one in name)).split())
 
 
-def _sounds_like_prompt(name: str) -> bool:
-    return bool(_words(name) & set(PROMPT_WORDS)) and not _words(name) & set(OTHER_WORDS) and not names_a_measure(name)
+def _is_number(cell: Any) -> bool:
+    text = str(cell).strip().upper()
+    return is_missing(cell) or text in (*NO_NUMBER, "TRUE", "FALSE") or bool(NUMBER.fullmatch(text))
 
 
-def _holds_text(part: Part, name: str, or_else: Any = str) -> bool:
-    first = part.first(name)
-    is_a_number = isinstance(first, int | float) and plain(name) in (*INPUTS, *PROMPT_PARTS)  # as JSON may save "4"
-    return isinstance(first, str | or_else) or holds_messages(first) or is_a_number
-
-
-def _holds_chat(part: Part, name: str) -> bool:
-    return holds_messages(part.first(name))
+def _is_in_row(column: str, cell: Any, sides: list[Row]) -> bool:
+    """Return whether the row has the cell's text, or the cell is the row written out. Then nothing is lost with it."""
+    if is_missing(cell) or parsed(cell) == []:
+        return True
+    row = sides[0]
+    if holds_messages(cell):
+        messages = read_messages(cell, row.where)
+        pieces = [message["content"] for message in messages[:-1] or messages]  # the last may be a reference answer
+    else:
+        pieces = list(strings_in(parsed(cell))) or [str(cell)]
+        own = [message["content"] for message in row.prompt] if row.is_chat else row.prompt.split("\n\n")
+        if plain(column) in ("text", "prompt") and row.prompt and all(piece in str(cell) for piece in own):
+            return True
+    text = " ".join(side.text for side in sides)
+    return all(piece.strip() in text for piece in pieces)

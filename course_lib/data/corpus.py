@@ -1,46 +1,47 @@
 """Plain documents, from a table or streamed from the Hub, as an endless shuffled series of passages."""
 
-import hashlib
 import itertools
 import random
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from course_lib.core.episodes import Episodes, build_episodes
 from course_lib.core.errors import WorkbookError, first_line
 from course_lib.core.models import LanguageModel
-from course_lib.data.tables import fingerprint, is_hub_id, name_of, read_table, stream_table
+from course_lib.data.cells import matching
+from course_lib.data.tables import fingerprint, is_hub_id, load_from_hub, name_of, read_tables
 
 DOCUMENTS_AT_ONCE = 256  # their passages are shuffled together, so that a batch is not all of one document
 
 
 class Corpus:
-    """A Hub data set is streamed, and never downloaded whole. Rows with no text are passed over."""
+    """The texts in one column. A Hub data set is streamed, and never downloaded whole."""
 
     def __init__(self, source: Any, column: str = "text") -> None:
         self.fingerprint = fingerprint(source), column
-        self.is_streamed = is_hub_id(source)
-        table = stream_table(source, column) if self.is_streamed else read_table(source, [column])
-        self.table, self.column = table, column
-        texts = list(filter(_is_text, self._cells(table.take(1000) if self.is_streamed else table)))
-        n_texts = len(texts)
-        self.text_digest = None if self.is_streamed else _digest(texts)  # unlike the fingerprint, follows the encoding
-        if n_texts == 0:
+        self.stream = load_from_hub(source, streaming=True) if is_hub_id(source) else None
+        if self.stream is not None:
+            names = self.stream.column_names or list(next(iter(self.stream), {}))
+            self.stream = self.stream.select_columns([matching(names, column, source)])
+            self.cells = list(_streamed_cells(self.stream.take(1000)))  # enough to see that it has text
+            self.report = "streamed"
+        else:
+            tables, other_splits = read_tables(source, [column])
+            self.cells = [cell for table in tables for cell in table.cells(column)]
+            n_texts = sum(map(_is_text, self.cells))
+            self.report = f"{n_texts} documents; {len(self.cells) - n_texts} rows had no text"
+            self.report += f"; {len(other_splits)} rows are of another split" if other_splits else ""
+        if not any(map(_is_text, self.cells)):
             raise WorkbookError(f"The corpus is empty: there is no text in the column {column!r} of {name_of(source)}.")
-        self.report = (
-            "streamed" if self.is_streamed else f"{n_texts} documents; {len(table) - n_texts} rows had no text"
-        )
 
     def documents(self, seed: int) -> Iterator[str]:
-        """One pass, in an order that `seed` decides."""
-        rows = self.table.shuffle(seed=seed, **({} if self.is_streamed else {"keep_in_memory": True}))
-        return (text for text in self._cells(rows) if _is_text(text))
-
-    def _cells(self, rows: Iterable[dict[str, Any]]) -> Iterator[Any]:
-        try:
-            yield from (row[self.column] for row in rows)
-        except Exception as error:  # the Hub client and each of its readers raise their own kinds
-            raise WorkbookError(f"The corpus broke off ({first_line(error)}). Run again to go on.") from error
+        """Yield each text once, in an order that `seed` decides."""
+        if self.stream is not None:
+            return filter(_is_text, _streamed_cells(self.stream.shuffle(seed=seed)))
+        order = np.random.default_rng(seed).permutation(len(self.cells))
+        return filter(_is_text, (self.cells[index] for index in order))
 
 
 class Passages:
@@ -52,11 +53,11 @@ class Passages:
         self._position = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker cannot be sent a generator, and finds its place as a resumed run does."""
+        """Leave out the generator, which cannot be pickled. A worker finds its place as a resumed run does."""
         return vars(self) | {"_series": None}
 
     def take(self, first: int, count: int) -> Episodes:
-        """Passage number `first` and those after it. A resumed run finds its place by reading from the start."""
+        """Return `count` passages from number `first` on. To go back, it reads again from the start."""
         if self._series is None or first < self._position:
             self._series, self._position = self._endless(), 0
         passages = list(itertools.islice(self._series, first - self._position, first - self._position + count))
@@ -66,7 +67,8 @@ class Passages:
         )
 
     def _endless(self) -> Iterator[list[int]]:
-        generator, eos_id = random.Random(self.seed), self.model.eos_id
+        generator = random.Random(self.seed)
+        eos_id = self.model.eos_id
         (bos,) = self.model.encode_prompts([""])  # a model that was trained with a start token is lost without it
         while True:
             documents = self.corpus.documents(generator.getrandbits(31))
@@ -81,11 +83,11 @@ class Passages:
                 yield from passages
 
 
-def _digest(texts: Iterable[str]) -> str:
-    hasher = hashlib.sha256()
-    for text in texts:
-        hasher.update(text.encode() + b"\xff")  # a byte that UTF-8 never has marks the end
-    return hasher.hexdigest()[:12]
+def _streamed_cells(rows: Iterable[dict[str, Any]]) -> Iterator[Any]:
+    try:
+        yield from (cell for row in rows for cell in row.values())
+    except Exception as error:  # the Hub client and each of its readers raise their own kinds
+        raise WorkbookError(f"The corpus broke off ({first_line(error)}). Go on with resume=True.") from error
 
 
 def _is_text(value: object) -> bool:

@@ -8,9 +8,8 @@ from course_lib.core.episodes import Episodes, build_episodes
 from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
 from course_lib.data.arrays import array_pairs, read_arrays
-from course_lib.data.cells import first_of, has_all, is_missing
-from course_lib.data.decoding import encoding_of
-from course_lib.data.tables import read_parts
+from course_lib.data.cells import is_missing
+from course_lib.data.tables import read_tables
 
 INPUTS = ("input", "prompt", "question", "instruction")
 OUTPUTS = ("output", "action", "response", "completion", "answer", "summary", "text")
@@ -24,35 +23,35 @@ class Example(NamedTuple):
 
 
 def read_examples(source: Any, input_column: str | None = None, output_column: str | None = None) -> list[Example]:
-    """`source` is either file of a `.npy` pair, a folder of such pairs, or whatever `load_table` takes.
+    """Return the examples in either file of a `.npy` pair, a folder of such pairs, or whatever `load_table` takes.
 
     A column that is not named is the first of `INPUTS` or `OUTPUTS` that the table has. One called "episode" is used.
     """
     if pairs := array_pairs(source):
-        if encoding := encoding_of(source):
-            raise WorkbookError(f"encoding={encoding!r} would have no effect: {source} has .npy pairs. Leave it out.")
         return [
             Example(prompt, action, None, f"Row {number} of {pair[0]} and {pair[1].name}")
             for pair in pairs
             for number, (prompt, action) in enumerate(read_arrays(*pair), start=1)
         ]
     examples = []
-    for part in read_parts(source, [name for name in (input_column, output_column) if name]):
-        names = part.table.column_names
-        columns = [input_column or first_of(names, INPUTS), output_column or first_of(names, OUTPUTS)]
-        episodes = map(str, part.cells("episode")) if has_all(names, ["episode"]) else [None] * len(part.table)
-        for index, (episode, *cells) in enumerate(zip(episodes, *map(part.cells, columns), strict=True)):
+    tables, _ = read_tables(source, [name for name in (input_column, output_column) if name])
+    for table in tables:
+        columns = [
+            input_column or next(iter(table.having(INPUTS)), "input"),
+            output_column or next(iter(table.having(OUTPUTS)), "output"),
+        ]
+        episodes = map(str, table.cells("episode")) if table.having(["episode"]) else [None] * len(table)
+        for index, (episode, *cells) in enumerate(zip(episodes, *map(table.cells, columns), strict=True)):
+            where = table.place(index)
             for column, cell in zip(columns, cells, strict=True):
                 if is_missing(cell) or not isinstance(cell, str | int | float):
-                    raise WorkbookError(
-                        f"{part.place(index)} has no text in {column!r}. Fill it in, or remove the row."
-                    )
-            examples.append(Example(str(cells[0]), str(cells[1]), episode, part.place(index)))
+                    raise WorkbookError(f"{where} has no text in {column!r}. Fill it in, or remove the row.")
+            examples.append(Example(str(cells[0]), str(cells[1]), episode, where))
     return examples
 
 
 def split_by_episode(examples: Sequence[Example], n_held_out: int, seed: int) -> tuple[list[Example], list[Example]]:
-    """Those to train on, and whole episodes held out: about `n_held_out` examples, or a fifth if that is fewer.
+    """Return the examples to train on, and about `n_held_out` others, or a fifth if that is fewer.
 
     Steps of one episode are so alike that a split by rows would leak. With no episodes, equal inputs stay together.
     """
@@ -72,7 +71,7 @@ def split_by_episode(examples: Sequence[Example], n_held_out: int, seed: int) ->
 
 
 def example_episodes(model: LanguageModel, examples: Sequence[Example]) -> Episodes:
-    """The input is the prompt; the output, and EOS, are the actions. One that is too long is refused, never cut."""
+    """Tokenize examples, with the output and EOS as the actions. One that is too long is refused, never cut."""
     prompts = model.encode_prompts([example.input for example in examples])
     responses = [[*tokens, model.eos_id] for tokens in model.encode([example.output for example in examples])]
     for example, prompt, response in zip(examples, prompts, responses, strict=True):

@@ -1,270 +1,196 @@
-"""A file, a folder, a Hub data set or a table in memory, as one `datasets.Dataset`."""
+"""Finding the table that a user means: a file, a folder, a Hub data set, or one in memory; and its split."""
 
 import hashlib
 import json
 import os
 import re
 import uuid
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import datasets
-import numpy as np
-import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
-from datasets.arrow_dataset import Column
-from pandas.api.extensions import ExtensionArray
-from pandas.api.types import is_scalar
 
-from course_lib.core.errors import WorkbookError, first_line
-from course_lib.core.messages import parsed
+from course_lib.core.environments import Start, as_starts
+from course_lib.core.errors import WorkbookError, first_line, unknown
 from course_lib.data.arrays import array_pairs
-from course_lib.data.cells import (
-    MAX_CELL_CHARACTERS,
-    has_all,
-    is_missing,
-    looks_numeric,
-    matching,
-    names_a_measure,
-    names_text,
-    parse_numbers,
-    plain,
-)
-from course_lib.data.decoding import EncodedPath, encoding_of
-from course_lib.data.files import (
-    GRIDS,
-    TEXT_FILES,
-    files_in,
-    is_table_file,
-    naming,
-    numbered,
-    read_file,
-    suffix_of,
-    write_ahead_log,
-)
-from course_lib.data.folders import data_in
+from course_lib.data.cells import Table, is_missing, matching, plain, typed_column
+from course_lib.data.files import SUFFIXES, TEXT_FILES, read_file, reading, suffix_of, write_ahead_log
+from course_lib.data.folders import SPLITS, data_in, split_named
+from course_lib.data.memory import as_table
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(:([\w.-]+/)?\w+(\[[\d:%-]+\])?)?")  # owner/name:subset/split
-INNER = re.compile(r"(.+\.(?:xlsx|sqlite3?|db)):(.+)", re.IGNORECASE)  # a file, and a sheet or table in it
 
 
 @dataclass(frozen=True)
-class Part:
-    """One file's rows, which remember where they came from."""
+class EncodedPath:
+    """A path that carries the encoding of its text files to wherever they are read."""
 
-    table: datasets.Dataset
-    where: str
-    row_numbers: Sequence[int]
-    is_grid: bool = False
-    # Columns of lists, dicts or mixed types, as they were given. Arrow would give every dict every key, or make text.
-    originals: Mapping[str, list[Any]] = field(default_factory=dict)
+    path: str
+    encoding: str
 
-    @property
-    def names(self) -> list[str]:
-        return self.table.column_names
+    def __fspath__(self) -> str:
+        return self.path
 
-    def place(self, index: int) -> str:
-        return f"Row {self.row_numbers[index]} of {self.where}"
-
-    def cells(self, column: str) -> list[Any]:
-        name = matching(self.names, column, self.where)
-        if name in self.originals:
-            return self.originals[name]
-        cells = self.table.with_format("arrow")[:][name]
-        if "Json(" in repr(self.table.features[name]):  # which only `datasets` decodes
-            return list(self.table[name])
-        return _without_nulls(cells.to_pylist()) if pa.types.is_nested(cells.type) else cells.to_pylist()
-
-    def first(self, column: str) -> Any:
-        """Its first cell that is not empty, or None."""
-        name = matching(self.names, column, self.where)
-        cells = self.originals.get(name) or (cell.as_py() for cell in self.table.with_format("arrow")[:][name])
-        return next((cell for cell in cells if not is_missing(cell) and cell != []), None)
-
-    def records(self, verbatim: Sequence[str] = ()) -> list[dict[str, Any]]:
-        """Each row as a dict, with numbers as `load_table` reads them, and with a CSV file's lists as lists."""
-        typed = replace(self, table=_with_numbers(self, None))
-
-        def read(name: str) -> list[Any]:
-            if has_all(verbatim, [name]):
-                return self.cells(name)
-            return list(map(parsed, typed.cells(name))) if self.is_grid else typed.cells(name)
-
-        columns = map(read, self.names)
-        return [dict(zip(self.names, cells, strict=True)) for cells in zip(*columns, strict=True)]
-
-    def select(self, columns: Sequence[str] | None) -> "Part":
-        if columns is None:
-            return self
-        found = {matching(self.table.column_names, column, self.where): column for column in columns}
-        return replace(self, table=self.table.select_columns(list(found)).rename_columns(found))
+    def __str__(self) -> str:
+        return self.path
 
 
 def load_table(source: Any, columns: Sequence[str] | None = None, *, encoding: str | None = None) -> datasets.Dataset:
-    """The table at `source`, with just these `columns` in this order, or with all of them.
+    """Return the table at `source`, with just these `columns` in this order, or with all of them.
 
     `source` is a file (CSV, TSV, xlsx, JSON, JSON Lines, Parquet, SQLite or plain text), a folder of such files, a Hub
-    id such as "stanfordnlp/imdb:test", a data frame, a dict of columns, a list of dicts, or texts in a list, a Series
-    or an array. In a CSV, TSV or xlsx file, a column that has nothing but plain numbers becomes numbers, unless its
-    name says that it is text. `encoding`, such as "cp1251", is that of the text files; by default it is detected.
+    id, a data frame, a dict of columns, a list of dicts, or texts in a list, a Series or an array. A path or an id may
+    end in a split, as in "stanfordnlp/imdb:test". In a CSV, TSV or xlsx file, a column that has nothing but numbers
+    becomes numbers, unless its name says that it is text. Text files are UTF-8 or UTF-16, or else in `encoding`.
     """
-    source = with_encoding(source, encoding)
-    return _joined([_with_numbers(part.select(columns), columns) for part in read_parts(source, columns)], source)
+
+    def cells_of(table: Table, name: str) -> list[Any]:
+        try:
+            return typed_column(table, name)
+        except WorkbookError:
+            if columns is not None:
+                raise
+            return table.cells(name)  # nobody asked for this column, so it may stay as it was written
+
+    return _as_dataset(with_encoding(source, encoding), columns, cells_of)
 
 
 def read_table(source: Any, columns: Sequence[str] | None = None) -> datasets.Dataset:
-    """Like `load_table`, for columns that are known to be text: no cell is taken for a number."""
-    return _joined([part.select(columns).table for part in read_parts(source, columns)], source)
+    """Return what `load_table` does, but with no text taken for a number."""
+    return _as_dataset(source, columns, Table.cells)
 
 
-def read_parts(source: Any, columns: Sequence[str] | None = None) -> list[Part]:
-    """Each file, with all of its columns. `columns` only help to find the header."""
-    if isinstance(columns, str):
-        raise WorkbookError(f"columns must be a list, such as [{columns!r}].")
-    if not isinstance(source, str | PathLike):
-        parts = [_from_memory(source, columns or ())]
-    elif (located := _locate(source))[0].exists():
-        path, inner = located
-        parts = [
-            _from_frame(read_file(file, columns or (), inner, encoding_of(source)), str(file), suffix_of(file) in GRIDS)
-            for file in files_in(path)
-        ]
-    elif is_hub_id(source):
-        parts = [_from_dataset(_from_hub(str(source)), str(source))]
-    else:
+def column_names(source: Any, wanted: Sequence[str] = ()) -> list[str]:
+    """Return the names of the columns in `source`, or in its first file. The `wanted` ones help to find the header."""
+    return read_tables(source, wanted)[0][0].names
+
+
+def read_starts(source: Any) -> list[Start]:
+    """Return the rows that start an environment's episodes. A file's cells are read as a reward gets them."""
+    if isinstance(source, list | tuple) and source and all(isinstance(row, Mapping) for row in source):
+        starts = as_starts(source)  # they stay just as they are, whatever objects they hold
+        (table,), _ = read_tables({"split": [start.get("split") for start in starts]})
+        return [starts[number - 1] for number in table.row_numbers]
+    tables, _ = read_tables(source)
+    return [Start(row, table.place(index)) for table in tables for index, row in enumerate(table.records())]
+
+
+def read_tables(source: Any, wanted: Sequence[str] = (), by_column: bool = True) -> tuple[list[Table], list[str]]:
+    """Return a table for each file, with the rows of one split; and the places of the rows of other splits.
+
+    The split is the one that `source` names, or else the training rows. A file's name may give its split, and so may
+    a `split` column, which without `by_column` counts only if `source` names a split. `wanted` helps to find headers.
+    """
+    path, part = _locate(source)
+    if path is not None:
+        files = _files_in(path)
+        encoding = source.encoding if isinstance(source, EncodedPath) else None
+        tables = [read_file(file, wanted, part, encoding) for file in files]
+        # A file's own name counts before its folder's.
+        splits = [[split_named(name) for name in reversed(file.relative_to(path).parts)] for file in files]
+        file_splits = [next(filter(None, own), "") for own in splits]
+    elif isinstance(source, str | PathLike) and not is_hub_id(source):
         raise _not_found(source)
-    for part in parts:
-        _check_rows(part)
-    return parts
+    else:
+        content = load_from_hub(source) if isinstance(source, str) else source
+        with reading(name_of(source)):
+            tables = [as_table(content, name_of(source), wanted)]
+        file_splits = [""]
+    for table in tables:
+        table.check()
+
+    split = None if any(table.sheet == part for table in tables) else part
+    marks = []
+    for table, file_split in zip(tables, file_splits, strict=True):
+        has_marks = (by_column or split) and table.having(["split"])
+        cells = table.cells("split") if has_marks else [None] * len(table)
+        marks.append([file_split if is_missing(cell) else plain(str(cell)) for cell in cells])
+    chosen = _chosen_marks({mark for own in marks for mark in own}, split, source)
+    kept, others = [], []
+    for table, own in zip(tables, marks, strict=True):
+        kept.append(table.take([index for index, mark in enumerate(own) if mark in chosen]))
+        others += [table.place(index) for index, mark in enumerate(own) if mark not in chosen]
+    return [table for table in kept if len(table)], others
+
+
+def _chosen_marks(marks: set[str], split: str | None, source: Any) -> set[str]:
+    """Return those of the rows' `marks` that mean `split`, or the training rows. A row with no mark has ""."""
+    if split is not None:
+        is_usual = any(plain(split) in spellings for spellings in SPLITS.values())
+        chosen = marks & {plain(split)} or {one for one in marks if is_usual and split_named(one) == split_named(split)}
+        if not chosen:
+            raise unknown("split or sheet", split, sorted(marks - {""}) or ["(it has no splits)"], f" in {source}")
+        return chosen
+    if training := {mark for mark in marks if split_named(mark) == "train"}:
+        return training | {""}
+    if not_held_out := {mark for mark in marks if split_named(mark) is None}:
+        return not_held_out
+    if len(marks) > 1 and _locate(source)[0]:
+        raise WorkbookError(
+            f"{source} has no training rows. Choose one of {sorted(marks)}, as in '{source}:{min(marks)}'."
+        )
+    return marks  # the user has picked out held-out rows, as for eval_data
 
 
 def with_encoding(source: Any, encoding: str | None) -> Any:
-    """`source`, such that whatever reads its text files takes them to be in `encoding`."""
+    """Return `source` in a form whose text files will be read in `encoding`."""
     if encoding is None:
         return source
     try:
         "".encode(encoding)  # which also refuses codecs that are not for text, such as "hex"
     except (LookupError, TypeError, ValueError) as error:
-        raise WorkbookError(
-            f"encoding={encoding!r} is not a text encoding. Give one such as 'utf-8', 'cp1252' or 'gbk'."
-        ) from error
+        raise WorkbookError(f"encoding={encoding!r} is not a text encoding, such as 'cp1252' or 'gbk'.") from error
     if has_text_files(source):
         return EncodedPath(os.fspath(source), encoding)
-    if not isinstance(source, str | PathLike):
-        cause = "the table is already in memory"
-    elif is_hub_id(source):
-        cause = f"{source} is a Hub data set"
-    elif _locate(source)[0].exists():
-        cause = f"there is no text file ({', '.join(TEXT_FILES)}) at {source}"
-    else:
+    if isinstance(source, str | PathLike) and not (_locate(source)[0] or is_hub_id(source)):
         raise _not_found(source)
-    raise WorkbookError(f"encoding={encoding!r} would have no effect: {cause}. Leave it out.")
+    raise WorkbookError(
+        f"encoding={encoding!r} would have no effect: {name_of(source)} has no text file. Leave it out."
+    )
 
 
 def has_text_files(source: Any) -> bool:
-    """Whether `source` is a file that has an encoding, or a folder with one."""
-    if not isinstance(source, str | PathLike) or not (path := _locate(source)[0]).exists():
+    """Return whether `source` is a file that has an encoding, or a folder that is read from one."""
+    path, _ = _locate(source)
+    if path is None or array_pairs(path):
         return False
     return any(suffix_of(file) in TEXT_FILES for file in (data_in(path) if path.is_dir() else [path]))
 
 
 def is_hub_id(source: Any) -> bool:
-    if not isinstance(source, str) or not HUB_ID.fullmatch(source):
+    if not isinstance(source, str) or not HUB_ID.fullmatch(source) or _locate(source)[0]:
         return False
-    path = _locate(source)[0]
-    return not path.exists() and not is_table_file(path)
-
-
-def stream_table(hub_id: str, column: str) -> datasets.IterableDataset:
-    """One column of a Hub data set, fetched as it is read."""
-    table = _from_hub(hub_id, streaming=True)
-    name = matching(table.column_names or list(next(iter(table), {})), column, hub_id)
-    return table.select_columns([name]).rename_columns({} if name == column else {name: column})
+    return suffix_of(Path(source.partition(":")[0])) not in SUFFIXES
 
 
 def name_of(source: Any) -> str:
-    """What a message calls it."""
+    """Return what a message calls `source`."""
     return str(source) if isinstance(source, str | PathLike) else "the table"
 
 
 def fingerprint(source: Any) -> str:
-    """Changes when the table does. A Hub id, or a path that is not there, stands for itself."""
+    """Return a hash that changes when the table does. A Hub id, or a path that is not there, stands for itself."""
     hasher = hashlib.sha256()
-    if not isinstance(source, str | PathLike):
-        hasher.update(json.dumps(read_table(source).to_dict(), default=str).encode())
-    elif (located := _locate(source))[0].exists():
-        path, inner = located
-        hasher.update((inner or "").encode())
-        files = [file for pair in array_pairs(path) for file in pair] or files_in(path)
+    path, part = _locate(source)
+    if path is not None:
+        hasher.update((part or "").encode())
+        files = [file for pair in array_pairs(path) for file in pair] or _files_in(path)
         for file in filter(Path.exists, [*files, *map(write_ahead_log, files)]):
-            with naming(file), file.open("rb") as content:
+            with reading(file), file.open("rb") as content:
                 hasher.update(hashlib.file_digest(content, "sha256").digest())
-    else:
+    elif isinstance(source, str | PathLike):
         hasher.update(str(source).encode())
+    else:
+        (table,), _ = read_tables(source, by_column=False)
+        hasher.update(json.dumps(table.columns, default=str, skipkeys=True).encode())
     return hasher.hexdigest()[:12]
 
 
-def _locate(source: str | PathLike) -> tuple[Path, str | None]:
-    path, match = Path(source).expanduser(), INNER.fullmatch(str(source))
-    return (Path(match[1]).expanduser(), match[2]) if match and not path.exists() else (path, None)
-
-
-def _not_found(source: str | PathLike) -> WorkbookError:
-    return WorkbookError(
-        f"There is no file or folder {str(source)!r} (looking from {Path.cwd()}). "
-        "Give a path that exists, or a Hub id with its owner, such as 'stanfordnlp/imdb'."
-    )
-
-
-def _check_rows(part: Part) -> None:
-    if len(part.table) == 0:
-        raise WorkbookError(f"There are no rows in {part.where}.")
-    table = part.table.with_format("arrow")[:]
-    for name, column in zip(table.column_names, table.columns, strict=True):
-        if column.type in (pa.string(), pa.large_string()):
-            index = pc.index(pc.greater(pc.utf8_length(column), MAX_CELL_CHARACTERS), True).as_py()
-            if index >= 0:
-                raise WorkbookError(
-                    f"{part.place(index)}: {name!r} is over the limit of {MAX_CELL_CHARACTERS:,} characters. Split it."
-                )
-
-
-def _with_numbers(part: Part, columns: Sequence[str] | None) -> datasets.Dataset:
-    if not part.is_grid or all(map(names_text, part.table.column_names)):
-        return part.table
-    table = part.table.to_dict()
-    for name, cells in table.items():
-        if not names_text(name) and looks_numeric(cells, names_a_measure(name)):
-            try:
-                numbers = parse_numbers(cells, name, part.place)
-            except WorkbookError:
-                if columns is not None:
-                    raise
-                continue  # nobody asked for this column, so it may stay as it was written
-            is_whole = not any(mark in cell for cell in cells for mark in ".,eE")
-            table[name] = [int(number) if is_whole and number is not None else number for number in numbers]
-    return _from_frame(pd.DataFrame(table, dtype=object), part.where).table
-
-
-def _joined(tables: list[datasets.Dataset], source: Any) -> datasets.Dataset:
-    if len(tables) == 1:
-        return tables[0]
-    spelling = {plain(name): name for table in reversed(tables) for name in table.column_names}  # the first file's
-    alike = [
-        table.data.table.rename_columns([spelling[plain(name)] for name in table.column_names]) for table in tables
-    ]
-    try:
-        return datasets.Dataset(pa.concat_tables(alike, promote_options="permissive"))
-    except pa.ArrowException as error:
-        raise WorkbookError(f"The files in {source} have different types of column: {first_line(error)}") from error
-
-
-def _from_hub(hub_id: str, **options: Any) -> Any:
+def load_from_hub(hub_id: str, **options: Any) -> Any:
     name, _, part = hub_id.partition(":")
     *subset, split = (part or "train").split("/")
     try:
@@ -276,83 +202,60 @@ def _from_hub(hub_id: str, **options: Any) -> Any:
         ) from error
 
 
-def _from_memory(source: Any, columns: Sequence[str]) -> Part:
-    if isinstance(source, datasets.DatasetDict):
-        raise WorkbookError(f"The data has the splits {', '.join(map(str, source))}. Give one of them.")
-    if isinstance(source, datasets.Dataset):
-        return _from_dataset(source, "the table")
-    return _from_frame(numbered(as_frame(source, columns)), "the table")
+def _locate(source: Any) -> tuple[Path | None, str | None]:
+    """Return the file or folder that `source` names, if there is one; and the split or sheet after its colon."""
+    if isinstance(source, str | PathLike):
+        name = os.path.expanduser(source)
+        before, _, part = name.rpartition(":")
+        if os.path.exists(name):
+            return Path(name), None
+        if part and os.path.exists(before):
+            return Path(before), part
+    return None, None
 
 
-def _from_dataset(table: datasets.Dataset, where: str) -> Part:
-    return Part(table, where, range(1, len(table) + 1))
+def _not_found(source: str | PathLike) -> WorkbookError:
+    return WorkbookError(
+        f"There is no file or folder {str(source)!r} (looking from {Path.cwd()}). "
+        "Give a path that exists, or a Hub id with its owner, such as 'stanfordnlp/imdb'."
+    )
 
 
-def _from_frame(frame: pd.DataFrame, where: str, is_grid: bool = False) -> Part:
-    names = [str(name) for name in frame.columns]
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise WorkbookError(f"There are two columns named {repeated[0]!r} in {where}. Rename one.")
+def _files_in(path: Path) -> list[Path]:
+    """Return the file itself, or a folder's tables in order of name. Old spreadsheets are listed, to be refused."""
+    if not path.is_dir():
+        return [path]
+    files = sorted(file for file in data_in(path) if suffix_of(file) in (*SUFFIXES, ".xls", ".ods"))
+    if not files:
+        raise WorkbookError(f"The folder {path} has no table files ({', '.join(SUFFIXES)}).")
+    return files
+
+
+def _as_dataset(source: Any, columns: Sequence[str] | None, cells_of: Callable[..., list[Any]]) -> datasets.Dataset:
+    if isinstance(columns, str):
+        raise WorkbookError(f"columns must be a list, such as [{columns!r}].")
+    if isinstance(source, datasets.Dataset) or is_hub_id(source):  # it keeps its features, and stays on disk
+        dataset = load_from_hub(source) if isinstance(source, str) else source
+        names = {matching(dataset.column_names, name, name_of(source)): name for name in columns or ()}
+        return dataset.select_columns(list(names)).rename_columns(names) if names else dataset
+    tables, _ = read_tables(source, columns or (), by_column=False)
+    spellings: dict[str, str] = {}  # a later file's " Text" joins the first one's "text"
+    for table in tables:
+        for name in table.names:
+            spellings.setdefault(plain(name), name)
+    arrays = {}
+    for name in columns or (tables[0].names if len(tables) == 1 else spellings.values()):
+        cells = []
+        for table in tables:
+            cells += cells_of(table, name) if columns or table.having([name]) else [None] * len(table)
+        arrays[name] = _arrow_array(cells)
+    # The fingerprint is for a cache that is not used here. Given none, `datasets` would hash the whole table.
+    return datasets.Dataset(pa.table(arrays), fingerprint=uuid.uuid4().hex)
+
+
+def _arrow_array(cells: list[Any]) -> pa.Array:
     try:
-        table = pa.Table.from_arrays([_array(column) for _, column in frame.items()], names)
-    except UnicodeError as error:
-        raise WorkbookError(f"There is text in {where} that is not valid Unicode: {first_line(error)}.") from error
-    originals = {}
-    for name, (_, column) in zip(names, frame.items(), strict=True):
-        kinds = set(map(type, column.dropna())) if column.dtype == object and not is_grid else set()
-        if kinds & {list, dict} or (len(kinds) > 1 and kinds <= {str, int, float, bool}):
-            originals[name] = [None if is_scalar(cell) and pd.isna(cell) else cell for cell in column]
-    # The fingerprint is for a cache that is not used here; given none, `datasets` would hash the whole table.
-    return Part(datasets.Dataset(table, fingerprint=uuid.uuid4().hex), where, frame.index, is_grid, originals)
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow fills in each dict with the keys that only others in its column have."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(one) for key, one in value.items() if one is not None or key == "content"}
-    return [_without_nulls(one) for one in value] if isinstance(value, list) else value
-
-
-def _array(column: pd.Series) -> pa.Array:
-    try:
-        array = pa.array(column, from_pandas=True)
+        array = pa.array(cells, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # mixed types, such as a text that was saved as a number
-        array = pa.array([None if is_scalar(value) and pd.isna(value) else str(value) for value in column])
-    # pandas makes the one kind of string and Python lists the other.
+        array = pa.array([None if cell is None else str(cell) for cell in cells])
     return array.cast(pa.large_string()) if array.type == pa.string() else array
-
-
-LONE_COLUMNS = (pd.Series, pd.Index, ExtensionArray, np.ndarray, Column, pa.Array, pa.ChunkedArray)
-FIX = "Give a path, a data frame, a dict of columns, or a list of texts or of dicts."
-
-
-def as_frame(source: Any, columns: Sequence[str]) -> pd.DataFrame:
-    """Texts on their own are the column `text`. If they have a name, that may be asked for instead."""
-    if isinstance(source, pa.Table | pa.RecordBatch):
-        return source.to_pandas(integer_object_nulls=True, ignore_metadata=True)  # so that no column becomes the index
-    if isinstance(source, LONE_COLUMNS):
-        name = getattr(source, "column_name", None) or getattr(source, "name", None)
-        return _texts(_cells(source), name if isinstance(name, str) and has_all(columns, [name]) else "text")
-    if isinstance(source, list | tuple) and (not source or any(isinstance(row, str) for row in source)):
-        return _texts(source, "text")
-    if not isinstance(source, pd.DataFrame | Mapping | list | tuple):
-        raise WorkbookError(f"Cannot read a {type(source).__name__} as a table. {FIX}")
-    try:
-        return pd.DataFrame(source, dtype=None if isinstance(source, pd.DataFrame) else object)
-    except (AttributeError, TypeError, ValueError) as error:
-        raise WorkbookError(f"Cannot read the table: {first_line(error)}. {FIX}") from error
-
-
-def _cells(column: Any) -> list[Any]:
-    if getattr(column, "ndim", 1) != 1:
-        raise WorkbookError(f"The array has the shape {column.shape}, but an array of texts has one axis. {FIX}")
-    return column.to_pylist() if isinstance(column, pa.Array | pa.ChunkedArray) else list(column[:])
-
-
-def _texts(cells: Sequence[Any], name: str) -> pd.DataFrame:
-    """A number among texts is a text that was taken for one, as by a spreadsheet."""
-    texts = [None if is_scalar(cell) and pd.isna(cell) else cell for cell in cells]
-    kinds = (str, int, float, np.number) if any(isinstance(cell, str) for cell in texts) else ()
-    for number, cell in enumerate(texts, start=1):
-        if cell is not None and not isinstance(cell, kinds):
-            raise WorkbookError(f"Row {number} of the table is {cell!r:.60}, which is not text. {FIX}")
-    return pd.DataFrame({name: [None if cell is None else str(cell) for cell in texts]}, dtype=object)

@@ -75,13 +75,14 @@ def read_questions(
 ) -> list[Question]:
     """Shuffled, and each asked once. With no column `guess`, a question's guess is the answer to a random one."""
     questions, generator = dict[str, Question](), random.Random(seed)
-    texts = read_texts(
-        source, Columns(prompt=question_columns), wanted="prompts", for_reward=True, verbatim=[answer_column, "guess"]
-    )
+    columns = Columns(prompt=question_columns)
+    try:
+        texts = read_texts(source, columns, wanted="prompts", for_reward=True, verbatim=[answer_column, "guess"])
+    except WorkbookError as error:
+        if "prompt=" not in str(error):
+            raise
+        raise WorkbookError(f"{error} In the lesson, list them in question_column, with commas.") from error
     rows = texts.rows
-    for name, remark in texts.remarks.items():
-        hint = " In the lesson, list them in question_column, with commas." * ("prompt=" in remark)
-        warnings.warn(f"{name.capitalize()}: {remark}{hint}", stacklevel=2)
     for reason, places in texts.dropped.items():
         warnings.warn(f"Left out for {reason}: {len(places)} of the rows (first: {places[0]}).", stacklevel=2)
     if row := next((row for row in rows if row.options), None):

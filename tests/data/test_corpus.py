@@ -34,12 +34,11 @@ def test_each_pass_has_each_token_once_and_any_place_can_be_found_again(model, s
 
 def test_real_web_text_fills_a_long_context(model, real_data):
     corpus = Corpus(real_data / "webtext.jsonl.gz")
-    assert corpus.report.startswith("788 documents")
+    assert corpus.report == "677 documents; 0 rows had no text; 111 rows are of another split"
     assert Passages(corpus, model, context=128, seed=0).take(0, 32).lengths.median() == 128
 
 
 def test_blank_rows_are_counted_and_a_missing_column_is_named(hub):
     assert Corpus(TEXTS).report == "3 documents; 1 rows had no text"
-    assert Corpus("owner/corpus").text_digest is None
     with pytest.raises(WorkbookError, match="Unknown column 'body' in owner/corpus"):
         Corpus("owner/corpus", "body")

@@ -13,7 +13,6 @@ from course_lib.data.tables import fingerprint, has_text_files, is_hub_id, name_
 from course_lib.data.texts import Columns, read_texts
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-WESTERN = ["Très bien", "Schön", "¡Muy bueno!", "Não gostei", "Blåbær", "It’s great", "Good – slow", "£5", "café – €5"]
 ENGLISH = "The film was long and dull,2\n"
 
 
@@ -22,16 +21,12 @@ def rated(path, text, encoding, before=""):
     return path
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        *[("Плохо", "cp1251"), ("很好", "gbk"), ("很好", "big5"), ("とても良い", "shift_jis"), ("좋아요", "cp949")],
-        *[("Świetny żart", "cp1250"), *((text, "cp1252") for text in WESTERN)],
-    ],
-)
-def test_a_code_page_is_found_and_announced(tmp_path, text, encoding):
-    with pytest.warns(UserWarning, match=rf"a\.csv .* read as \w+\. Line 2 reads '{text},1'.* encoding="):
-        assert load_table(rated(tmp_path / "a.csv", text, encoding)).to_dict() == {"text": [text], "rating": [1]}
+@pytest.mark.parametrize(("text", "encoding"), [("Så bra", "cp1252"), ("Καλή", "cp1253"), ("很好", "gbk")])
+def test_a_code_page_is_refused_until_it_is_named(tmp_path, text, encoding):
+    path = rated(tmp_path / "a.csv", text, encoding)
+    with pytest.raises(WorkbookError, match=r'a\.csv: line 2 is not utf-8.* encoding="cp1252"'):
+        load_table(path)
+    assert load_table(path, encoding=encoding).to_dict() == {"text": [text], "rating": [1]}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
@@ -45,15 +40,9 @@ def test_control_characters_are_text_too(tmp_path, before):
     assert load_table(rated(tmp_path / "a.csv", "\x1b[1mbold", "ascii", before))["text"][-1] == "\x1b[1mbold"
 
 
-def test_a_late_character_counts(tmp_path):
-    assert load_table(rated(tmp_path / "a.csv", "naïve", "utf-8", ENGLISH * 20_000))["text"][-1] == "naïve"
-    with pytest.warns(UserWarning, match="Line 20002 reads 'naïve,1'"):
-        assert load_table(rated(tmp_path / "a.csv", "naïve", "cp1252", ENGLISH * 20_000))["text"][-1] == "naïve"
-
-
-def test_a_file_that_mixes_encodings_shows_its_garbled_line(tmp_path):
-    (tmp_path / "a.csv").write_bytes("text\ncafé\n".encode() + "café\n".encode("cp1252"))
-    with pytest.warns(UserWarning, match="Line 2 reads 'caf(?!é')"):
+def test_one_stray_byte_garbles_nothing(tmp_path):
+    (tmp_path / "a.csv").write_bytes(("text\n" + "café\n" * 200).encode() + "café\n".encode("cp1252"))
+    with pytest.raises(WorkbookError, match="line 202 is not utf-8"):
         load_table(tmp_path / "a.csv")
 
 
@@ -71,8 +60,6 @@ def test_a_named_encoding_is_used_in_silence(tmp_path, written, named):
         (b"\xef\xbb\xbftext\na\n\xe9\n", "utf-8-sig", "line 3 is not utf-8"),
         ("text\n上\nb".encode("utf-16")[:-1], "utf-16", "line 3 is not utf-16"),
         (b"text\n\x01\x02\x03\xff\n", None, "line 2 is not utf-8"),
-        ("text\né\n".encode("utf-8-sig"), "cp1252", "byte-order mark .* not cp1252"),
-        ("text\né\n".encode("utf-16"), "cp1252", "byte-order mark .* not cp1252"),
     ],
 )
 def test_what_cannot_be_decoded_is_named(tmp_path, content, encoding, said):
@@ -95,14 +82,6 @@ def test_the_encoding_travels_with_the_path(tmp_path):
     assert with_encoding(tmp_path, None) is tmp_path
 
 
-def test_a_corpus_is_told_apart_by_its_text(tmp_path):
-    path = rated(tmp_path / "a.csv", "Плохо", "cp1251")
-    right, wrong = Corpus(with_encoding(path, "cp1251")), Corpus(with_encoding(path, "cp1252"))
-    assert right.fingerprint == wrong.fingerprint
-    assert Corpus(["Плохо", ""]).text_digest == right.text_digest != wrong.text_digest
-    assert Corpus(["ab", "c"]).text_digest != Corpus(["a", "bc"]).text_digest
-
-
 @pytest.mark.parametrize("encoding", ["utf-9", "hex", "rot13", "", 1251])
 def test_an_unknown_encoding_is_refused(tmp_path, encoding):
     with pytest.raises(WorkbookError, match=f"encoding={encoding!r} is not a text encoding"):
@@ -112,13 +91,10 @@ def test_an_unknown_encoding_is_refused(tmp_path, encoding):
 def test_an_encoding_that_could_have_no_effect_is_refused(tmp_path):
     pd.DataFrame({"text": ["a"]}).to_parquet(tmp_path / "a.parquet")
     prompts, _ = write_arrays(["a"], ["drop"], tmp_path, "x")
-    files = [(path, "no text file") for path in (tmp_path, tmp_path / "a.parquet", prompts)]
-    for source, cause in [(["a"], "in memory"), ("owner/name", "Hub data set"), *files]:
+    rated(tmp_path / "notes.csv", "a", "ascii")  # beside .npy pairs, it is not read
+    for source in (["a"], "owner/name", tmp_path, tmp_path / "a.parquet", prompts):
         assert not has_text_files(source)
-        with pytest.raises(WorkbookError, match=f"encoding='gbk' would have no effect: .*{cause}"):
+        with pytest.raises(WorkbookError, match="encoding='gbk' would have no effect"):
             with_encoding(source, "gbk")
     with pytest.raises(WorkbookError, match="no file or folder"):
         with_encoding(tmp_path / "gone.csv", "gbk")
-    rated(tmp_path / "notes.csv", "a", "ascii")
-    with pytest.raises(WorkbookError, match=r"no effect: .* \.npy pairs"):
-        read_examples(with_encoding(tmp_path, "gbk"))

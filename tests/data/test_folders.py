@@ -17,6 +17,7 @@ def fill(folder, names, content):
     "written",
     [
         [*RUN, "sft/vocab.txt", "reward/reward.json", "wandb/run/requirements.txt", "attempt-12/metrics.jsonl"],
+        [*RUN, "stages/sft/log.jsonl", "rollouts/step-1.jsonl", "attempt-1/rollouts/step-1.jsonl"],
         [f"runs/bc/one/{name}" for name in RUN],
         ["best/policy.json", "best/model/config.json"],
         ["more/tiny/config.json", "more/tiny/model.safetensors"],

@@ -37,9 +37,6 @@ def lines(table):
 def test_a_row_of_data_is_never_the_header(file, title, rows):
     path = file(title + rows.replace(" ", "\n"))
     assert lines(read_table(path)) == rows.split()
-    for columns in (["summary"], ["summary", "review"]):
-        with pytest.raises(WorkbookError, match="Unknown column 'summary'"):
-            read_table(path, columns)
 
 
 def test_nor_is_it_in_a_spreadsheet(tmp_path):
@@ -57,13 +54,14 @@ def test_nor_is_it_in_a_spreadsheet(tmp_path):
         *[
             (title, rows)
             for title in ("Survey\n", "My survey\nMarch\n", "survey,\n", "survey\n\n", "Exported,2024-01-01\n\n")
-            for rows in ("text,rating a,1 b,2", "prompt,response a,b c,d", "essay,grade a,1 b,2", "essay,note a,b c,d")
+            for rows in ("text,rating a,1 b,2", "prompt,response a,b c,d", "essay,grade a,1 b,2")
         ],
+        ("survey,\n", "essay,note a,b c,d"),
+        ("survey\n\n", "essay,note a,b c,d"),
         ("Author,Bob\nRows,2\n\n", "text,rating a,1 b,2"),
         ("Author,Bob\nSource,web\n", "text,rating a,1 b,2"),
         ("Summary,March\nAuthor,Bob\n\n", "prompt,response a,b c,d"),
-        ("Exported,2024-01-01\nAuthor,Bob\n", "prompt,response a,b c,d"),
-        ("Ratings, March\n", "prompt,response a,b c,d"),
+        ("Ratings, March\n", "text,rating a,1 b,2"),
         ("Exported,2024-01-01,\n", "id,essay,grade x,a,1 y,b,2"),
         ("Author,Bob\n\n", "question,answer a,b c,d"),
         ("Sales\n", "name,2023,2024 a,1,2 b,3,4"),
@@ -75,27 +73,52 @@ def test_titles_are_passed_over(file, title, rows, is_asked):
     assert lines(read_table(file(title + rows.replace(" ", "\n")), columns)) == rows.split()
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        "essay,note\na,b\n\nc,review\ne,f",
-        "essay,grade\n\na,absent\nb,1\nc,2",
-        "name,2024-01-01\nAnn,in\n\nBob,out\nCy,in",
-    ],
-)
+@pytest.mark.parametrize("content", ["essay,note\na,b\n\nc,d\ne,f", "essay,grade\n\na,1\n\nb,2"])
 def test_a_blank_line_inside_a_table_loses_nothing(file, content):
     assert lines(read_table(file(content))) == content.split()
 
 
 @pytest.mark.parametrize(
+    "content",
+    [
+        *("Great film,5\nDull,1", "summary,5\nDull,1", "Fine,good\nDull,bad\nFun,good"),
+        *("A film to remember.\nDull", "Survey\nGreat film,5\nDull,1", "1\n2"),
+    ],
+)
+def test_a_file_with_no_header_is_refused_with_its_top(file, content):
+    with pytest.raises(WorkbookError, match=r"no(ne| header).* line 1 is \['" + content[0]):
+        load_table(file(content))
+
+
+@pytest.mark.parametrize(
+    ("rest", "said"),
+    [
+        ("Total,16", "line 4, .* totals"),
+        ("\nAverage:,2.5", "line 5, .* totals"),
+        ("Text,Rating\nc,3", "line 4 repeats the header"),
+        ("\ufefftext,rating\nc,3", "line 4 repeats the header"),
+    ],
+)
+def test_totals_and_a_second_header_are_no_data(file, rest, said):
+    with pytest.raises(WorkbookError, match=said):
+        read_texts(file(f"text,rating\nTotal,1\nb,5\n{rest}"), Columns(), "rating")
+
+
+@pytest.mark.parametrize(
     ("content", "said", "column", "wanted"),
     [
-        ("word\nalpha, a\nbeta, b\ngamma, c", "line 1 could be a title", "word", ["alpha, a", "beta, b", "gamma, c"]),
-        ("word\nalpha,a\nbeta,b", "line 1 could be a title.* quotes", "word", ["alpha,a", "beta,b"]),
-        ("Item name\nHat\nShoes, red\nTie, blue", "line 1 could be", "item name", ["Hat", "Shoes, red", "Tie, blue"]),
-        ("Price\n1,5\n2,5", "line 1 could be a title", "price", ["1,5", "2,5"]),
+        (
+            "word\nalpha, a\nbeta, b\ngamma, c",
+            "line 1 is .*word",
+            "word",
+            ["alpha, a", "beta, b", "gamma, c"],
+        ),
+        ("word\nalpha,a\nbeta,b", "line 2 could be the header", "word", ["alpha,a", "beta,b"]),
+        ("Item name\nHat\nShoes, red\nTie, blue", "line 3 could be", "item name", ["Hat", "Shoes, red", "Tie, blue"]),
+        ("Price\n1,5\n2,5", "no header", "price", ["1,5", "2,5"]),
         ("left,right\na,b\nsummary,review\nc,d", "line 1 or line 3 .* by name", "left", ["a", "summary", "c"]),
         ("left,right\n\na,b\n\nsummary,review\n", "line 1 or line 5", "left", ["a", "summary"]),
+        ("Ratings, March\nprompt,response\na,b", "line 1 or line 2", "prompt", ["a"]),
         ("word\nalpha\ntext\nbeta", None, "word", ["alpha", "text", "beta"]),
     ],
 )

@@ -51,13 +51,13 @@ def test_an_arrow_table_keeps_its_values():
     [
         (np.array([["a", "b"]]), r"shape \(1, 2\)"),
         (np.array("a"), r"shape \(\)"),
-        (np.array([b"a"]), "Row 1 .* not text"),
-        (pd.Series([1.5, 2]), "Row 1 .* not text"),
-        (pd.MultiIndex.from_tuples([("a", "b")]), "Row 1 .* not text"),
-        (["a", {"text": "b"}], "Row 2 .* not text"),
+        (np.array([b"a"]), "row 1 .* not text"),
+        (pd.Series([1.5, 2]), "row 1 .* not text"),
+        (pd.MultiIndex.from_tuples([("a", "b")]), "row 1 .* not text"),
+        (["a", {"text": "b"}], "row 2 .* not text"),
         ([{"text": "b"}, None], "Cannot read the table"),
         (pd.Series([], dtype=str), "no rows"),
-        ({"a", "b"}, "Cannot read a set"),
+        ({"a", "b"}, "it is a set"),
     ],
 )
 def test_other_shapes_are_refused(source, said):

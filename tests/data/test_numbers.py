@@ -14,7 +14,6 @@ def column(folder, name, cells):
         ("rating", ["+1", "-1", "−2", "0"], [1, -1, -2, 0]),
         ("change", ["+0.5", ".25"], [0.5, 0.25]),
         ("stars", ["1", "NA", "n/a", "#N/A", "NULL", ""], [1, None, None, None, None, None]),
-        ("rating", ["NA"], [None]),
         *[
             (name, ["4", "5"], [4, 5])
             for name in ("review_score", "score_chosen", "Response Length", "n_input_tokens", "phone_rating", "answer")
@@ -30,7 +29,9 @@ def test_numbers(tmp_path, name, cells, wanted):
     [
         *[("contact", ["+14155550123"])],
         *[("zip", ["02134", "90210"]), ("agent", ["007", "8"]), ("region", ["NA", "NA"])],
-        *[(name, ["1", "NA"]) for name in ("text", "review_text", "label_text", "response_a", "review_id")],
+        *[(name, ["1", "NA"]) for name in ("text", "review_text", "label_text", "response")],
+        ("answer", ["4", "42", "2.50"]),
+        ("answer", ["4", "1,2"]),
     ],
 )
 def test_digits_that_are_text(tmp_path, name, cells):

@@ -41,8 +41,6 @@ def sides(row, columns=None, wanted="texts"):
         ({"Question": "Q", "Context": "C", "Answer": "A"}, "C\n\nQ", "A"),
         ({"problem": "P", "solution": "S", "level": "Level 5"}, "P", "S"),
         ({"article": "A", "summary": "S"}, "A", "S"),
-        ({"id": "7 a", "Frage": "Wie spät?", "response": "R", "source": "a forum"}, "Wie spät?", "R"),
-        ({"user_prompt": "U", "response": "R", "prompt_id": "x"}, "U", "R"),
         ({"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yo"}]}, [user("Hi")], [bot("Yo")]),
         ({"prompt": "Hi", "messages": [user("Hi"), bot("Yo"), user("Ta")]}, [user("Hi")], [bot("Yo"), user("Ta")]),
         ({"system": "S", "messages": [user("Hi"), bot("Yo")]}, [system("S"), user("Hi")], [bot("Yo")]),
@@ -58,7 +56,6 @@ def sides(row, columns=None, wanted="texts"):
         ({"prompt": [user("a")], "completion": [system("S"), user("a"), bot("b")]}, [system("S"), user("a")], [bot("b")]),
         ({"prompt": "[{'role': 'user', 'content': 'a'} {'role': 'tool', 'content': 'b'}]", "completion": "c"}, [user("a"), tool("b")], [bot("c")]),
         ({"input_text": "I", "target_text": "T"}, "I", "T"),
-        ({"text": "T", "context": "C"}, "", "T"),
         ({"prompt": '[1, 2, {"role": 3}]', "completion": "{}"}, '[1, 2, {"role": 3}]', "{}"),
     ],
 )  # fmt: skip
@@ -71,7 +68,6 @@ def test_texts(row, prompt, response):
     [
         ({"chosen": "a b", "rejected": "a c", "source": "web site"}, "", "a b", "a c"),
         ({"question": "Q", "chosen": "a", "rejected": "b"}, "Q", "a", "b"),
-        ({"story so far": "Once upon", "chosen": "a", "rejected": "b", "chosen_model": "m 1"}, "Once upon", "a", "b"),
         ({"prompt": [user("Q")], "chosen": [bot("a")], "rejected": [bot("b")]}, [user("Q")], [bot("a")], [bot("b")]),
         ({"prompt": "Q", "chosen": [user("Q"), bot("a")], "rejected": [user("Q"), bot("b")]}, [user("Q")], [bot("a")], [bot("b")]),
         (
@@ -93,9 +89,6 @@ def test_pairs(row, prompt, chosen, rejected):
     [
         ({"text": "T"}, "T"),
         ({"question": "Q", "answer": "4"}, "Q"),
-        ({"Aufgabe": "2+2", "answer": "4"}, "2+2"),
-        ({"prompt": "P", "context": "the answer key"}, "P"),
-        ({"question": "Q", "query": "SELECT 1"}, "Q"),
         ({"instruction": "I", "input": "X", "output": "8", "prompt": "I X Response: 8"}, "I\n\nX"),
         ({"prompt": [system("S"), user("Q")], "answer": "4"}, [system("S"), user("Q")]),
         ({"messages": [user("a"), bot("b"), user("c"), bot("d")]}, [user("a"), bot("b"), user("c")]),
@@ -156,34 +149,106 @@ def test_a_conversation_is_the_same_however_it_was_saved(kind, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("row", "columns", "missed"),
+    ("row", "wanted", "said", "settled"),
     [
-        ({"prompt": "P", "context": "C", "completion": "R"}, Columns(), "context"),
-        ({"instruction": "I", "input": "X", "output": "O"}, Columns(prompt="input"), "instruction"),
-        ({"question": "Q", "choices": ["a", "b"], "answer": "a"}, Columns(), "choices"),
-        ({"messages": [user("a"), bot("b")], "images": ["1.jpg"]}, Columns(), "images"),
-        ({"title": "A b", "body": "C d", "chosen": "a", "rejected": "b"}, PAIR, "title, body"),
-        ({"prompt": "P", "completion": "R", "tools": "a hammer"}, Columns(), "tools"),
-        (
-            {"question": "Q", "A": "x", "B": "y", "schema": "S", "text": "T", "answer": "B"},
-            Columns(),
-            "schema, text, A, B",
-        ),
-        ({"prompt": "P", "chosen": "a", "rejected": "b"}, Columns(), "chosen, rejected"),
-        ({"text": "T", "summary": "S"}, Columns(), "summary"),
-        ({"text": "T", "summary": "S"}, Columns("text"), ""),
-        ({"instruction": "I", "input": "X", "output": "O", "text": "### I ### X ### O"}, Columns(), ""),
-        (
-            {"prompt": "Q", "messages": [system("Be brief."), user("Q"), bot("a")], "chosen": "a", "rejected": "b"},
-            PAIR,
-            "messages",
-        ),
-        ({"prompt": "Say Q.", "question": "Q", "completion": "R", "prompt_id": "x", "input_length": 3}, Columns(), ""),
+        ({"question": "Q", "choices": ["x", "y"], "answer": "x"}, "texts", "without choices", {"prompt": "question"}),
+        ({"question": "Q", "options": [3, 4], "answer": 4}, "prompts", "without options", {"prompt": "question"}),
+        ({"question": "Q", "A": 1, "B": 2, "answer": "B"}, "texts", "without A, B", {"prompt": ["question", "A", "B"]}),
+        ({"question": "Q", "query": "SELECT 1"}, "prompts", "without query", {"prompt": "question"}),
+        ({"prompt": "P", "context": "C", "completion": "R"}, "texts", "without context", {"prompt": ["context", "prompt"]}),
+        ({"text": "T S", "summary": "S"}, "texts", "without summary", {"text": "text"}),
+        ({"text": "T", "summary": "S"}, "texts", "without summary", {"prompt": "text"}),
+        ({"prompt": "P", "label": "a summary"}, "texts", "without label", {"prompt": "prompt", "response": "label"}),
+        ({"messages": [user("a"), bot("b")], "images": ["1.jpg"]}, "texts", "without images", {"messages": "messages"}),
+        ({"messages": [user("a")], "response": "R"}, "texts", "without response", {"prompt": "messages"}),
+        ({"title": "T", "body": "B", "chosen": "a", "rejected": "b"}, "pairs", "without title, body", {"prompt": []}),
+        ({"Frage": "Wie spät?", "response": "R"}, "texts", "holds the prompts", {"prompt": "Frage"}),
+        ({"Aufgabe": "2+2", "answer": "4"}, "prompts", "holds the prompts", {"prompt": "Aufgabe"}),
+        ({"essay": "A b"}, "texts", "holds the texts", {"text": "essay"}),
+        ({"text": "Hi", "role": "prompter", "parent_id": None}, "texts", "single messages", {"text": "text"}),
+        ({"text": "Hi", "speaker": "Ann", "conversation_id": 1}, "prompts", "single messages", {"prompt": "text"}),
+    ],
+)  # fmt: skip
+def test_any_other_layout_is_refused_until_its_columns_are_named(row, wanted, said, settled):
+    pair = PAIR.pair if wanted == "pairs" else ()
+    with pytest.raises(WorkbookError, match=f"{said}.*{next(iter(settled))}=.*It has: {', '.join(row)}"):
+        read_texts([row], Columns(pair=pair), wanted=wanted)
+    assert len(read_texts([row], Columns(**settled, pair=pair), wanted=wanted)) == 1
+
+
+def test_a_column_that_the_prompt_already_holds_is_no_reason_to_refuse():
+    row = {
+        "prompt": [user("Say Q.")],
+        "question": "Q",
+        "answer": "R",
+        "prompt_id": "x",
+        "input_length": 3,
+        "images": [],
+    }
+    assert sides(row, wanted="prompts") == [([user("Say Q.")], [])]
+
+
+@pytest.mark.parametrize(("good", "bad"), [(True, False), ("TRUE", "false"), (1, 0)])
+@pytest.mark.parametrize("row", [{"prompt": "P", "completion": "C"}, {"messages": [user("a"), bot("b")]}])
+def test_a_reply_that_is_labelled_bad_is_not_cloned(row, good, bad):
+    rows = [row | {"label": good}, row | {"label": bad}]
+    assert read_texts(rows, Columns()).dropped == {"a false label": ["Row 2 of the table"]}
+    assert read_texts(rows, Columns(), "label").ratings == [1, 0]
+    assert len(read_texts([{"text": "T", "label": label} for label in (good, bad)], Columns())) == 2
+
+
+@pytest.mark.parametrize("mark", [{"weight": 0}, {"weight": 0.0}, {"loss": False}, {"loss_mask": 0}, {"train": False}])
+def test_a_turn_may_be_context_only(mark):
+    rows = [
+        {"messages": [user("a", **mark), bot("b", **mark), user("c"), bot("d", weight=1)]},
+        {"messages": [user("a"), bot("b", **mark)]},
+    ]
+    texts = read_texts(rows, Columns())
+    assert texts.rows[0].messages == [user("a"), bot("b", weight=0), user("c"), bot("d")]
+    assert texts.dropped == {"no turn to train on": ["Row 2 of the table"]}
+
+
+def test_reasoning_is_kept_under_the_name_that_templates_read():
+    assert sides({"messages": [user("a"), bot("4", reasoning="add")]})[0][1] == [bot("4", reasoning_content="add")]
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "json csv", "parquet"])
+def test_openais_preference_rows(kind, tmp_path):
+    request = {"messages": [user("Q")], "tools": [SCHEMA], "parallel_tool_calls": True}
+    row = {"input": request, "preferred_output": [bot("a")], "non_preferred_output": [bot("b")]}
+    texts = read_texts(saved_as(kind, [row], tmp_path), PAIR, wanted="pairs")
+    assert [side[0].messages for side in texts.sides] == [[user("Q"), bot("a")], [user("Q"), bot("b")]]
+    assert texts.rows[0].options == {"tools": [{"type": "function", "function": SCHEMA}]}
+
+
+DIALOGUE = "\n\nHuman: a\n\nAssistant: b\n\nHuman: c\n\nAssistant:"
+TURNS = [user("a"), bot("b"), user("c")]
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt", "response"),
+    [
+        ({"prompt": DIALOGUE, "response": " d"}, TURNS, [bot("d")]),
+        ({"prompt": DIALOGUE.strip(), "response": "d"}, TURNS, [bot("d")]),
+        ({"prompt": f"{DIALOGUE} It is ", "response": "d"}, TURNS, [bot("It is d")]),
+        ({"prompt": f"Be brief.{DIALOGUE}", "response": "d"}, [system("Be brief."), *TURNS], [bot("d")]),
+        ({"prompt": "Human: a", "response": "\n\nAssistant: b\n\nAssistant: c"}, [user("a")], [bot("b\n\nc")]),
+        ({"text": f"{DIALOGUE} d"}, [user("a")], [bot("b"), user("c"), bot("d")]),
+        ({"prompt": "Who said Human: a?", "response": "b"}, [user("Who said Human: a?")], [bot("b")]),
     ],
 )
-def test_what_looks_like_a_prompt_is_never_left_out_in_silence(row, columns, missed):
-    remarks = read_texts([row], columns, wanted="pairs" if columns.pair else "texts").remarks
-    assert remarks.get("columns left out", "").partition(", which")[0] == missed
+def test_a_written_out_dialogue_has_turns(row, prompt, response):
+    (read,) = read_texts([row], Columns()).rows
+    assert (read.as_chat().prompt, read.as_chat().response) == (prompt, response)
+
+
+def test_two_written_out_dialogues_share_a_prompt():
+    row = {"chosen": f"{DIALOGUE} do", "rejected": f"{DIALOGUE} don't"}
+    chosen, rejected = (side[0] for side in read_texts([row], PAIR, wanted="pairs").sides)
+    assert [chosen.text, rejected.text] == list(row.values())
+    assert chosen.as_chat().prompt == rejected.as_chat().prompt == TURNS
+    assert rejected.as_chat().response == [bot("don't")]
+    assert read_texts([DIALOGUE], Columns(), wanted="prompts").rows[0].as_chat().messages == TURNS
 
 
 def test_named_columns_are_joined_in_their_order_or_none_is_taken():
@@ -205,6 +270,8 @@ def test_an_empty_turn_is_not_taught():
         ({"conversations": [{"value": "a"}]}, "message 1 needs a role and a content"),
         ({"messages": [{"role": "user", "text": "a"}]}, "message 1 needs a role and a content"),
         ({"prompt": '[{"role": "user", "content": "cut sh', "completion": "b"}, "is not a list of messages"),
+        ({"messages": [user("a"), bot("b", weight=0.5)]}, "message 2 has the weight 0.5"),
+        ({"prompt": "a", "completion": "b", "tools": "a hammer"}, "its tools are .* rename the column"),
         ({"prompt": "a", "completion": ["b", "c"]}, "'completion' is .* neither text nor messages"),
     ],
 )  # fmt: skip
@@ -213,7 +280,7 @@ def test_a_row_that_cannot_be_read_is_named(row, said):
         read_texts([row], Columns())
 
 
-def test_other_columns_reach_a_reward_as_load_table_reads_them(tmp_path):
+def test_other_columns_reach_a_reward(tmp_path):
     (tmp_path / "a.csv").write_text("prompt,answer,code\n1,4,007\n2,5,010\n")
     rows = read_texts(tmp_path / "a.csv", Columns(), wanted="prompts", for_reward=True).rows
     assert [(row.prompt, row.columns) for row in rows] == [
@@ -225,12 +292,19 @@ def test_other_columns_reach_a_reward_as_load_table_reads_them(tmp_path):
     assert [row.columns["answer"] for row in rows] == [row["answer"] for row in mixed]
 
 
-def test_rows_of_another_kind_are_not_read_as_half_a_row():
-    texts = read_texts(
-        [{"instruction": "I", "output": "8"}, {"prompt": "P", "output": 18}, {"prompt": "Q", "output": 2.5}], Columns()
-    )
-    assert texts.whole == ["P 18", "Q 2.5"]
-    assert "first: Row 1 of the table" in texts.remarks["rows of another kind"]
+def test_a_cell_is_worth_the_same_whatever_the_other_rows_hold(tmp_path):
+    keys = {"4": 4, "42": 42, "2.50": 2.5, "1,2": "1,2", "four": "four", "NA": "NA", "": None, "[1, 2]": [1, 2]}
+    keys["51090942171709440000"] = 51090942171709440000
+    (tmp_path / "a.csv").write_text("prompt,answer\n" + "".join(f'Q,"{key}"\n' for key in keys))
+    (tmp_path / "a.json").write_text(json.dumps([{"prompt": "Q", "answer": key} for key in keys.values()]))
+    for name in ("a.csv", "a.json"):
+        rows = read_texts(tmp_path / name, Columns(), wanted="prompts", for_reward=True).rows
+        assert repr([row.columns["answer"] for row in rows]) == repr(list(keys.values()))
+
+
+def test_rows_of_two_layouts_are_not_read_as_half_rows():
+    with pytest.raises(WorkbookError, match="without prompt"):
+        read_texts([{"instruction": "I", "output": "8"}, {"prompt": "P", "output": "18"}], Columns())
 
 
 def test_a_prompt_that_begins_the_reply_is_refused_where_replies_are_sampled():
