@@ -181,6 +181,7 @@ class Run:
     def begin(self) -> None:
         """Take the folder over, for a run that saves something without training first."""
         self._begin()
+        self._has_begun = True
 
     @rank_zero_only
     def write_results(self, metrics: Mapping[str, float], **more: Any) -> None:
