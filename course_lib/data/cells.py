@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Number
 from typing import Any
@@ -52,7 +52,7 @@ class Table:
         return f"Row {self.row_numbers[index]} of {self.where}"
 
     def cells(self, column: str) -> list[Any]:
-        return self.columns[matching(self.names, column, self.where)]
+        return self.columns[matching(self.columns, column, self.where)]
 
     def having(self, wanted: Iterable[str]) -> list[str]:
         """Return those of the `wanted` columns that are here, in that order and in the table's own spelling."""
@@ -113,7 +113,7 @@ def has_all(names: Iterable[str], columns: Iterable[str]) -> bool:
     return set(map(plain, columns)) <= set(map(plain, names))
 
 
-def matching(names: Sequence[str], column: str, where: object) -> str:
+def matching(names: Collection[str], column: str, where: object) -> str:
     """Return the one of a table's `names` that `column` means."""
     if column in names:
         return column

@@ -247,7 +247,8 @@ def _as_dataset(source: Any, columns: Sequence[str] | None, cells_of: Callable[.
     for name in columns or (tables[0].names if len(tables) == 1 else spellings.values()):
         cells = []
         for table in tables:
-            cells += cells_of(table, name) if columns or table.having([name]) else [None] * len(table)
+            is_here = name in table.columns or table.having([name])
+            cells += cells_of(table, name) if columns or is_here else [None] * len(table)
         arrays[name] = _arrow_array(cells)
     # The fingerprint is for a cache that is not used here. Given none, `datasets` would hash the whole table.
     return datasets.Dataset(pa.table(arrays), fingerprint=uuid.uuid4().hex)
