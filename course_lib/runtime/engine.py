@@ -15,7 +15,7 @@ from course_lib.core import ranks
 from course_lib.core.devices import arithmetic
 from course_lib.core.errors import WorkbookError
 from course_lib.runtime.checkpoints import OPTIMIZER, WEIGHTS, save_weights
-from course_lib.runtime.trainee import Trainee, changing_weights
+from course_lib.runtime.trainee import Trainee, changing_weights, transformer_blocks
 
 LOSS_SCALE = 4096.0
 UPDATES_TO_REGROW = 50
@@ -33,6 +33,9 @@ class Engine:
         self.loss_scale = LOSS_SCALE if self.is_scaled else 1.0
         self.sound_updates = 0
         self.is_loss_finite = torch.tensor(True)
+        self.model_shape = learner.model.embeddings.shape
+        is_trained = [any(w.requires_grad for w in block.parameters()) for block in transformer_blocks(learner)]
+        self.n_trained_blocks = max(1, sum(is_trained))  # only these keep their activations for the backward pass
         self.model, self.optimizer = self.prepare()
 
     def prepare(self) -> tuple[Any, Any]:

@@ -14,12 +14,14 @@ from torch import Tensor
 
 from course_lib.core import ranks
 from course_lib.core.devices import tf32_products
+from course_lib.core.episodes import Pairs
 from course_lib.core.errors import WorkbookError
 from course_lib.core.seeding import apart
 from course_lib.runtime.engine import Engine
 from course_lib.runtime.trainee import Batch, Terms
 
 Seen = dict[str, list[Tensor]]  # each term's values on this process
+ACTIVATION_BYTES = {"cpu": 2**32, "cuda": 2**35}  # for one microbatch, counting padding and shared prompts in full
 
 
 class Updates:
@@ -103,7 +105,7 @@ def accumulate_gradients(engine: Engine, batch: Batch) -> Seen:
     scale = ranks.count() / float(count)
     needed = _rows_with_loss(batch)
     per_episode: set[str] = set()  # the terms that have a value for each episode, and not for each action
-    pieces = ranks.deal(needed, engine.config.microbatch_size)
+    pieces = ranks.deal(needed, microbatch_size(engine, batch))
     for index, (rows, is_real) in enumerate(pieces):
         with engine.accumulating(is_last=index == len(pieces) - 1):
             piece = batch[rows].to(engine.accelerator.device)
@@ -120,6 +122,16 @@ def accumulate_gradients(engine: Engine, batch: Batch) -> Seen:
             n_skipped = len(batch) - len(needed) if name in per_episode else batch.n_actions - batch[needed].n_actions
             parts.append(parts[0].new_zeros(n_skipped))
     return dict(seen)
+
+
+def microbatch_size(engine: Engine, batch: Batch) -> int:
+    """Return how many rows go in one pass: no more than the setting, and few enough for their activations to fit."""
+    vocab, width = engine.model_shape
+    n_tokens = int(batch.lengths.max()) * (2 if isinstance(batch, Pairs) else 1)
+    n_actions = batch.n_actions // len(batch)
+    row_bytes = 64 * n_tokens * width * engine.n_trained_blocks + 12 * n_actions * vocab  # roughly, in fp32
+    n_rows = ACTIVATION_BYTES.get(engine.accelerator.device.type, ACTIVATION_BYTES["cpu"]) // row_bytes
+    return max(1, min(n_rows, engine.config.microbatch_size or n_rows))
 
 
 def _rows_with_loss(batch: Any) -> ranks.Indices:

@@ -27,7 +27,7 @@ from course_lib.runtime.run import Run
 from course_lib.tasks.walks.tiny import GRAPH, tiny_model
 from course_lib.methods.cloning import Cloning, CloningConfig
 
-run = Run("test", {}, "interrupted")
+run = Run("test", {}, "interrupted", resume=True)
 run.monitor = lambda log: print("at step", log[-1]["step"]) if log else None
 Cloning(tiny_model(), GRAPH.random_walks(50, 0), CloningConfig(steps=10**6, log_every=20)).fit(run)
 """
@@ -94,7 +94,7 @@ def test_a_widget_opens_again_as_its_picture(lab):
 
 
 @pytest.mark.slow
-def test_an_interrupt_says_how_to_go_on_and_running_again_does(lab):
+def test_an_interrupt_says_how_to_go_on_and_resuming_does(lab):
     with lab.open("training", notebook_of(TRAINING)) as page:
         shown, first_steps = page.locator(".jp-OutputArea").first, []
         for _ in range(2):
@@ -102,7 +102,8 @@ def test_an_interrupt_says_how_to_go_on_and_running_again_does(lab):
             expect(shown).not_to_contain_text("Training has stopped")
             expect(shown).to_contain_text("at step", timeout=300_000)
             lab.command(page, "notebook:interrupt-kernel")
-            expect(shown).to_contain_text("Training has stopped. Run this cell again", timeout=300_000)
+            expect(shown).to_contain_text("Training has stopped", timeout=300_000)
+            expect(shown).to_contain_text("resume=True")
             assert "Traceback" not in shown.inner_text()
             first_steps.append(int(shown.inner_text().split("at step")[1].split()[0]))
             lab.wait_until_idle(page)

@@ -53,7 +53,7 @@ def test_an_interrupted_run_ends_like_one_left_alone(model, episodes, tmp_path):
     run.monitor = interrupt
     with pytest.raises(KeyboardInterrupt):
         ILQL(model, episodes, config).fit(run)
-    resumed = ILQL(model, episodes, config).fit(Run("test", {}, tmp_path))
+    resumed = ILQL(model, episodes, config).fit(Run("test", {}, tmp_path, resume=True))
 
     assert_close(resumed.heads.state_dict(), whole.heads.state_dict(), atol=0, rtol=0)
     assert_close(resumed.model.state_dict(), whole.model.state_dict(), atol=0, rtol=0)
@@ -65,7 +65,8 @@ def test_an_interrupted_run_ends_like_one_left_alone(model, episodes, tmp_path):
 def test_a_finished_stage_is_loaded_not_trained(model, episodes, tmp_path):
     config = CloningConfig(steps=2, batch_size=2)
     first = fit_cloning(model, episodes, config, Run("test", {}, tmp_path))
-    again = fit_cloning(model, episodes, config, Run("test", {}, tmp_path), evaluate=lambda _: pytest.fail("trained"))
+    resumed = Run("test", {}, tmp_path, resume=True)
+    again = fit_cloning(model, episodes, config, resumed, evaluate=lambda _: pytest.fail("trained"))
     assert_close(again.state_dict(), first.state_dict())
     assert not torch.equal(again.embeddings, model.embeddings)
 
