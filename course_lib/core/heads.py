@@ -1,4 +1,4 @@
-"""Small pieces for reading numbers off a language model's hidden states."""
+"""Heads that predict numbers, such as values and rewards, from a language model's hidden states."""
 
 import torch
 from jaxtyping import Float
@@ -20,6 +20,7 @@ class Standardise(nn.Module):
         self.register_buffer("std", torch.ones(width))
 
     def calibrate(self, examples: Float[Tensor, "n width"]) -> None:
+        """Measure each feature. One that hardly varies is not scaled up without bound."""
         examples = examples.float()
         std = examples.std(0, correction=0)
         self.mean.copy_(examples.mean(0))
@@ -41,18 +42,21 @@ class ScalarHead(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.scale = Standardise(width)
-        self.weight, self.bias = nn.Parameter(torch.zeros(width)), nn.Parameter(torch.zeros(()))
+        self.weight = nn.Parameter(torch.zeros(width))
+        self.bias = nn.Parameter(torch.zeros(()))
 
     def forward(self, hidden: Float[Tensor, "n width"]) -> Float[Tensor, "n"]:
         return self.scale(hidden) @ self.weight + self.bias
 
 
 class Critic(nn.Module):
-    """V of the state before each action: a head on the policy's own states, or on those of a `trunk` of its own."""
+    """A value head on the policy's hidden states, or on those of a separate `trunk`."""
 
     def __init__(self, width: int, trunk: LanguageModel | None = None) -> None:
         super().__init__()
-        self.head, self.trunk = ScalarHead(width), trunk
+        self.head = ScalarHead(width)
+        self.trunk = trunk
 
     def forward(self, episodes: Episodes, policy_states: Float[Tensor, "actions width"]) -> Float[Tensor, "actions"]:
+        """Return the value of the state before each action."""
         return self.head(policy_states if self.trunk is None else self.trunk.states(episodes))

@@ -1,4 +1,4 @@
-"""Separate models that judge text. Each reads it with its own tokenizer, so it can judge any language model."""
+"""Pretrained models that score or embed text. Each has its own tokenizer, so it suits any policy."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +20,7 @@ from course_lib.core.templates import Template
 
 
 class Judge(nn.Module):
-    """A model that is never trained along with the one that it judges."""
+    """A model that stays frozen while the policy trains."""
 
 
 class Classifier(Judge):
@@ -35,19 +35,20 @@ class Classifier(Judge):
         self.tokenizer.truncation_side = "left"  # what is being judged comes last
 
         probe = ["ok", PROBE]
-        exact = torch.cat([self._judge([text]) for text in probe])
+        exact = torch.cat([self._score_texts([text]) for text in probe])
         self.can_pad = self._choose_padding(probe, exact)
         self.dtype = _dtype_for(self.network, precision)
         if precision in ("bf16", "fp16"):
-            check_accuracy(float((self._judge(probe[1:]) - exact[1:]).abs()), name, precision)
+            check_accuracy(float((self._score_texts(probe[1:]) - exact[1:]).abs()), name, precision)
 
     @torch.no_grad()
     def log_odds(self, texts: Sequence[str], label: str | None = None) -> Float[Tensor, "texts"]:
-        """log(P(positive) / P(anything else)), or a reward model's one output."""
+        """Return log(P(positive) / P(anything else)), or a reward model's one output."""
         texts = list(texts)
-        order, size = _by_length(self.tokenizer, texts), 32 if self.can_pad else 1
+        order = _by_length(self.tokenizer, texts)
+        size = 32 if self.can_pad else 1
         with rounding_once():
-            return ranks.shared(lambda rows: self._judge([texts[row] for row in rows]), order, size, label)
+            return ranks.shared(lambda rows: self._score_texts([texts[row] for row in rows]), order, size, label)
 
     def probability(self, texts: Sequence[str], label: str | None = None) -> Float[Tensor, "texts"]:
         return self.log_odds(texts, label).sigmoid()
@@ -55,54 +56,59 @@ class Classifier(Judge):
     forward = log_odds
 
     def score_rows(self, rows: Sequence[Row]) -> Float[Tensor, "rows"]:
-        """A reward model that has a chat template reads conversations in it."""
+        """Return `log_odds` of rows. Conversations go through the chat template, if there is one."""
         if not (self.tokenizer.chat_template and all(row.is_chat for row in rows)):
             return self([row.text for row in rows])
-        template, size = Template(self.tokenizer), 8 if self.can_pad else 1
+        template = Template(self.tokenizer)
+        size = 8 if self.can_pad else 1
         chats = [with_usual_roles(row.messages) for row in rows]
         tokens = [template.whole(chat, **row.options)[-self.limit :] for chat, row in zip(chats, rows, strict=True)]
         batches = ({"input_ids": tokens[first : first + size]} for first in range(0, len(rows), size))
-        return torch.cat(
-            [self._read(self.tokenizer.pad(one, padding=size > 1, return_tensors="pt")) for one in batches]
-        )
+        padded = (self.tokenizer.pad(batch, padding=size > 1, return_tensors="pt") for batch in batches)
+        return torch.cat([self._score_tokens(batch) for batch in padded])
 
-    def _judge(self, texts: list[str]) -> Float[Tensor, "texts"]:
-        if not self.tokenizer.num_special_tokens_to_add():  # an empty text would have no token to read a score from
+    def _score_texts(self, texts: list[str]) -> Float[Tensor, "texts"]:
+        if not self.tokenizer.num_special_tokens_to_add():  # an empty text would have no token
             texts = [text or self.tokenizer.eos_token or " " for text in texts]
         options = {"padding": len(texts) > 1, "truncation": True, "max_length": self.limit}
-        return self._read(self.tokenizer(texts, **options, return_tensors="pt"))
+        return self._score_tokens(self.tokenizer(texts, **options, return_tensors="pt"))
 
     @torch.no_grad()
-    def _read(self, inputs: Any) -> Float[Tensor, "texts"]:
+    def _score_tokens(self, inputs: Any) -> Float[Tensor, "texts"]:
         with autocast(self.network.device, self.dtype):
             logits = self.network(**inputs.to(self.network.device)).logits.float().cpu()
         others = logits.index_fill(1, torch.tensor(self.positive), -torch.inf)
         return logits[:, self.positive] - (others.logsumexp(1) if logits.shape[1] > 1 else 0)
 
     def _choose_padding(self, texts: list[str], alone: Float[Tensor, "texts"]) -> bool:
-        """Pad on the side where that changes no score, and say if there is one. A tokenizer's own may not be it."""
+        """Set the padding side that leaves the scores unchanged. Return whether there is one."""
         if self.tokenizer.pad_token is None or self.network.config.pad_token_id is None:
             return False
-        rounding = 0.1 if hasattr(self.network, "hf_quantizer") else 1e-3  # in 8 bits, a batch is rounded together
-        for self.tokenizer.padding_side in ("right", "left"):
-            if torch.allclose(self._judge(texts), alone, atol=rounding, rtol=1e-3):
+        rounding = 0.1 if hasattr(self.network, "hf_quantizer") else 1e-3  # int8 scales by batch
+        for side in ("right", "left"):
+            self.tokenizer.padding_side = side
+            if torch.allclose(self._score_texts(texts), alone, atol=rounding, rtol=1e-3):
                 return True
         return False
 
 
 def _dtype_for(network: Any, precision: Precision) -> torch.dtype:
-    """Unless told otherwise, decoders are left in fp32, since some of them lose all accuracy in bf16."""
-    is_whole = network.dtype == torch.float32 and not hasattr(network, "hf_quantizer")
-    is_safe = "bert" in network.config.model_type and is_whole
-    return DTYPES.get(precision, torch.bfloat16 if is_safe and has_native_bf16(network.device) else torch.float32)
+    """Return the dtype to compute in. "auto" is bf16 only for BERTs: some decoders fail in it."""
+    if precision in DTYPES:
+        return DTYPES[precision]
+    is_fp32 = network.dtype == torch.float32 and not hasattr(network, "hf_quantizer")
+    is_safe = "bert" in network.config.model_type and is_fp32
+    return torch.bfloat16 if is_safe and has_native_bf16(network.device) else torch.float32
 
 
 def _by_length(tokenizer: Any, texts: list[str]) -> ranks.Indices:
-    """An order in which batches need little padding."""
-    return torch.tensor([len(tokenizer(text, verbose=False).input_ids) for text in texts]).argsort(stable=True)
+    """Return the texts' indices from the shortest up, so that batches need little padding."""
+    lengths = [len(tokenizer(text, verbose=False).input_ids) for text in texts]
+    return torch.tensor(lengths).argsort(stable=True)
 
 
 def positive_label(labels: dict[int, str], name: object) -> int:
+    """Return the index of the output that means "positive"."""
     for index, label in labels.items():
         if label.lower() in ("positive", "pos") or len(labels) == 1:
             return index
@@ -115,7 +121,7 @@ def positive_label(labels: dict[int, str], name: object) -> int:
 
 
 class SentenceEncoder(Judge):
-    """The mean of a BERT-like model's last states, scaled to length 1, as sentence-transformers models are trained."""
+    """A sentence-transformers model: the mean of the last hidden states, scaled to length 1."""
 
     def __init__(self, name: str | Path, precision: Precision = "fp32") -> None:
         super().__init__()
@@ -135,5 +141,6 @@ class SentenceEncoder(Judge):
                 states = self.network(**inputs.to(self.network.device)).last_hidden_state.float()
             return F.normalize((states * inputs.attention_mask[..., None]).sum(1), dim=1)
 
-        vectors = ranks.shared(encode, _by_length(self.tokenizer, texts), 64, "Encoding" if len(texts) > 1000 else None)
+        label = "Encoding" if len(texts) > 1000 else None
+        vectors = ranks.shared(encode, _by_length(self.tokenizer, texts), 64, label)
         return vectors.view(len(texts), self.network.config.hidden_size)

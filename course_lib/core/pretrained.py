@@ -21,9 +21,8 @@ from torch import Tensor
 from course_lib.core.devices import best_device, has_native_bf16, has_tf32
 from course_lib.core.episodes import Episodes, build_episodes
 from course_lib.core.errors import WorkbookError, first_line, unknown
-from course_lib.core.fast.halves import keep_matrices_narrow
-from course_lib.core.fast.layers import FEED_FORWARD, speed_up
-from course_lib.core.fast.products import FEW
+from course_lib.core.fast.halves import keep_matrices_in_bf16
+from course_lib.core.fast.layers import speed_up
 from course_lib.core.models import LanguageModel
 from course_lib.core.readers import reads_rightly
 from course_lib.core.seq2seq import Seq2SeqModel
@@ -35,27 +34,30 @@ PROBE = (
     "It rained all week, so on Sunday we stayed in and watched an old film about a lighthouse keeper. The plot was "
     "slow and the sound was poor, but nobody left the room until the last ship had found its way home."
 )
-TOLERANCE = 0.05  # nats a token, on average
+TOLERANCE = 0.05  # the mean error allowed in a token's log-probability, in nats
+UNPROBED = ("gpt2", "gpt_neox", "llama")  # known to be causal, and to use their cache rightly
 
 
 def quieten_transformers() -> None:
+    """Silence the libraries' warnings and progress bars, except those of downloads."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    enable_progress_bars()  # the line above hides the bars of downloads too, and those are worth seeing
+    enable_progress_bars()
     hub_logging.set_verbosity_error()
-    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it remarks on its import, and on every product
-    if best_device().type == "cpu":  # saving a model imports DeepSpeed if it is there, which warns of having no GPU
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+    if best_device().type == "cpu":  # saving imports DeepSpeed, which warns of having no GPU
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
 
 def load_pretrained(kind: Any, name: str | Path, bits: int | None = None, **options: Any) -> tuple[Any, Any]:
-    """A `transformers` model of this Auto class, whole, frozen, and in fp32 or `bits`; and its tokenizer."""
-    name, quantised = os.path.expanduser(name), _quantised_bits(_config_of(name))
+    """Return a frozen model of the Auto class `kind`, in fp32 or `bits`, and its tokenizer."""
+    name = os.path.expanduser(name)
+    quantised = _quantised_bits(_config_of(name))
     check_quantising(quantised or bits)
     if quantised and bits not in (None, quantised):
         warnings.warn(f"{name!r} is stored in {quantised} bits, so it is loaded so, and not in {bits}.", stacklevel=2)
     if bits in (8, 4) and not quantised:
-        options |= _quantising(bits)
+        options |= _quantisation_options(bits)
     bits = quantised or bits
     options = {"dtype": torch.bfloat16 if bits == 16 else torch.float32} | options
     with _explaining_failure(name):
@@ -76,31 +78,35 @@ def load_pretrained(kind: Any, name: str | Path, bits: int | None = None, **opti
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
     if bits == 16:
-        keep_matrices_narrow(network)
-    if options["dtype"] == "auto":  # it stays in its file
-        return network.eval().requires_grad_(False), tokenizer
+        keep_matrices_in_bf16(network)
+    network.eval().requires_grad_(False)
+    if options["dtype"] == "auto":  # its weights stay memory-mapped
+        return network, tokenizer
     speed_up(network)
     if bits not in (8, 4):
-        network.to(_home_for(network, name, 1.2 if bits else 2.2))  # only one in fp32 may get a trainable copy
-    return network.eval().requires_grad_(False), tokenizer
+        n_copies = 1.2 if bits else 2.2  # only a model in fp32 may get a trainable copy
+        network.to(_device_for(network, name, n_copies))
+    return network, tokenizer
 
 
 def _config_of(name: str | Path) -> Any:
-    quieten_transformers()  # missing weights, which it only warns of, are an error here
-    with _explaining_failure(name := os.path.expanduser(name)):
+    quieten_transformers()
+    name = os.path.expanduser(name)
+    with _explaining_failure(name):
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
 def _quantised_bits(config: Any) -> int | None:
-    """8 or 4, if bitsandbytes has quantised the checkpoint."""
+    """Return 8 or 4 if bitsandbytes has quantised the checkpoint, and otherwise None."""
     settings = getattr(config, "quantization_config", None) or {}
     return next((bits for bits in (8, 4) if settings.get(f"load_in_{bits}bit")), None)
 
 
-def _home_for(network: Any, name: str | Path, times: float) -> torch.device:
-    """The best device, if it has room for so many `times` the model. A larger model waits in main memory."""
-    device, size = best_device(), network.get_memory_footprint()
-    if device.type != "cuda" or times * size < torch.cuda.mem_get_info()[1]:
+def _device_for(network: Any, name: str | Path, n_copies: float) -> torch.device:
+    """Return the best device if it has room for `n_copies` of the model, and otherwise the CPU."""
+    device = best_device()
+    size = network.get_memory_footprint()
+    if device.type != "cuda" or n_copies * size < torch.cuda.mem_get_info()[1]:
         return device
     warnings.warn(
         f"{str(name)!r} takes {size / 2**30:.0f} GB, which is much for this GPU, so outside training it runs on the "
@@ -117,14 +123,11 @@ def _explaining_failure(name: str | Path) -> Iterator[None]:
     except torch.OutOfMemoryError as error:
         raise WorkbookError(f"{str(name)!r} does not fit in the GPU's free memory: {first_line(error)}") from None
     except Exception as error:  # the Hub client, transformers and safetensors each raise their own kinds
-        raise WorkbookError(
-            f"Cannot load the model {str(name)!r}: {first_line(error)}\n"
-            + (
-                "Check that the folder holds a whole model, and that you may read its files."
-                if os.path.exists(name)
-                else "Check the name and the connection (`workbook doctor`), or give a folder that holds the model."
-            )
-        ) from error
+        if os.path.exists(name):
+            fix = "Check that the folder holds a whole model, and that you may read its files."
+        else:
+            fix = "Check the name and the connection (`workbook doctor`), or give a folder that holds the model."
+        raise WorkbookError(f"Cannot load the model {str(name)!r}: {first_line(error)}\n{fix}") from error
 
 
 def check_quantising(bits: int | None) -> None:
@@ -134,7 +137,7 @@ def check_quantising(bits: int | None) -> None:
         raise WorkbookError(f'Loading in {bits} bits needs bitsandbytes. In the checkout: pip install -e ".[quantise]"')
 
 
-def _quantising(bits: int) -> dict[str, Any]:
+def _quantisation_options(bits: int) -> dict[str, Any]:
     settings = {f"load_in_{bits}bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.float32}
     return {"quantization_config": transformers.BitsAndBytesConfig(**settings)}
 
@@ -142,18 +145,20 @@ def _quantising(bits: int) -> dict[str, Any]:
 def load_language_model(
     name: str | Path, precision: Precision = "auto", bits: int | None = None, *, seq2seq: bool = False, **options: Any
 ) -> LanguageModel:
-    """A causal model; with `seq2seq`, an encoder-decoder will do as well.
+    """Return a frozen causal model. With `seq2seq`, an encoder-decoder is accepted too.
 
-    With `precision="auto"`, it computes in bf16 or TF32 where the device has them and this model stays accurate.
-    `bits` is how its frozen matrices are stored: 16 is bf16, and 8 and 4 are quantised. They take only adapters then.
+    With `precision="auto"`, it computes in bf16 or TF32 if the device can and the model stays accurate.
+    `bits` is how its matrices are stored: 16 is bf16, and 8 and 4 are quantised. Only adapters train then.
     """
     config = _config_of(name)
-    if (has_encoder := config.is_encoder_decoder) and not seq2seq:
+    has_encoder = config.is_encoder_decoder
+    if has_encoder and not seq2seq:
         raise WorkbookError(f"{str(name)!r} is an encoder-decoder, which only cloning trains. Choose a causal model.")
     kind = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
 
     def load(**more: Any) -> LanguageModel:
-        model = (Seq2SeqModel if has_encoder else LanguageModel)(*load_pretrained(kind, name, bits, **options | more))
+        network, tokenizer = load_pretrained(kind, name, bits, **options | more)
+        model = (Seq2SeqModel if has_encoder else LanguageModel)(network, tokenizer)
         if not isinstance(model.eos_id, int):
             raise WorkbookError(
                 f"{str(name)!r} has no end-of-text token. Choose a causal language model, such as GPT-2."
@@ -164,7 +169,8 @@ def load_language_model(
     model = load()
     probe = _probe_for(model)
     exact = _own_log_probs(model, probe)
-    if unrounded is not None and (error := float((exact.cpu() - unrounded).abs().mean())) > TOLERANCE:
+    error = 0.0 if unrounded is None else float((exact.cpu() - unrounded).abs().mean())
+    if error > TOLERANCE:
         warnings.warn(
             f"With its weights rounded to 16 bits, the log-probabilities of {str(name)!r} are off by {error:.2f} nats "
             "on average. Keep them in fp32, if memory allows.",
@@ -172,12 +178,12 @@ def load_language_model(
         )
 
     def error_in(dtype: torch.dtype, output_dtype: torch.dtype, uses_tf32: bool = False) -> float:
-        """It is left in that precision."""
+        """Switch the model to this precision, and return its mean error on the probe."""
         model.dtype, model.output_dtype, model.uses_tf32 = dtype, output_dtype, uses_tf32
         with torch.no_grad():
             return float((model.log_probs(probe) - exact).abs().mean())
 
-    is_known = has_encoder or config.model_type in FEED_FORWARD  # these neither look ahead nor misread their cache
+    is_known = has_encoder or config.model_type in UNPROBED
     if error_in(torch.float32, torch.float32) > TOLERANCE or not (is_known or _is_causal(model, probe, exact)):
         raise WorkbookError(
             f"The logits of {str(name)!r} do not follow from its last hidden states, or it looks ahead in the text. "
@@ -185,23 +191,26 @@ def load_language_model(
         )
     model.uses_cache = is_known or reads_rightly(model, probe.tokens[0].tolist())
     if precision == "auto":
-        next(choice for choice in _precisions_here() if error_in(*choice) <= TOLERANCE)
+        for choice in _precisions_here():  # the last is fp32, which has passed already
+            if error_in(*choice) <= TOLERANCE:
+                break
     elif precision != "fp32":
         check_accuracy(error_in(DTYPES[precision], DTYPES[precision]), name, precision)
     return model
 
 
 def _probe_for(model: LanguageModel) -> Episodes:
+    """Return one episode on which to compare our log-probabilities with the network's own."""
     try:
         tokens = model.encode([PROBE])[0][: model.context]
-    except WorkbookError:  # its language is not English, but the walks', say
+    except WorkbookError:  # a made-up language, such as that of the walks
         tokens = list(range(len(model.embeddings)))[: min(model.context, 50)]
-    n_prompt = 1 if model.is_causal else max(len(tokens) // 2, len(tokens) - FEW)
+    n_prompt = 1 if model.is_causal else max(len(tokens) // 2, len(tokens) - 16)
     return build_episodes([tokens[:n_prompt]], [tokens[n_prompt:]], model.eos_id).to(model.device)
 
 
 def _unrounded_log_probs(load: Callable[..., LanguageModel]) -> Float[Tensor, "actions"]:
-    """Of the probe, with the weights as they lie in their file, which is mapped into memory and not copied."""
+    """Return the probe's log-probabilities under the weights as stored, which are not copied."""
     stored = load(dtype="auto")
     log_probs = _own_log_probs(stored, _probe_for(stored))
     del stored
@@ -211,23 +220,26 @@ def _unrounded_log_probs(load: Callable[..., LanguageModel]) -> Float[Tensor, "a
 
 @torch.no_grad()
 def _is_causal(model: LanguageModel, probe: Episodes, exact: Float[Tensor, "actions"]) -> bool:
-    """Whether the probe's first tokens are as likely without the rest. If not, padding would change them too."""
+    """Return whether the probe's first tokens are as likely without the tokens that follow them."""
     first, *others = probe.tokens[0, :4].tolist()
     alone = model.log_probs(build_episodes([[first]], [others], model.eos_id))
-    return model.bits == 8 or float((alone - exact[:3]).abs().mean()) <= TOLERANCE  # 8 bits round a text together
+    return model.bits == 8 or float((alone - exact[:3]).abs().mean()) <= TOLERANCE  # int8 scales by text
 
 
 def _precisions_here() -> list[tuple[torch.dtype, torch.dtype, bool]]:
-    """Of the trunk, of the output matrix, and whether fp32 may be TF32; the quickest first."""
-    half, full = torch.bfloat16, torch.float32
-    # Pythia's trunk loses its accuracy in bf16, but its output matrix does not.
-    outputs = [half, full] if has_native_bf16(best_device()) else [full]
-    roundings = [True, False] if has_tf32(best_device()) else [False]
-    return [(half, half, False)] * (half in outputs) + [(full, one, tf32) for tf32 in roundings for one in outputs]
+    """Return each (trunk dtype, output dtype, uses TF32) that this device has, the fastest first."""
+    bf16, fp32 = torch.bfloat16, torch.float32
+    has_bf16 = has_native_bf16(best_device())
+    choices = [(bf16, bf16, False)] if has_bf16 else []
+    for uses_tf32 in [True, False] if has_tf32(best_device()) else [False]:
+        if has_bf16:  # Pythia's trunk loses its accuracy in bf16, but its output matrix does not
+            choices.append((fp32, bf16, uses_tf32))
+        choices.append((fp32, fp32, uses_tf32))
+    return choices
 
 
 def check_accuracy(error: float, name: str | Path, precision: Precision) -> None:
-    """A precision that was asked for by name is refused if it overflows, and warned of if it is inaccurate."""
+    """Refuse a precision that the user named if it overflows, and warn if it is inaccurate."""
     if not math.isfinite(error):
         raise WorkbookError(f"{str(name)!r} overflows in {precision}, and gives NaN. Set precision to 'auto'.")
     if error > TOLERANCE:
@@ -239,6 +251,7 @@ def check_accuracy(error: float, name: str | Path, precision: Precision) -> None
 
 
 def precision_record(model: LanguageModel) -> dict[str, Any]:
+    """Return what `restore_precision` needs, as JSON."""
     names = {dtype: name for name, dtype in DTYPES.items()}
     computes_in = {"trunk": names[model.dtype], "output": names[model.output_dtype], "tf32": model.uses_tf32}
     return {
@@ -248,8 +261,9 @@ def precision_record(model: LanguageModel) -> dict[str, Any]:
 
 
 def restore_precision(model: LanguageModel, record: dict[str, Any]) -> None:
-    """As it was saved, since a new probe of trained weights may choose otherwise. Native bf16 is never emulated."""
-    if (saved := record.get("computes_in")) is None:
+    """Set the saved precision, which a new probe may not choose. Native bf16 is never emulated."""
+    saved = record.get("computes_in")
+    if saved is None:  # older policies stored only the name
         if record["precision"] != "auto":
             model.dtype = model.output_dtype = DTYPES[record["precision"]]
             model.uses_tf32 = False
@@ -261,17 +275,18 @@ def restore_precision(model: LanguageModel, record: dict[str, Any]) -> None:
 
 
 def load_model(name: str | Path, precision: Precision = "auto") -> LanguageModel:
-    """A causal language model from the Hub or a folder, frozen, on the best device here."""
+    """Return a frozen causal language model from the Hub or a folder, on the best device here."""
     if precision not in ("auto", *DTYPES):
         raise unknown("precision", precision, ("auto", *DTYPES))
     return load_language_model(name, precision)
 
 
 def save_language_model(model: LanguageModel, folder: Path) -> None:
-    """As a folder that `load_language_model`, or plain `transformers`, opens."""
+    """Save it as a folder that `load_language_model`, or plain `transformers`, opens."""
     quieten_transformers()
-    # To save, transformers undoes each step of loading, and fails at the reading of stored quantised weights.
-    if steps := getattr(model.network, "_weight_conversions", None):
+    # To save, transformers reverses each conversion of loading, and cannot reverse those of bitsandbytes.
+    steps = getattr(model.network, "_weight_conversions", None)
+    if steps:
         model.network._weight_conversions = [one for one in steps if "Bnb" not in repr(getattr(one, "operations", ""))]
     model.network.save_pretrained(folder)
     model.tokenizer.save_pretrained(folder)
@@ -279,6 +294,7 @@ def save_language_model(model: LanguageModel, folder: Path) -> None:
 
 @torch.no_grad()
 def _own_log_probs(model: LanguageModel, probe: Episodes) -> Float[Tensor, "actions"]:
+    """Return the probe's log-probabilities from the network's own forward pass."""
     if model.is_causal:
         logits = model.network(probe.tokens, use_cache=False).logits[0, :-1]
     else:

@@ -1,16 +1,16 @@
-"""The one sampler: batched, with a key-value cache, and a hook that reshapes next-token scores.
+"""The sampler: batched, with a key-value cache, and a hook that reshapes next-token scores.
 
-It takes only the stop tokens from a checkpoint's generation config, so it samples from the very distribution asked for.
+It takes only the stop tokens from a checkpoint's generation config, so no hidden top-k or penalty
+changes the distribution.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int, Shaped
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from course_lib.core import ranks
@@ -39,15 +39,18 @@ class Step:
     previous: Int[Tensor, "rows"]
 
     def log_probs(self, tokens: Int[Tensor, "rows k"]) -> Float[Tensor, "rows k"]:
-        """Under the language model's whole softmax."""
+        """Return these tokens' log-probabilities under the model's whole softmax."""
         return self.logits.log_softmax(1).gather(1, tokens)
 
 
-Reshape = Callable[[Step, int | None], Choices]  # is given top_k
-Observe = Callable[[Step, Choices, Int[Tensor, "rows"]], dict[str, Shaped[Tensor, "rows ..."]]]  # and the tokens taken
+# reshape(step, top_k) returns the choices to sample from.
+Reshape = Callable[[Step, int | None], Choices]
+# observe(step, choices, tokens taken) returns notes to keep for each row, by name.
+Observe = Callable[[Step, Choices, Int[Tensor, "rows"]], dict[str, Shaped[Tensor, "rows ..."]]]
 
 
 def top_choices(scores: Float[Tensor, "rows vocab"], top_k: int | None) -> Choices:
+    """Return each row's `top_k` best tokens, or all of them."""
     if top_k is None or top_k >= scores.shape[1]:
         return Choices(torch.arange(scores.shape[1], device=scores.device).expand_as(scores), scores)
     best = scores.topk(top_k)
@@ -55,41 +58,34 @@ def top_choices(scores: Float[Tensor, "rows vocab"], top_k: int | None) -> Choic
 
 
 def probabilities(scores: Float[Tensor, "rows k"], temperature: float) -> Float[Tensor, "rows k"]:
-    """The softmax at this temperature. At 0 the best score takes it all."""
+    """Return the softmax at this temperature. At 0 the best score has probability 1."""
     if temperature == 0:
         return torch.zeros_like(scores).scatter_(1, scores.argmax(1, keepdim=True), 1.0)
     return (scores if temperature == 1 else scores / temperature).softmax(1)
 
 
 def draw(probs: Float[Tensor, "rows k"], uniform: Float[Tensor, "rows"]) -> Int[Tensor, "rows"]:
-    """The column in which the cumulative probability reaches `uniform`, a number in (0, 1]."""
+    """Return the column in which the cumulative probability reaches `uniform`, a number in (0, 1]."""
     cumulative = probs.cumsum(1)
     return torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:])[:, 0]
 
 
 def kl_divergence(scores: Float[Tensor, "rows k"], reference: Float[Tensor, "rows k"]) -> Float[Tensor, "rows"]:
-    """KL(q ‖ p) in nats, where q is the softmax of `scores` and p that of `reference`. A score may be −∞."""
+    """Return KL(softmax(scores) ‖ softmax(reference)) in nats. A score may be −∞."""
     log_q, log_p = scores.log_softmax(1), reference.log_softmax(1)
     return (log_q.exp() * (log_q - log_p).masked_fill(log_q.exp() == 0, 0.0)).sum(1)
 
 
-def check_sampling(max_new_tokens: int, temperature: float, top_k: int | None) -> None:
-    if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
-        raise WorkbookError(f"max_new_tokens must be a whole number of at least 1, not {max_new_tokens!r}.")
-    if not 0 <= temperature < math.inf:
-        raise WorkbookError(f"temperature must be 0 (greedy) or more, not {temperature!r}.")
-    if top_k is not None and (not isinstance(top_k, int) or top_k < 1):
-        raise WorkbookError(f"top_k must be a whole number of at least 1, or None for every token, not {top_k!r}.")
-
-
 def rows_at_once(model: LanguageModel, n_tokens: int, most: int) -> int:
-    """On a CPU, a batch with a large cache is no quicker, and leaves the heap several times that size."""
+    """Return a batch size of up to `most`. On a CPU, it is halved until its cache is small enough."""
     if model.device.type != "cpu" or model.is_sharded:
         return most
     config = model.network.config.get_text_config()
     n_heads = getattr(config, "num_attention_heads", 1)
-    width = model.embeddings.shape[1] * (getattr(config, "num_key_value_heads", None) or n_heads) / n_heads
-    while most > 32 and most * n_tokens * 2 * config.num_hidden_layers * width * 4 > MAX_CACHE_BYTES:
+    n_key_heads = getattr(config, "num_key_value_heads", None) or n_heads
+    key_width = model.embeddings.shape[1] * n_key_heads / n_heads
+    bytes_per_row = n_tokens * config.num_hidden_layers * 2 * key_width * 4  # keys and values, in fp32
+    while most > 32 and most * bytes_per_row > MAX_CACHE_BYTES:
         most //= 2
     return most
 
@@ -108,28 +104,18 @@ def sample(
     batch_size: int = 256,
     label: str | None = None,
 ) -> Episodes:
-    """Continue each prompt until EOS or the limit. What `observe` returns becomes the episodes' notes.
+    """Continue each prompt until a stop token or the limit. Return episodes, with `observe`'s notes.
 
-    A row's random numbers depend only on `seed` and its index. So in fp32 its sample does not depend on the batch,
-    device or process that it lands in, but for a rare near tie. In 16 bits its neighbours change its rounding, and
-    such ties are common.
+    A row's random numbers depend only on `seed` and its index. So in fp32 its sample does not depend
+    on its batch, device or rank, except at a rare near tie. In 16 bits such ties are common.
     """
-    check_sampling(max_new_tokens, temperature, top_k)
     contexts = [prompt if isinstance(prompt, Context) else list(prompt) or [model.eos_id] for prompt in prompts]
     for index, context in enumerate(contexts):
         model.check_length(len(context), max_new_tokens, f"Prompt {index}", "Shorten it, lower max_new_tokens")
-    seeds = np.atleast_1d(seed).tolist()
-    if any(not isinstance(part, int) or part < 0 for part in seeds):
-        raise WorkbookError(f"seed must be a whole number, 0 or more, not {seed!r}.")
-    streams = [
-        [one.episode, *seeds, one.turn] if isinstance(one, Context) else [row, *seeds]
-        for row, one in enumerate(contexts)
-    ]
-    noise = [1 - np.random.default_rng(stream).random(max_new_tokens) for stream in streams]
-    uniforms = torch.tensor(np.array(noise), dtype=torch.float32)
+    uniforms = _uniforms(contexts, max_new_tokens, seed)
 
     def write(batch: Int[Tensor, "batch"]) -> dict[str, Shaped[Tensor, "batch new ..."]]:
-        """Each row's notes, and its tokens plus 1, so that 0 can stand for none."""
+        """Return each row's notes, and its tokens plus 1, so that 0 can stand for no token."""
         written: dict[str, Tensor] = {}
         draws = uniforms[batch].to(model.device)
         with model.rounded_weights():
@@ -159,6 +145,22 @@ def sample(
     return episodes.with_notes(**{name: episodes.at_positions(note[tokens >= 0]) for name, note in notes.items()})
 
 
+def _uniforms(contexts: list[list[int]], n_tokens: int, seed: int | Sequence[int]) -> Float[Tensor, "batch new"]:
+    """Return a number in (0, 1] for each token to be drawn, from a random stream for each row."""
+    seeds = np.atleast_1d(seed).tolist()
+    # `rollout` passes these two on as its caller gave them.
+    if any(not isinstance(part, int) or part < 0 for part in seeds):
+        raise WorkbookError(f"seed must be a whole number, 0 or more, not {seed!r}.")
+    if n_tokens < 1:
+        raise WorkbookError(f"max_new_tokens must be a whole number of at least 1, not {n_tokens!r}.")
+    streams = [
+        [one.episode, *seeds, one.turn] if isinstance(one, Context) else [row, *seeds]
+        for row, one in enumerate(contexts)
+    ]
+    noise = [1 - np.random.default_rng(stream).random(n_tokens) for stream in streams]
+    return torch.tensor(np.array(noise), dtype=torch.float32)
+
+
 def _decode(
     model: LanguageModel,
     prompts: list[list[int]],
@@ -167,10 +169,11 @@ def _decode(
     top_k: int | None,
     reshape: Reshape,
 ) -> Iterator[tuple[Int[Tensor, "rows"], Step, Choices, Int[Tensor, "rows"]]]:
-    """For each new position: the rows still writing, their state, their choices, and the tokens that they took."""
+    """Yield, for each position, the unfinished rows, their step, their choices and their tokens."""
     reader = model.read(prompts)
     tokens = torch.tensor([prompt[-1] for prompt in prompts], device=model.device)
-    rows, has_finished = torch.arange(len(prompts), device=model.device), False
+    rows = torch.arange(len(prompts), device=model.device)
+    has_finished = False
     stops = torch.tensor(model.stop_ids, device=model.device)
 
     for index in range(uniforms.shape[1]):
@@ -180,20 +183,14 @@ def _decode(
         tokens = choices.tokens.gather(1, column[:, None])[:, 0]
         yield rows[:0] if has_finished else rows, step, choices, tokens
 
-        keep = _filling_gaps((tokens[:, None] != stops).all(1))
+        keep = (tokens[:, None] != stops).all(1).nonzero()[:, 0]
         has_finished = has_finished or len(keep) == 0 or index == uniforms.shape[1] - 1
-        # Sharded weights need every process in every pass, so one that has finished idles along with the others.
-        if not (ranks.anyone(not has_finished) if model.is_sharded else not has_finished):
+        # Sharded weights need every rank in every pass, so one that has finished keeps running.
+        goes_on = ranks.anyone(not has_finished) if model.is_sharded else not has_finished
+        if not goes_on:
             reader.close()
             return
         if not has_finished and len(keep) < len(rows):
             rows, tokens = rows[keep], tokens[keep]
             reader.keep(keep)
         reader.advance(tokens)
-
-
-def _filling_gaps(goes_on: Bool[Tensor, "rows"]) -> Int[Tensor, "kept"]:
-    """The rows that go on. The last of them take the others' places, so that a cache need not move the rest."""
-    count = int(goes_on.sum())
-    places = torch.arange(count, device=goes_on.device)
-    return places.masked_scatter(~goes_on[:count], goes_on[count:].nonzero()[:, 0] + count)

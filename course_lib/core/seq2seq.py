@@ -11,7 +11,6 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from course_lib.core.episodes import Episodes, Tokens, length_mask
-from course_lib.core.fast.layers import blocks_of, computing_only
 from course_lib.core.models import LanguageModel
 from course_lib.core.readers import Reader, Seq2SeqReader, cache_arguments
 
@@ -25,7 +24,7 @@ class Seq2SeqModel(LanguageModel):
 
     @property
     def context(self) -> int:
-        """Of the prompt, and of the response. T5 could read more, but was never trained to."""
+        """The limit for the prompt, and for the response. T5 was never trained on more."""
         return min(super().context, self.tokenizer.model_max_length)
 
     @property
@@ -33,7 +32,7 @@ class Seq2SeqModel(LanguageModel):
         return [self.network.get_encoder(), self.network.get_decoder()]
 
     def adaptable_layers(self) -> dict[str, nn.Module]:
-        """The output matrix's adapter is idle, but stored checkpoints hold it."""
+        """Return every linear layer. The output matrix's adapter is unused, but checkpoints hold it."""
         return {name: layer for name, layer in self.network.named_modules() if isinstance(layer, nn.Linear)}
 
     def encode_prompts(self, texts: Sequence[str]) -> list[list[int]]:
@@ -45,8 +44,8 @@ class Seq2SeqModel(LanguageModel):
     def encoded(
         self, prompts: Int[Tensor, "batch time"], mask: Bool[Tensor, "batch time"]
     ) -> Float[Tensor, "batch time width"]:
-        real = mask.flatten().nonzero()[:, 0]
-        with self.computing_in(self.dtype), computing_only(self, blocks_of(self.stacks[0]), real, mask.numel()):
+        """Return the encoder's hidden states."""
+        with self.computing_in(self.dtype):
             return self.network.get_encoder()(input_ids=prompts, attention_mask=mask).last_hidden_state
 
     def decoded(
@@ -56,7 +55,7 @@ class Seq2SeqModel(LanguageModel):
         mask: Bool[Tensor, "batch time"],
         cache: Any = None,
     ) -> Float[Tensor, "batch new width"]:
-        """The decoder's state after each token, given the encoder's `memory` of the prompt."""
+        """Return the decoder's hidden state after each token. `memory` is the encoder's output."""
         with self.computing_in(self.dtype):
             decoder = self.network.get_decoder()
             hidden = decoder(
@@ -74,4 +73,5 @@ class Seq2SeqModel(LanguageModel):
         memory = self.encoded(episodes.tokens[:, : in_prompt.shape[1]], in_prompt)
 
         responses, in_response = episodes.by_response(episodes.actions)
-        return self.decoded(F.pad(responses[:, :-1], (1, 0), value=self.start_id), memory, in_prompt)[in_response]
+        shifted = F.pad(responses[:, :-1], (1, 0), value=self.start_id)
+        return self.decoded(shifted, memory, in_prompt)[in_response]

@@ -60,7 +60,12 @@ FAMILIES = {
 ODD = ["cohere", "gemma2", "granite", "jamba", "mamba2", "opt", "qwen3_5", "rwkv"]
 PROMPTS = [[5, 6, 7], [9], [1, 2, 3, 4, 5, 6, 7], [5, 6, 7]]
 
-every_family = pytest.mark.parametrize("family", FAMILIES)
+
+def every_family(*quick):
+    """Only the families named are in `make test`. With none named, all are."""
+    is_quick = set(quick or FAMILIES)
+    marked = [pytest.param(name, marks=() if name in is_quick else pytest.mark.slow) for name in FAMILIES]
+    return pytest.mark.parametrize("family", marked)
 
 
 @pytest.fixture(scope="module")
@@ -108,11 +113,11 @@ def log_probs_of(network, episodes):
 
 
 def gradient(total, network):
-    slopes = torch.autograd.grad(total, [w for w in network.parameters() if w.requires_grad], allow_unused=True)
-    return torch.cat([slope.flatten() for slope in slopes if slope is not None])
+    grads = torch.autograd.grad(total, [w for w in network.parameters() if w.requires_grad], allow_unused=True)
+    return torch.cat([grad.flatten() for grad in grads if grad is not None])
 
 
-@every_family
+@every_family()
 @torch.no_grad()
 def test_log_probs_and_greedy_text_are_those_of_transformers(model, plain, family, episodes):
     assert_close(model.log_probs(episodes), log_probs_of(plain, episodes), atol=1e-4, rtol=1e-4)
@@ -151,7 +156,7 @@ def test_gradients_are_those_of_transformers_also_when_blocks_are_recomputed(mod
     assert max((by_losses - expected).norm(), (by_log_probs - expected).norm()) < 1e-4 * expected.norm()
 
 
-@every_family
+@every_family("gemma2", "mamba", "mixtral")
 def test_an_adapter_learns_on_a_base_in_16_bits(folder_of, family, plain, episodes):
     base = load_language_model(folder_of(family), "fp32", 16)
     model = add_adapter(base, Lora(rank=2))
@@ -162,8 +167,8 @@ def test_an_adapter_learns_on_a_base_in_16_bits(folder_of, family, plain, episod
     assert_close(before, log_probs_of(plain, episodes), atol=0.03, rtol=0)  # Gemma rounds its scaled embeddings
     before.sum().backward()
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    slopes = [model.network.get_parameter(f"{name}.lora_B.default.weight").grad for name in base.adaptable_layers()]
-    assert {slope.dtype for slope in slopes} == {torch.float32}
+    grads = [model.network.get_parameter(f"{name}.lora_B.default.weight").grad for name in base.adaptable_layers()]
+    assert {grad.dtype for grad in grads} == {torch.float32}
     torch.optim.Adam(trained, 1e-4, maximize=True).step()
     assert model.log_probs(episodes).sum() > before.sum()
 
@@ -230,7 +235,7 @@ def test_a_model_that_looks_ahead_is_refused(tmp_path, tokenizer):
         load_language_model(tmp_path)
 
 
-@every_family
+@every_family("gemma2", "mistral", "qwen3")
 @pytest.mark.parametrize("length", [4, 9], ids=["within any window", "beyond a window"])
 def test_shared_prompts_give_the_plain_gradient_and_are_read_once_where_they_can_be(model, plain, family, length):
     prompt, read = list(range(5, 3 + length)), []
@@ -247,7 +252,7 @@ def test_every_family_that_is_packed_is_tested():
     assert set(packing.FAMILIES) <= {*FAMILIES, "gpt2", "gpt_neox", "llama"}  # those three are in test_packing.py
 
 
-@every_family
+@every_family("lfm2", "mistral", "qwen3", "rwkv")
 def test_later_turns_are_sampled_from_the_models_own_numbers(model, family):
     class Echo:
         def reset(self, reply):

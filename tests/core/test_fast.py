@@ -14,7 +14,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.pytorch_utils import Conv1D
 
 from course_lib.core.devices import has_native_bf16
-from course_lib.core.fast import attention, caches, gradients, layers, packing, products
+from course_lib.core.fast import attention, gradients, key_values, packing, products
 from course_lib.core.pretrained import load_language_model
 from course_lib.core.sampler import sample
 from course_lib.data.corpus import Corpus
@@ -30,7 +30,7 @@ from course_lib.runtime.updates import accumulate_gradients
 @pytest.fixture(autouse=True)
 def shortcuts_even_for_tiny_models(monkeypatch):
     monkeypatch.setattr("course_lib.core.fast.WIDE", 0)
-    monkeypatch.setattr(caches, "SPARE_POSITIONS", 2)
+    monkeypatch.setattr(key_values, "SPARE_POSITIONS", 2)
     monkeypatch.setattr(products, "LONG", 0)
 
 
@@ -102,9 +102,7 @@ def test_attention_in_bf16_is_nearly_that_of_transformers_in_fp32(new, has_mask,
     assert all((one - other).norm() < 0.02 * other.norm() for one, other in zip(*found, strict=True))
 
 
-@pytest.mark.parametrize("few", [1, 100])
-def test_t5_in_bf16_needs_no_fused_attention_for_nearly_the_gradient_of_fp32(tiny, episodes, monkeypatch, few):
-    monkeypatch.setattr(layers, "FEW", few)
+def test_t5_in_bf16_needs_no_fused_attention_for_nearly_the_gradient_of_fp32(tiny, episodes, monkeypatch):
     found = []
     for precision in ("fp32", "bf16"):
         monkeypatch.setenv("WORKBOOK_FAST", str(int(precision == "bf16")))
@@ -137,43 +135,23 @@ def test_the_taken_score_and_the_total_with_illegal_tokens():
     assert_same_gradients((score**2 + 3 * total, layer), (expected, layer))
 
 
-@pytest.mark.parametrize("few", [1, 100])
-def test_an_encoder_that_skips_its_padding_and_a_decoder_that_makes_no_keys(tiny, episodes, monkeypatch, few):
-    monkeypatch.setattr(layers, "FEW", few)
+def test_t5_has_the_gradient_of_transformers_row_by_row(tiny, episodes):
     model = load_language_model(tiny / "t5", "fp32", seq2seq=True).requires_grad_(True)
-    network, keys_made = without_shortcuts(model.network), []
-    model.network.decoder.block[0].layer[1].EncDecAttention.k.register_forward_hook(lambda *_: keys_made.append(1))
+    network = without_shortcuts(model.network)
     rows = zip(episodes.tokens, episodes.prompt_lengths, episodes.responses, strict=True)
     plain = [-len(ys) * network(xs[None, :n], labels=torch.tensor([ys])).loss for xs, n, ys in rows]
     assert_same_gradients(
         (episodes.at_positions(model.log_probs(episodes)).sum(1), model), (torch.stack(plain), network)
     )
-    assert bool(keys_made) == (few == 1)
-
-
-def test_short_and_long_responses_give_their_gradients_in_one_order(tiny, episodes, monkeypatch):
-    """ZeRO-2 averages them by that order, and one process may have a short batch while another has a long one."""
-    model, order = load_language_model(tiny / "t5", "fp32", seq2seq=True).requires_grad_(True), []
-    for name, weight in model.named_parameters():
-        weight.register_post_accumulate_grad_hook(lambda _, name=name: order.append(name))
-    for few in (1, 100):
-        monkeypatch.setattr(layers, "FEW", few)
-        model.log_probs(episodes).sum().backward()
-    assert order == 2 * order[: len(list(model.parameters()))]
 
 
 @pytest.mark.parametrize("tuning", ["lora", "full"])
-def test_skipped_positions_and_fused_adapters_change_nothing(any_model, episodes, tuning):
+def test_packing_and_fused_adapters_change_no_gradient(any_model, episodes, tuning):
     model = scrambled(add_adapter(any_model, Lora()) if tuning == "lora" else any_model.requires_grad_(True))
     plain = without_shortcuts(model.network)
     logits = plain(episodes.tokens, attention_mask=episodes.attention_mask).logits[:, :-1][episodes.action_mask]
     expected = -F.cross_entropy(logits, episodes.actions, reduction="none")
-
-    rows_seen = []
-    for block in layers.blocks_of(model.network.base_model):
-        block.mlp.register_forward_hook(lambda _, inputs, __: rows_seen.append(inputs[0].shape[:-1].numel()))
     assert_same_gradients((model.log_probs(episodes), model), (expected, plain))
-    assert rows_seen == [int(episodes.lengths.sum()) - len(episodes), episodes.n_actions]
 
 
 @torch.no_grad()

@@ -94,8 +94,9 @@ def test_a_packing_has_a_token_for_each_distinct_beginning(seed):
         for position, place in enumerate(places[:length]):
             assert place_of.setdefault(tuple(row[: position + 1]), place) == place
             assert (packing.tokens[place], packing.positions[place]) == (row[position], position)
-    assert sorted(place_of.values()) == packing.places.flatten()[packing.sources].tolist() == [*range(len(place_of))]
-    assert (packing.positions < lengths[packing.sources // 6]).all()
+    assert sorted(place_of.values()) == packing.places[packing.rows, packing.positions].tolist()
+    assert sorted(place_of.values()) == [*range(len(place_of))]
+    assert (packing.positions < lengths[packing.rows]).all()
 
     read_by_each_query = [
         (int(query), keys[: column + 1] if call.mask is None else keys[call.mask[row, 0, column]])
@@ -118,10 +119,10 @@ def test_only_the_first_of_a_group_has_its_prompt_among_the_queries():
     ("family", "precision", "is_recomputed", "settings"),
     [
         ("gpt2", "fp32", False, {}),
-        ("neox", "fp32", True, {"microbatch_size": 2}),
-        ("llama", "bf16", True, {}),
         ("llama", "fp32", True, {"top_blocks": 1}),
-        ("gpt2", "fp32", False, {"top_blocks": 1, "microbatch_size": 2}),
+        pytest.param("neox", "fp32", True, {"microbatch_size": 2}, marks=pytest.mark.slow),
+        pytest.param("llama", "bf16", True, {}, marks=pytest.mark.slow),
+        pytest.param("gpt2", "fp32", False, {"top_blocks": 1, "microbatch_size": 2}, marks=pytest.mark.slow),
         ("neox", "bf16", False, {"top_blocks": 1}),
     ],
 )
@@ -146,8 +147,8 @@ def test_a_step_reads_less_for_the_same_loss_and_gradient(
     ("method", "settings"),
     [
         ("grpo without kl", {}),
-        ("grpo", {"top_blocks": 1, "gradient_checkpointing": True}),
-        ("dpo", {"sharding": "fsdp"}),
+        pytest.param("grpo", {"top_blocks": 1, "gradient_checkpointing": True}, marks=pytest.mark.slow),
+        pytest.param("dpo", {"sharding": "fsdp"}, marks=pytest.mark.slow),
         pytest.param("grpo without kl", {"sharding": "fsdp", "top_blocks": 1}, marks=pytest.mark.slow),
         pytest.param("grpo", {"sharding": "zero3", "top_blocks": 1}, marks=pytest.mark.slow, id="zero3"),
         pytest.param("dpo", {"sharding": "zero2"}, marks=pytest.mark.slow, id="zero2"),

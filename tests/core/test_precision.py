@@ -29,7 +29,7 @@ def test_sampling_never_touches_the_weights(either_kind):
 
 
 def test_threads_share_a_policy(model, monkeypatch):
-    monkeypatch.setattr("course_lib.core.fast.WIDE", 0)  # so that padding is skipped, as in a real model
+    monkeypatch.setattr("course_lib.core.fast.WIDE", 0)  # so that rows are packed, as in a real model
     model.dtype = model.output_dtype = torch.bfloat16
     before, policy = {name: weight.clone() for name, weight in model.state_dict().items()}, TextPolicy(model)
     jobs = [["a<eos>" * n, "b", "c" * (20 - n)][: 2 + n % 2] for n in range(1, 13)] * 3

@@ -8,6 +8,7 @@ from transformers import GenerationConfig
 from course_lib import WorkbookError
 from course_lib.core.pretrained import load_language_model
 from course_lib.core.sampler import kl_divergence, sample
+from course_lib.policies.text_policy import TextPolicy
 
 PROMPTS = [[5, 6, 7], [9], [1, 2, 3, 4, 5, 6], [5, 6, 7]]
 
@@ -69,10 +70,16 @@ def test_kl_divergence_by_hand():
     assert kl_divergence(q.log() + 3, p.log()).tolist() == pytest.approx([0.3734, 0.6931], abs=1e-4)
 
 
-@pytest.mark.parametrize("wrong", [{"temperature": -1}, {"top_k": 0}, {"max_new_tokens": 200}, {"seed": -1}])
+@pytest.mark.parametrize("wrong", [{"max_new_tokens": 0}, {"max_new_tokens": 200}, {"seed": -1}])
 def test_bad_settings_are_named(model, wrong):
     with pytest.raises(WorkbookError, match=next(iter(wrong))):
         sample(model, PROMPTS, **{"max_new_tokens": 2} | wrong)
+
+
+@pytest.mark.parametrize("wrong", [{"temperature": -1}, {"temperature": torch.inf}, {"top_k": 0}, {"top_k": 1.5}])
+def test_a_policy_names_bad_settings(model, wrong):
+    with pytest.raises(WorkbookError, match=next(iter(wrong))):
+        TextPolicy(model).generate(["a"], **wrong)
 
 
 @pytest.mark.parametrize("where", ["config", "generation_config"])

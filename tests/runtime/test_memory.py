@@ -65,7 +65,9 @@ def test_a_reward_that_runs_out_is_named_and_keeps_nothing(model, episodes):
     assert str(kept.value).startswith("The reward function raised OutOfMemoryError")
 
 
-@pytest.mark.parametrize("where", ["training", "scoring", "a reward"])
+@pytest.mark.parametrize(
+    "where", ["training", *(pytest.param(one, marks=pytest.mark.slow) for one in ("scoring", "a reward"))]
+)
 def test_a_worker_that_runs_out(where, model, episodes, tmp_path):
     def on_the_second(rows):
         return run_out() if torch.distributed.get_rank() else torch.zeros(len(rows))

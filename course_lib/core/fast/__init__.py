@@ -1,13 +1,14 @@
-"""Quicker ways to the same numbers: every patch, hook, cache and hand-written gradient. No method needs them read.
+"""Faster ways to compute the same numbers: every patch, hook, cache and hand-written gradient.
 
-With the environment variable WORKBOOK_FAST=0, set before a model is loaded, each steps aside for the plain way.
+No method needs them to be read. Set the environment variable WORKBOOK_FAST=0 before loading a model
+to turn them off. `benchmarks/speed/shortcuts.py` measures what each one saves.
 """
 
 import os
 from typing import Any
 
 WIDE = 64  # in a narrower model, skipping tokens costs more than it saves
-MANY = 1024  # tokens. With fewer in a batch, the model must be twice as wide
+MANY = 1024  # with fewer tokens in a batch, the model must be twice as wide
 
 
 def is_on() -> bool:
@@ -15,4 +16,6 @@ def is_on() -> bool:
 
 
 def pays_for(model: Any, n_tokens: int = MANY) -> bool:
-    return is_on() and model.embeddings.shape[1] >= (WIDE if n_tokens >= MANY else 2 * WIDE)
+    """Return whether the model and batch are large enough to gain from skipping tokens."""
+    min_width = WIDE if n_tokens >= MANY else 2 * WIDE
+    return is_on() and model.embeddings.shape[1] >= min_width

@@ -1,6 +1,6 @@
-"""Frozen matrices that are stored in bf16, whatever precision the model computes in. `bits=16` is their switch.
+"""Frozen matrices stored in bf16 (`bits=16`), whatever precision the model computes in.
 
-Each is widened only for the moment of its product. Plain autograd would keep every wide copy for the backward pass.
+Each is upcast only for its own product. Plain autograd would keep every fp32 copy for the backward pass.
 """
 
 import copy
@@ -14,83 +14,89 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
-WEIGHTS_AT_ONCE = 2**20  # so many stay in a CPU's cache once they are widened
+WEIGHTS_AT_ONCE = 2**20  # so many fit in a CPU's cache once they are upcast
 
 
-def keep_matrices_narrow(network: nn.Module) -> None:
-    """Of a network that was loaded in 16 bits. Its few other weights, and the states between layers, become fp32."""
+def keep_matrices_in_bf16(network: nn.Module) -> None:
+    """Patch a network loaded in bf16, so that all but its matrices, and its activations, are fp32."""
     matrices = set()
     for layer in matrix_layers(network).values():
         matrices |= {weight for weight in layer.parameters() if weight.ndim > 1}
         if isinstance(layer, nn.Embedding):
             layer.register_forward_hook(_in_fp32)
         else:
-            layer.forward = partial(_linear if type(layer) in (nn.Linear, Conv1D) else _widened, layer)
+            forward = _linear if type(layer) in (nn.Linear, Conv1D) else _upcast_forward
+            layer.forward = partial(forward, layer)
     for tensor in (*network.parameters(), *network.buffers()):
         if tensor.is_floating_point() and tensor not in matrices:
             tensor.data = tensor.data.float()
 
 
 def matrix_layers(module: nn.Module) -> dict[str, nn.Module]:
-    """Its linear layers, tables of embeddings and stacks of experts, but for one that Mamba reads and never calls."""
+    """Return its linear layers, embedding tables and stacks of experts, by name."""
     found = {}
     for name, layer in module.named_modules():
-        is_experts = "Experts" in type(layer).__name__ and any(w.ndim == 3 for w in layer.parameters(recurse=False))
-        if is_experts or (isinstance(layer, nn.Linear | Conv1D | nn.Embedding) and not name.endswith("dt_proj")):
+        is_stacked = any(weight.ndim == 3 for weight in layer.parameters(recurse=False))
+        is_experts = is_stacked and "Experts" in type(layer).__name__
+        is_called = not name.endswith("dt_proj")  # Mamba reads this layer's weight directly
+        if is_experts or (isinstance(layer, nn.Linear | Conv1D | nn.Embedding) and is_called):
             found[name] = layer
     return found
 
 
-def narrow_linear(
+def upcast_linear(
     inputs: Float[Tensor, "*n width"], weight: Float[Tensor, "out width"], bias: Float[Tensor, "out"] | None = None
 ) -> Float[Tensor, "*n out"]:
-    """`F.linear`, for a weight that may have fewer bits than the product."""
+    """Return `F.linear`, for a weight that may have fewer bits than the product."""
     dtype = _computing_dtype(inputs)
     if weight.dtype == dtype or weight.requires_grad:
         return F.linear(inputs.to(dtype), weight.to(dtype), bias)
-    output = WideningProduct.apply(inputs.reshape(-1, inputs.shape[-1]).to(dtype), weight)
+    output = UpcastProduct.apply(inputs.reshape(-1, inputs.shape[-1]).to(dtype), weight)
     output = output.view(*inputs.shape[:-1], len(weight))
     return output if bias is None else output + bias.to(dtype)
 
 
-class WideningProduct(torch.autograd.Function):
-    """inputs @ weight.T, a piece of the frozen weight at a time."""
+class UpcastProduct(torch.autograd.Function):
+    """inputs @ weight.T, which saves the frozen bf16 weight for the backward pass, and no copy."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Float[Tensor, "n width"], weight: Float[Tensor, "out width"]) -> Tensor:
         ctx.save_for_backward(weight)
-        return widening_product(inputs, weight.T)
+        return upcast_product(inputs, weight.T)
 
     @staticmethod
-    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor, None]:
-        return widening_product(slopes[0], ctx.saved_tensors[0]), None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return upcast_product(grads[0], ctx.saved_tensors[0]), None
 
 
-def widening_product(rows: Float[Tensor, "n k"], matrix: Float[Tensor, "k out"]) -> Float[Tensor, "n out"]:
-    """rows @ matrix, in the dtype of the rows. The matrix is cut into pieces that each lie together in memory."""
+def upcast_product(rows: Float[Tensor, "n k"], matrix: Float[Tensor, "k out"]) -> Float[Tensor, "n out"]:
+    """Return rows @ matrix in the dtype of the rows, upcasting one contiguous chunk at a time."""
     if matrix.dtype == rows.dtype:
         return rows @ matrix
-    size = WEIGHTS_AT_ONCE * (1 if matrix.is_cpu else 64)
+    size = WEIGHTS_AT_ONCE if matrix.is_cpu else 64 * WEIGHTS_AT_ONCE
     if not matrix.is_contiguous():
-        return torch.cat([rows @ piece.to(rows.dtype) for piece in matrix.split(size // len(matrix) + 1, 1)], 1)
-    output, step = rows.new_zeros(len(rows), matrix.shape[1]), size // matrix.shape[1] + 1
-    for some, piece in zip(rows.split(step, 1), matrix.split(step), strict=True):
-        output.addmm_(some, piece.to(rows.dtype))
+        chunks = matrix.split(size // len(matrix) + 1, dim=1)
+        return torch.cat([rows @ chunk.to(rows.dtype) for chunk in chunks], dim=1)
+    step = size // matrix.shape[1] + 1
+    output = rows.new_zeros(len(rows), matrix.shape[1])
+    for columns, chunk in zip(rows.split(step, dim=1), matrix.split(step), strict=True):
+        output.addmm_(columns, chunk.to(rows.dtype))
     return output
 
 
 def _linear(layer: Any, inputs: Float[Tensor, "*n width"]) -> Float[Tensor, "*n out"]:
-    return narrow_linear(inputs, layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias)
+    return upcast_linear(inputs, layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias)
 
 
-def _widened(layer: nn.Module, inputs: Tensor, *others: Any, **options: Any) -> Any:
-    """Any other layer's own pass, on wide weights that the backward pass makes anew."""
+def _upcast_forward(layer: nn.Module, inputs: Tensor, *others: Any, **options: Any) -> Any:
+    """Run the layer's own forward pass on upcast weights, which the backward pass makes again."""
     dtype = _computing_dtype(inputs)
 
     def run(inputs: Tensor) -> Any:
-        wide = copy.copy(layer)
-        vars(wide).update({name: weight.to(dtype) for name, weight in layer.named_parameters(recurse=False)})
-        return type(layer).forward(wide, inputs.to(dtype), *others, **options)
+        upcast = copy.copy(layer)
+        for name, weight in layer.named_parameters(recurse=False):
+            vars(upcast)[name] = weight.to(dtype)
+        return type(layer).forward(upcast, inputs.to(dtype), *others, **options)
 
     return run(inputs) if dtype == torch.bfloat16 else checkpoint(run, inputs, use_reentrant=False)
 

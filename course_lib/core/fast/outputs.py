@@ -1,6 +1,7 @@
-"""A model's own last step, from hidden states to logits, run without the layers before it. It needs no switch.
+"""Run a model's own code from hidden states to logits, without the layers before it.
 
-Most models only multiply by the output matrix. Gemma 2 also caps the result, and Granite and Cohere scale it.
+Most models only multiply by the output matrix. Gemma 2 also caps the result, and Granite and Cohere
+scale it. This is needed for right results, so WORKBOOK_FAST leaves it on.
 """
 
 import copy
@@ -12,36 +13,40 @@ from torch import Tensor, nn
 
 
 def own_logits(network: Any, trunk_name: str, hidden: Float[Tensor, "n width"]) -> Float[Tensor, "n vocab"]:
-    """The network's forward pass, in a shallow copy whose trunk answers with these states."""
+    """Return the logits of a shallow copy of the network, whose trunk just returns `hidden`."""
     output = network.get_output_embeddings()
     # ZeRO-3's hooks would expect every process to make the same calls.
-    parts = {name: _unhooked(part) for name, part in network.named_children() if part is output}
-    stand_in = copy.copy(network)
-    vars(stand_in).update(parts | {trunk_name: _Answer(getattr(network, trunk_name), hidden[None])})
+    parts: dict[str, Any] = {name: _unhooked(part) for name, part in network.named_children() if part is output}
+    parts[trunk_name] = _FakeTrunk(getattr(network, trunk_name), hidden[None])
+    patched = copy.copy(network)
+    vars(patched).update(parts)
     tokens = torch.zeros(1, len(hidden), dtype=torch.long, device=hidden.device)
-    return type(network).forward(stand_in, input_ids=tokens).logits[0].float()
+    return type(network).forward(patched, input_ids=tokens).logits[0].float()
 
 
 @torch.no_grad()
 def has_linear_output(network: Any, trunk_name: str) -> bool:
-    """Whether its logits are just the product with the output matrix. Large states show a cap that a text may not."""
+    """Return whether the network's logits are just the product with its output matrix."""
     output = network.get_output_embeddings()
     signs = torch.randn(2, output.weight.shape[1], generator=torch.Generator().manual_seed(0)).sign()
-    hidden = (signs * torch.tensor([[1], [4096]])).to(output.weight.device)  # powers of 2, which no dtype rounds
+    # Large states reveal a cap that a text may not reach. No dtype rounds a power of 2.
+    hidden = (signs * torch.tensor([[1], [4096]])).to(output.weight.device)
     try:
         own, product = own_logits(network, trunk_name, hidden), output(hidden)
     except RuntimeError:  # its states have another width, so there are more layers between
         return False
-    return own.shape == product.shape and bool(((own - product).norm(dim=1) <= 1e-5 * product.norm(dim=1)).all())
+    if own.shape != product.shape:
+        return False
+    return bool(((own - product).norm(dim=1) <= 1e-5 * product.norm(dim=1)).all())
 
 
-class _Answer:
-    """Stands for a trunk, or for the decoder in it, and also for what that returns."""
+class _FakeTrunk:
+    """A mock of a trunk, of the decoder inside it, and of the output that either returns."""
 
     def __init__(self, trunk: nn.Module, hidden: Float[Tensor, "batch time width"]) -> None:
         self.trunk, self.last_hidden_state = trunk, hidden
 
-    def __call__(self, *_: Any, **__: Any) -> "_Answer":
+    def __call__(self, *_: Any, **__: Any) -> "_FakeTrunk":
         return self
 
     def __getitem__(self, index: int | slice) -> Any:

@@ -1,4 +1,4 @@
-"""A module that is given the same input at every step of sampling need compute its output only once."""
+"""Cache the output of a module that gets the same input at every step of sampling."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,24 +8,24 @@ from torch import Tensor, nn
 from course_lib.core import fast
 
 
-def _remembering(forward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    first: list[Tensor] = []  # holding the input keeps its memory from being given to another tensor
+def _cached(forward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    first: list[Tensor] = []  # input and output. Holding the input stops its address being reused
 
-    def remembered(given: Tensor) -> Tensor:
+    def cached_forward(given: Tensor) -> Tensor:
         if not first:
             first.extend((given, forward(given)))
         is_same = (given.data_ptr(), given.shape) == (first[0].data_ptr(), first[0].shape)
         return first[1] if is_same else forward(given)
 
-    return remembered
+    return cached_forward
 
 
 @contextmanager
 def computed_once(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Each remembers the output for its first input. Neither that input nor any weight may be changed meanwhile."""
+    """Cache each module's output for its first input. That input and the weights must not change."""
     patched = modules if fast.is_on() else ()
     for module in patched:
-        vars(module)["forward"] = _remembering(module.forward)
+        vars(module)["forward"] = _cached(module.forward)
     try:
         yield
     finally:
