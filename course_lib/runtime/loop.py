@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -15,7 +15,6 @@ from course_lib.core.devices import best_device
 from course_lib.core.errors import WorkbookError, first_line
 from course_lib.core.fast.frozen_blocks import sharing_blocks
 from course_lib.core.fast.layers import recomputing
-from course_lib.core.fast.products import rounding_once
 from course_lib.core.models import LanguageModel
 from course_lib.core.seeding import seeded
 from course_lib.runtime import stopping
@@ -89,21 +88,11 @@ def fit(learner: Trainee, checkpoints: Checkpoints, log: MetricLog, report: rank
                 break
 
 
-@contextmanager
-def shortcuts_of_a_step(learner: Trainee) -> Iterator[None]:
-    keeps_copies = learner.model.device.type == "cpu" and not learner.config.is_sharded  # a GPU has less room than time
-    with (
-        sharing_blocks(learner.model, *learner.modules()),
-        rounding_once(only_frozen=True) if keeps_copies else nullcontext(),
-    ):
-        yield
-
-
 @torch.no_grad()
 def train_step(updates: Updates, step: int) -> None:
     learner, updates.step = updates.engine.learner, step
     updates.engine.set_learning_rate(schedule(learner.config, step))
-    with seeded(learner.seed, step, stream=1), shortcuts_of_a_step(learner):
+    with seeded(learner.seed, step, stream=1), sharing_blocks(learner.model, *learner.modules()):
         metrics = learner.step(step, updates)
     if isinstance(metrics, Iterator):
         raise WorkbookError("step must not yield its batches. Call update(batch) on each.")

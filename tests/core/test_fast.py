@@ -114,19 +114,6 @@ def test_t5_in_bf16_needs_no_fused_attention_for_nearly_the_gradient_of_fp32(tin
     assert all((ours - plain).norm() < 0.1 * plain.norm() for plain, ours in zip(*found, strict=True))
 
 
-def test_a_step_rounds_a_frozen_matrix_once_and_a_trained_one_every_time():
-    frozen, trained = torch.randn(2, 2), torch.randn(2, 2, requires_grad=True)
-    with torch.autocast("cpu", torch.bfloat16):
-        with products.rounding_once(only_frozen=True):
-            with torch.no_grad(), products.rounding_once():
-                first = products.rounded(frozen)
-                assert products.rounded(trained).dtype == first.dtype == torch.bfloat16
-            assert products.rounded(frozen) is first
-            with torch.no_grad():
-                assert products.rounded(trained) is trained
-        assert products.rounded(frozen) is frozen
-
-
 def test_the_taken_score_and_the_total_with_illegal_tokens():
     layer, rows, taken = torch.nn.Linear(3, 7), torch.randn(5, 3), torch.tensor([1, 6, 2, 2, 3])
     ours, plain = (layer(rows).index_fill(1, torch.tensor(0), -torch.inf) for _ in range(2))

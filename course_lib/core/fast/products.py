@@ -24,32 +24,28 @@ PREFERS_ONEDNN = (
 )
 
 _rounded: ContextVar[dict[Tensor, Tensor] | None] = ContextVar("rounded", default=None)
-_rounded_frozen: ContextVar[dict[Tensor, Tensor] | None] = ContextVar("rounded_frozen", default=None)
 
 
 @contextmanager
-def rounding_once(only_frozen: bool = False) -> Iterator[None]:
-    """Cast each matrix to 16 bits once in this block, and not for every product as autocast would.
+def rounding_once() -> Iterator[None]:
+    """Let this block's passes without gradients share one 16-bit copy of each matrix.
 
-    The copies serve passes without gradients; or, with `only_frozen`, any pass over frozen weights.
-    The weights themselves keep their dtype: changing it would cut them off from DDP's gradient hooks.
+    Autocast would cast a frozen matrix again for every product. The weights themselves keep their
+    dtype: changing it would cut them off from the exchange of gradients between ranks.
     """
-    copies = _rounded_frozen if only_frozen else _rounded
-    shared = copies.get()
-    outer = copies.set({} if shared is None else shared)
+    shared = _rounded.get()
+    outer = _rounded.set({} if shared is None else shared)
     try:
         yield
     finally:
-        copies.reset(outer)
+        _rounded.reset(outer)
 
 
 def rounded(weight: Tensor) -> Tensor:
     """Return the weight's 16-bit copy inside `rounding_once`, and otherwise the weight."""
+    copies = _rounded.get()
     kind = weight.device.type
-    copies = None if weight.requires_grad else _rounded_frozen.get()
-    if copies is None and not torch.is_grad_enabled():
-        copies = _rounded.get()
-    if copies is None or not torch.is_autocast_enabled(kind):
+    if copies is None or torch.is_grad_enabled() or not torch.is_autocast_enabled(kind):
         return weight
     if weight not in copies:
         copies[weight] = weight.to(torch.get_autocast_dtype(kind))
