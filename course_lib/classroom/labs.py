@@ -60,7 +60,7 @@ class Lab:
         """The log, and what training warned of."""
         learner, warned = self.learner(is_broken), list[str]()
         learner.config = learner.config.updated({"steps": steps or learner.config.steps})
-        with tempfile.TemporaryDirectory() as scratch, closing(Run("lab", {}, scratch, is_local=True)) as run:
+        with tempfile.TemporaryDirectory() as scratch, closing(Run("lab", {}, scratch, single_process=True)) as run:
             run.warn = warned.append
             return train_stage(learner, run, "lab"), warned
 

@@ -23,7 +23,7 @@ from course_lib.data.tables import fingerprint, has_text_files, with_encoding
 from course_lib.methods.ppo import PPOConfig
 from course_lib.policies.text_policy import TextPolicy
 from course_lib.runtime.config import Config, Whole, parse
-from course_lib.runtime.run import Run, Stage
+from course_lib.runtime.run import Run, StageFolder
 
 
 @dataclass(frozen=True)
@@ -128,13 +128,13 @@ class Lesson(Generic[C]):
         processes = max(self.run.num_processes, torchrun.world_size())
         self._announce(f"Profile {profile}, seed {self.config.seed}, on {processes} × {best_device().type}.")
 
-    def stage(self, name: str) -> Stage:
+    def stage(self, name: str) -> StageFolder:
         """Return an `output_dir` that makes a `train_*` call one of this lesson's stages."""
-        return Stage(self.run, name)
+        return StageFolder(self.run, name)
 
     def finish(self, metrics: Mapping[str, float], claims: Mapping[str, bool], policy: TextPolicy) -> None:
         """Store the policy and the results. A claim that fails is an error only at the default settings."""
-        self.run.begin()
+        self.run.claim_folder()
         policy.write(self.run.directory / "policy")
         self.run.write_results(metrics, claims={claim: bool(holds) for claim, holds in claims.items()})
         self.run.close()

@@ -47,10 +47,10 @@ def _describe_arguments(learner: Learner) -> tuple[dict[str, Any], dict[str, Any
         parts = value if isinstance(value, list | tuple) and value else [value]
         if isinstance(value, LanguageModel) and not values:
             values["model"] = f"model {digest(value)}"
-        elif all(map(callable, parts)):
-            code[name] = [digest(part) if isinstance(part, nn.Module) else describe_function(part) for part in parts]
+        elif all(map(callable, parts)) and not isinstance(value, nn.Module):
+            code[name] = [describe_function(part) for part in parts]
         elif isinstance(value, int | float | None):
             values[f"arguments.{name}"] = value
-        else:  # data; or a text, which may be a secret
+        else:  # data, a teacher; or a text, which may be a secret
             values[f"arguments.{name}_digest"] = digest(value)
     return values, code

@@ -28,7 +28,7 @@ Indices = Int[Tensor, "rows"]
 Report = Callable[[int], None]  # is told how much is done
 
 ROWS_WORTH_A_LAUNCH = 256
-# Set in a kernel whose run has several processes: does a job on the workers, and returns the result.
+# Set in a notebook whose run has several processes: does a job on the workers, and returns the result.
 workers: Callable[[Callable[[Report], Any], Report], Any] | None = None
 
 _is_distributed = ContextVar("is_distributed", default=False)
@@ -38,7 +38,7 @@ _bar: ContextVar[Any] = ContextVar("bar", default=None)
 
 
 class StepAbandoned(BaseException):
-    """Raised inside a reward that does not return after a request to stop. `except Exception` lets it pass."""
+    """Raised inside a reward that does not return after a request to stop. `except Exception` does not catch it."""
 
 
 class SharedError(WorkbookError):
@@ -139,10 +139,10 @@ def each_shared(
         done = 0
         for batch, is_real in deal(rows, size):
             result = _do_share(work, batch, bar, share_errors and count() > 1)
-            for their_batch, their_result, counts in gather((batch, result, is_real)):
+            for their_batch, their_result, their_is_real in gather((batch, result, is_real)):
                 if isinstance(their_result, BaseException):
                     raise their_result
-                if counts:
+                if their_is_real:
                     done += len(their_batch)
                     yield their_batch, their_result
             bar.update(done - bar.n)

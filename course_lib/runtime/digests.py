@@ -17,7 +17,7 @@ Scalar = str | int | float | bytes | PurePath | None
 
 
 def digest(*values: Any) -> str:
-    """Hash tensors, models, numbers, texts, and containers of those. Any other object counts only by its class.
+    """Hash tensors, models, tables, numbers, texts and containers. Any other object counts by its plain attributes.
 
     Stored reward models hold digests of tensors, so those must never change.
     """
@@ -49,8 +49,15 @@ def _pieces(value: Any) -> Iterator[bytes]:
         yield from _pieces(value.tolist())
     elif is_dataclass(type(value)):
         yield from _pieces([getattr(value, field.name) for field in fields(value)])
+    elif isinstance(value, Scalar):
+        yield repr(value).encode()
+    elif "fingerprint" in getattr(value, "__dict__", {}):  # a corpus, which may be too large to read
+        yield from _pieces(value.fingerprint)
+    elif hasattr(value, "to_dict") and not isinstance(value, type):  # a data frame or a data set
+        yield from _pieces(value.to_dict())
     else:
-        yield repr(value if isinstance(value, Scalar) else getattr(value, "fingerprint", type(value))).encode()
+        attributes = getattr(value, "__dict__", {})
+        yield from _pieces((type(value).__name__, {k: v for k, v in attributes.items() if isinstance(v, Scalar)}))
 
 
 def _sample_weights(model: nn.Module) -> list[Tensor]:

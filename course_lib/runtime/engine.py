@@ -92,7 +92,7 @@ class Engine:
         return True
 
     @torch.no_grad()
-    def check_agreement(self, step: int) -> None:
+    def check_weights_in_sync(self, step: int) -> None:
         """Compare the processes' weights. Those that have stopped sharing gradients show no other sign of it."""
         if ranks.count() == 1:
             return

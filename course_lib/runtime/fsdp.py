@@ -53,9 +53,9 @@ class FSDPEngine(Engine):
     def is_replicated(self, weight: Tensor) -> bool:
         return not isinstance(weight, DTensor)
 
-    def check_agreement(self, step: int) -> None:
+    def check_weights_in_sync(self, step: int) -> None:
         with self._resharded():
-            super().check_agreement(step)
+            super().check_weights_in_sync(step)
 
     def save(self, folder: Path) -> None:
         with self._resharded():

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 from accelerate import Accelerator
@@ -25,10 +24,16 @@ from course_lib.runtime.state_watch import StateWatch
 from course_lib.runtime.trainee import Trainee, transformer_blocks
 from course_lib.runtime.updates import Updates, check_same_batch
 
+UNEVALUATED = "evaluation_failed"  # marks a line of the log, which resuming completes
+
+
+def awaits_evaluation(log: MetricLog) -> bool:
+    return any(UNEVALUATED in line for line in log.read()[-1:])
+
 
 def fit(learner: Trainee, checkpoints: Checkpoints, log: MetricLog, report: ranks.Report) -> None:
     """Train from the latest checkpoint, whose weights `learner` has, to the last step or until asked to stop."""
-    config, done = learner.config, checkpoints.latest_step()
+    config, resume_step = learner.config, checkpoints.latest_step()
     accelerator = Accelerator(
         cpu=best_device().type == "cpu",
         mixed_precision="no",  # each model chooses its own, whatever `accelerate launch` was told
@@ -41,38 +46,42 @@ def fit(learner: Trainee, checkpoints: Checkpoints, log: MetricLog, report: rank
             part.is_sharded = config.is_sharded
     watch = StateWatch(learner)
     engine = engine_for(config)(learner, accelerator)
-    if done:
-        engine.load_optimizer(checkpoints.path(done))
+    if resume_step:
+        engine.load_optimizer(checkpoints.path(resume_step))
 
     with (
         recomputing(transformer_blocks(learner) if config.gradient_checkpointing else []),
-        recording(log, accelerator, config, done) as record,
+        recording(log, accelerator, config, resume_step) as logger,
     ):
-        Loop(engine, watch, checkpoints, record).run(report)
+        Loop(engine, watch, checkpoints, logger).run(report)
     ranks.barrier()  # the last checkpoint is there for all to read
 
 
 class Loop:
-    def __init__(self, engine: Engine, watch: StateWatch, checkpoints: Checkpoints, record: Recorder) -> None:
-        self.engine, self.watch, self.checkpoints, self.record = engine, watch, checkpoints, record
+    def __init__(self, engine: Engine, watch: StateWatch, checkpoints: Checkpoints, logger: Recorder) -> None:
+        self.engine, self.watch, self.checkpoints, self.logger = engine, watch, checkpoints, logger
         self.learner, self.config = engine.learner, engine.config
         self.updates = Updates(engine)
         self.step = self.first_step = self.saved_step = checkpoints.latest_step()  # `step` is the last whole one
-        self.train_seconds = max((line.get("train_seconds", 0.0) for line in record.log.read()), default=0.0)
+        self.train_seconds = max((line.get("train_seconds", 0.0) for line in logger.log.read()), default=0.0)
         self.unlogged_seconds = 0.0
         self.is_saving = False
 
     def run(self, report: ranks.Report) -> None:
         try:
-            with stopping.watchdog(lambda: not (self.updates.is_mid_step or self.is_saving)):
+            with stopping.watchdog(self._is_between_steps):
                 self._take_steps(report)
         except (Exception, KeyboardInterrupt, ranks.StepAbandoned) as error:
-            is_everywhere = ranks.count() == 1 or isinstance(error, ranks.SharedError | ranks.StepAbandoned)
-            if is_everywhere and self.step > self.saved_step and not (self.updates.is_mid_step or self.is_saving):
+            on_all_ranks = ranks.count() == 1 or isinstance(error, ranks.SharedError | ranks.StepAbandoned)
+            if on_all_ranks and self.step > self.saved_step and self._is_between_steps():
                 self._save()
                 ranks.barrier()  # no process may end the job before the first has written
             if not isinstance(error, ranks.StepAbandoned):
                 raise
+
+    def _is_between_steps(self) -> bool:
+        """Whether the weights are those of the last whole step, and no checkpoint is half written."""
+        return not (self.updates.has_touched_weights or self.is_saving)
 
     def _take_steps(self, report: ranks.Report) -> None:
         config, began = self.config, time.perf_counter()
@@ -81,18 +90,23 @@ class Loop:
         self.train_seconds += time.perf_counter() - began
         if self.step == 0:
             self._log({}, evaluates=True)
+        elif awaits_evaluation(self.logger.log):
+            line = self.logger.log.read()[-1]
+            ranks.barrier()
+            if ranks.index() == 0:
+                self.logger.log.rewind(self.step - 1)
+            self._log({name: line[name] for name in line if name not in ("stage", "step", UNEVALUATED)}, evaluates=True)
 
         while self.step < config.steps:
             began = time.perf_counter()
             with self.watch.step():
                 train_step(self.updates, self.step + 1)
             self.step += 1
-            self.updates.is_mid_step = False
+            self.updates.has_touched_weights = False
             self.unlogged_seconds += time.perf_counter() - began
 
             is_last = self.step == config.steps
             if is_last and self.first_step == 0 and self.updates.count == 0:
-                self.saved_step = self.step  # there is nothing worth saving
                 raise WorkbookError("No step has called update(batch), so nothing was learned.")
             if is_last or self._is_due(config.eval_every, config.log_every):
                 self._log(self._summarize(), evaluates=is_last or self._is_due(config.eval_every))
@@ -124,31 +138,29 @@ class Loop:
                 with seeded(self.learner.seed, self.step):
                     values = values | self.learner.evaluate()
                     samples = self.learner.samples() if self.config.tracker else None
-        finally:
-            if values:
-                with self._writing():
-                    self.record(self.step, values, samples)
+        except BaseException:
+            self.logger(self.step, values | {UNEVALUATED: True})
+            raise
+        if values:
+            self.logger(self.step, values, samples)
 
     def _save(self) -> None:
-        with self._writing():
-            self.watch.check_checkpoint()
-            self.engine.check_agreement(self.step)
-            self.checkpoints.save(self.step, self.engine.save, self.config.keep_checkpoints, self.config.keep_every)
-        self.saved_step = self.step
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
+        if self.first_step == 0 and self.updates.count == 0:  # nothing has been learned
+            return
         self.is_saving = True  # and stays so after a failure, which a second try would only repeat
+        self.watch.check_checkpoint()
+        self.engine.check_weights_in_sync(self.step)
         try:
-            yield
+            self.checkpoints.save(self.step, self.engine.save, self.config.keep_checkpoints, self.config.keep_every)
         except Exception as error:  # on a full disk, safetensors and torch each raise their own kinds
-            if ranks.is_lost_peer(error) or isinstance(error, torch.OutOfMemoryError | WorkbookError):
+            if ranks.is_lost_peer(error) or isinstance(error, torch.OutOfMemoryError):
                 raise
             raise WorkbookError(
                 f"Cannot save step {self.step} in {self.checkpoints.folder}: {first_line(error)}\n"
                 "If the disk is full, make room."
             ) from error
         self.is_saving = False
+        self.saved_step = self.step
 
 
 @torch.no_grad()

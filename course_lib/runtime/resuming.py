@@ -21,13 +21,13 @@ IN_WORDS = {
 
 
 def differences(stored: Settings, new: Settings) -> Differences:
-    """Return the stored settings that have another value now. A table is compared by its digest, not by its path."""
-    new = json.loads(to_json(new))  # a tuple is stored as a list
-    return {
-        name: (old, new.get(name))
-        for name, old in json.loads(to_json(stored)).items()
-        if short_name(name) not in IGNORED and f"{name}_digest" not in stored and not _is_same(name, old, new.get(name))
-    }
+    """Return the settings that have another value now. One that a later release has added is not compared."""
+    stored, new = json.loads(to_json([stored, new]))  # a tuple is stored as a list
+    arguments = [name for name in new if name.startswith("arguments.")]  # of a user's learner
+    # A table is compared by its digest, and not by its path.
+    settings = [name for name in stored if short_name(name) not in IGNORED and f"{name}_digest" not in stored]
+    values = {name: (stored.get(name), new.get(name)) for name in (*settings, *arguments)}
+    return {name: (old, now) for name, (old, now) in values.items() if not _is_same(name, old, now)}
 
 
 def _is_same(name: str, old: Any, new: Any) -> bool:

@@ -1,4 +1,4 @@
-"""A run: some stages of training and their results, in one folder. A call trains, and resuming is asked for.
+"""A run: some stages of training and their results, in one folder. It trains from the start unless `resume=True`.
 
     resume    default folder                          a named folder that holds a run
     None      trains, in a new folder                 finished: as False. Unfinished: refused
@@ -46,7 +46,7 @@ P = ParamSpec("P")
 
 
 @dataclass(frozen=True)
-class Stage:
+class StageFolder:
     """An `output_dir` that makes a `train_*` call a stage of a lesson, with that lesson's `resume` and processes."""
 
     run: "Run"
@@ -59,8 +59,8 @@ class Stage:
         return MetricLog(Path(self, "metrics.jsonl"), method).read()
 
 
-def rank_zero_only(method: Callable[Concatenate["Run", P], None]) -> Callable[Concatenate["Run", P], None]:
-    """Under torchrun, let rank 0 alone change the folder, and tell the others what it now holds."""
+def broadcast_from_rank_zero(method: Callable[Concatenate["Run", P], None]) -> Callable[Concatenate["Run", P], None]:
+    """Under torchrun, every rank calls the method. Rank 0 runs it, and broadcasts the folder and the record."""
 
     @functools.wraps(method)
     def wrapper(run: "Run", /, *arguments: P.args, **options: P.kwargs) -> None:
@@ -82,7 +82,7 @@ class Run:
     """`config` holds the settings and the data's digests, which resuming compares.
 
     `code` names the user's functions, for `compare_runs` alone. `inputs` are the models that the run reads.
-    `is_local` keeps it to this process, even under torchrun.
+    `single_process` keeps it to this process, even under torchrun.
     """
 
     directory: Path
@@ -98,19 +98,19 @@ class Run:
         num_processes: int | str = 1,
         code: Settings | None = None,
         inputs: Iterable[Any] = (),
-        is_local: bool = False,
+        single_process: bool = False,
     ) -> None:
         self.name, self.config = name, dict(config)
         self.resume: bool | None = parse(resume, bool | None, "resume")
         self.num_processes: int = parse(num_processes, Count, "num_processes")
-        self.is_under_torchrun = torchrun.world_size() > 1 and not is_local
+        self.is_under_torchrun = torchrun.world_size() > 1 and not single_process
         self.monitor: Callable[[list[Record]], None] = lambda log: None  # is shown a stage's log as it grows
         self.warn: Callable[[str], None] = warnings.warn  # is told of each sign of a broken run
         self.say: Callable[[str], None] = print if torchrun.rank() == 0 else lambda notice: None
         self.entered: set[str] = set()  # the stages that were trained or loaded through this object
         self.world_size = 1  # the most processes that any stage saw
 
-        self._parent = output_dir if isinstance(output_dir, Stage) else None
+        self._parent = output_dir if isinstance(output_dir, StageFolder) else None
         if self._parent:
             lesson = self._parent.run
             self.num_processes, self.how_to_resume = lesson.num_processes, lesson.how_to_resume
@@ -128,10 +128,11 @@ class Run:
             "finished": False,
         }
         self._opened_at = time.monotonic()
-        self._has_begun = False
+        self._has_claimed_folder = False
         self._lock: FolderLock | None = None
         self._outer_workers = ranks.workers
         self._open(None if output_dir is None else Path(output_dir).expanduser(), list(inputs))
+        self._earlier_seconds = self.record.get("seconds", 0.0)
 
     @property
     def has_workers(self) -> bool:
@@ -152,21 +153,21 @@ class Run:
         """Until the run is closed, give long sampling and scoring outside training to its workers too."""
         ranks.workers = functools.partial(launch, self.num_processes, self.directory) if self.has_workers else None
 
-    def enter_stage(self, stage: str, made_from: Settings) -> None:
+    def enter_stage(self, stage: str, fingerprint: Settings) -> None:
         """Make ready to train a stage, or under `resume` to go on with it. A second time, it is trained again."""
-        if self._parent and not self._has_begun:
+        if self._parent and not self._has_claimed_folder:
             self._parent.run.enter_call(self._parent.name, is_resumed=bool(self.resume))
-        self._enter_stage(stage, made_from)
+        self._enter_stage(stage, fingerprint)
         self._note_entry(stage)
 
     def enter_call(self, stage: str, is_resumed: bool) -> None:
-        """Make room for a `train_*` call that is one of this run's stages."""
+        """Begin a stage that is a `train_*` call, and so has a run of its own under `stages/`."""
         self._enter_call(stage, is_resumed)
         self._note_entry(stage)
 
     @contextmanager
     def training(self, stage: str) -> Iterator[None]:
-        """Mark the run as unfinished, set aside the stages that rest on this one, and keep other threads out."""
+        """Mark the run as unfinished, archive the later stages, and keep other threads out."""
         self._start_training(stage)
         if self._parent:
             self._parent.run._start_training(self._parent.name)
@@ -177,28 +178,28 @@ class Run:
         finally:
             lock.is_training = False
 
-    @rank_zero_only
-    def begin(self) -> None:
+    @broadcast_from_rank_zero
+    def claim_folder(self) -> None:
         """Take the folder over, for a run that saves something without training first."""
-        self._begin()
-        self._has_begun = True
+        self._claim_folder()
+        self._has_claimed_folder = True
 
-    @rank_zero_only
+    @broadcast_from_rank_zero
     def write_results(self, metrics: Mapping[str, float], **more: Any) -> None:
         """Write `results.json`, which finishes the run."""
-        self._begin()
+        self._claim_folder()
         libraries = {name: version(name) for name in ("torch", "transformers", "accelerate", "datasets")}
         results = {
             "lesson": self.name,
             "config": self.config,
             "versions": {"course_lib": course_lib.__version__, "python": platform.python_version(), **libraries},
             "world_size": self.world_size,
-            "seconds": round(time.monotonic() - self._opened_at, 1),
+            "seconds": round(self._earlier_seconds + time.monotonic() - self._opened_at, 1),
             "metrics": {name: float(value) for name, value in metrics.items()},
         }
         with saving(self.directory / "results.json"):
             write_record(self.directory / "results.json", results | more)
-            self._update(config=self.config, finished=True)
+            self._update(config=self.config, finished=True, seconds=results["seconds"])
 
     def close(self) -> None:
         """Leave the folder free for another run. One in which nothing was written is removed."""
@@ -209,7 +210,7 @@ class Run:
                 if [path.name for path in self.directory.iterdir()] == [".lock"]:
                     shutil.rmtree(self.directory)
 
-    @rank_zero_only
+    @broadcast_from_rank_zero
     def _open(self, folder: Path | None, inputs: list[Any]) -> None:
         home = Path("runs", self.name)
         if folder is not None:
@@ -264,60 +265,62 @@ class Run:
                 "change to go on with it, or give resume=False to train anew."
             )
 
-    def _begin(self) -> None:
+    def _claim_folder(self) -> None:
         """Move any other run out of the folder, and write this one's record."""
         if self._lock:
             self._lock.hold()
         stored = stored_run(self.directory)
         if stored and stored["id"] == self.record["id"]:
             return
-        if stored and self._has_begun:
+        if stored and self._has_claimed_folder:
             raise WorkbookError(f"Another run has taken {self.directory} over. Run the notebook again from the top.")
         if stored:
             attempt = move_to_attempt(self.directory, run_contents(self.directory, stored["lesson"]))
             self.say(f"The earlier run has moved to {attempt}.")
-        if not self._has_begun:
+        if not self._has_claimed_folder:
             (self.directory / "metrics.jsonl").unlink(missing_ok=True)  # of a run that failed before it saved anything
         self._update()
 
-    @rank_zero_only
-    def _enter_stage(self, stage: str, made_from: Settings) -> None:
-        self._begin()
-        stored, done = self.record["stages"].get(stage), 0
-        if stored is not None and stage not in self.entered:
-            done = self.checkpoints(stage).latest_sound_step()
-        if stored is None or not done:
-            self._set_aside([stage, *self._stages_after(stage)] if stored is not None else [])
-            self._update(stages=self.record["stages"] | {stage: made_from})
-            return
-        changed = differences(stored, made_from)
-        self._refuse(conflicts(changed, is_finished=False))
-        if changed and done < made_from["steps"]:
-            adjustments = [
-                *self.record.get("adjustments", []),
-                {"stage": stage, "after_step": done, "changes": changed},
-            ]
-            self._update(stages=self.record["stages"] | {stage: made_from}, adjustments=adjustments)
-        elif changed:
-            self.say(f"{stage} is finished, and stays as it is, though {describe(changed)}.")
+    @broadcast_from_rank_zero
+    def _enter_stage(self, stage: str, fingerprint: Settings) -> None:
+        self._claim_folder()
+        stored = self.record["stages"].get(stage)
+        is_resumed = stored is not None and stage not in self.entered
+        saved_step = self.checkpoints(stage).latest_sound_step() if is_resumed else 0
+        if is_resumed and not saved_step and self.is_finished:
+            raise WorkbookError(
+                f"The run in {self.directory} has lost the checkpoints of {stage}. load_policy opens its result, and "
+                "resume=False trains anew."
+            )
+        if saved_step:
+            changed = differences(stored, fingerprint)
+            self._refuse(conflicts(changed, is_finished=saved_step >= stored["steps"]))
+            if not changed:
+                return
+            self.say(f"From step {saved_step} of {stage} on, {describe(changed)}.")
+            adjustment = {"stage": stage, "after_step": saved_step, "changes": changed}
+            self._update(adjustments=[*self.record.get("adjustments", []), adjustment])
+        elif stored is not None:
+            self._archive_stages([stage, *self._stages_after(stage)])
+        self._update(stages=self.record["stages"] | {stage: fingerprint})
 
-    @rank_zero_only
+    @broadcast_from_rank_zero
     def _enter_call(self, stage: str, is_resumed: bool) -> None:
-        self._begin()
+        self._claim_folder()
         if stage in self.record["stages"] and not is_resumed:
-            self._set_aside([stage, *self._stages_after(stage)])
+            self._archive_stages([stage, *self._stages_after(stage)])
         if stage not in self.record["stages"]:
             self._update(stages=self.record["stages"] | {stage: {}})
 
     def _note_entry(self, stage: str) -> None:
         self.entered = (self.entered | {stage}) & self.record["stages"].keys()
-        self._has_begun = True
+        self._has_claimed_folder = True
 
-    @rank_zero_only
+    @broadcast_from_rank_zero
     def _start_training(self, stage: str) -> None:
         for leftover in self.directory.glob(".job-*"):  # of a kernel that was killed
             shutil.rmtree(leftover, ignore_errors=True)
-        self._set_aside(self._stages_after(stage))
+        self._archive_stages(self._stages_after(stage))
         self.log(stage).rewind(self.checkpoints(stage).latest_step() or -1)
         self._update(finished=False)
 
@@ -325,7 +328,7 @@ class Run:
         names = list(self.record["stages"])
         return names[names.index(stage) + 1 :]
 
-    def _set_aside(self, stages: list[str]) -> None:
+    def _archive_stages(self, stages: list[str]) -> None:
         """Move these stages to `attempt-N/`, with the results that rest on them."""
         if not stages:
             return
@@ -339,7 +342,7 @@ class Run:
             self.say(f"What this run had of {', '.join(stages)} has moved to {attempt}.")
         for stage in stages:
             self.log(stage).rewind(-1)
-        kept = {name: made_from for name, made_from in self.record["stages"].items() if name not in stages}
+        kept = {name: fingerprint for name, fingerprint in self.record["stages"].items() if name not in stages}
         self._update(stages=kept, finished=False)
 
     def _update(self, **changes: Any) -> None:

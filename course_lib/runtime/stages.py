@@ -19,7 +19,7 @@ from course_lib.runtime import sending, stopping
 from course_lib.runtime.config import users_settings
 from course_lib.runtime.digests import digest
 from course_lib.runtime.launch import launch
-from course_lib.runtime.loop import fit
+from course_lib.runtime.loop import awaits_evaluation, fit
 from course_lib.runtime.metrics import Record
 from course_lib.runtime.resuming import Settings
 from course_lib.runtime.run import Run
@@ -32,7 +32,10 @@ def train_stage(learner: Trainee, run: Run | None, stage: str, at_step: int | No
     `at_step` leaves it with that checkpoint's weights. A stage that the run has just trained is then only loaded.
     """
     if run is None:
-        with tempfile.TemporaryDirectory() as scratch, closing(Run(stage, {}, scratch, is_local=True)) as scratch_run:
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            closing(Run(stage, {}, scratch, single_process=True)) as scratch_run,
+        ):
             scratch_run.how_to_resume = ""
             return train_stage(learner, scratch_run, stage, at_step)
 
@@ -47,7 +50,7 @@ def train_stage(learner: Trainee, run: Run | None, stage: str, at_step: int | No
 
     check_learner(learner)
     if at_step is None or stage not in run.entered:
-        run.enter_stage(stage, made_from(learner))
+        run.enter_stage(stage, stage_fingerprint(learner))
         _train_or_resume(learner, run, stage, show)
     learner.has_stepped = True
     n_processes = run.checkpoints(stage).load(changing_weights(learner), at_step)
@@ -57,7 +60,7 @@ def train_stage(learner: Trainee, run: Run | None, stage: str, at_step: int | No
     return records
 
 
-def made_from(learner: Trainee) -> Settings:
+def stage_fingerprint(learner: Trainee) -> Settings:
     """Return what resuming compares. Rewards are left out, since a judge need not give the same ones twice."""
     data = [replace(one, rewards=None) if isinstance(one, Episodes) else one for one in learner.training_data()]  # type: ignore[arg-type]
     return learner.config.flat() | {
@@ -71,7 +74,7 @@ def made_from(learner: Trainee) -> Settings:
 def _train_or_resume(learner: Trainee, run: Run, stage: str, show: Callable[[list[Record]], None]) -> None:
     checkpoints, steps = run.checkpoints(stage), learner.config.steps
     done = checkpoints.latest_step()
-    if done >= steps:
+    if done >= steps and not awaits_evaluation(run.log(stage)):
         run.say(f"{stage} is finished, so it was only loaded.")
         return
     learner.has_stepped = True
@@ -90,7 +93,7 @@ def _train_or_resume(learner: Trainee, run: Run, stage: str, show: Callable[[lis
                 within_memory(learner.calibrate)
         with run.training(stage), stopping.deferred(advice):
             _fit(learner, run, stage, show)
-    if checkpoints.latest_step() < steps:
+    if checkpoints.latest_step() < steps or awaits_evaluation(run.log(stage)):
         raise WorkbookError(f"Training was told to stop. {advice()}")
 
 

@@ -20,7 +20,7 @@ from course_lib.core.seeding import apart
 from course_lib.runtime.engine import Engine
 from course_lib.runtime.trainee import Batch, Terms
 
-Seen = dict[str, list[Tensor]]  # each term's values on this process
+TermValues = dict[str, list[Tensor]]  # each term's values on this process
 ACTIVATION_BYTES = {"cpu": 2**32, "cuda": 2**35}  # for one microbatch, counting padding and shared prompts in full
 
 
@@ -31,14 +31,14 @@ class Updates:
         self.engine = engine
         self.step = 0
         self.count = 0
-        self.is_mid_step = False  # whether this step has begun to change the weights
-        self.seen: Seen = defaultdict(list)
+        self.has_touched_weights = False  # whether this step has begun to change the weights
+        self.seen: TermValues = defaultdict(list)
         self.n_actions = 0
 
     def __call__(self, batch: Batch) -> Mapping[str, float]:
         if not hasattr(batch, "n_actions") or batch.n_actions == 0:
             raise WorkbookError(f"update takes Episodes that have actions, not {batch!r:.60}.")
-        self.is_mid_step = True
+        self.has_touched_weights = True
         check_same_batch(_checksum(batch) if ranks.count() > 1 else [], self.step)
         # Each process has its own dropout, which must not use up the random numbers that the step shares with others.
         with torch.enable_grad(), apart(ranks.index()):
@@ -78,7 +78,7 @@ class Updates:
 class Means(Mapping[str, float]):
     """Each term's mean, computed only if asked for, since that makes every process wait for its device."""
 
-    def __init__(self, terms: Seen) -> None:
+    def __init__(self, terms: TermValues) -> None:
         self._terms = terms
 
     @cached_property
@@ -95,27 +95,27 @@ class Means(Mapping[str, float]):
         return len(self._terms)
 
 
-def accumulate_gradients(engine: Engine, batch: Batch) -> Seen:
+def accumulate_gradients(engine: Engine, batch: Batch) -> TermValues:
     """Leave in `.grad` the gradient of the whole batch's mean loss, however it is split up. Return the terms."""
     learner, average, seen = engine.learner, engine.learner.average, defaultdict(list)
     if average not in ("token", "episode") and not (isinstance(average, Real) and average > 0):
         raise WorkbookError(f"average must be 'token', 'episode' or a number above 0, not {average!r}.")
-    # Each piece is divided by the whole batch's count. The processes' gradients are averaged, which this undoes.
+    # Each microbatch is divided by the whole batch's count. The processes' gradients are averaged, which this undoes.
     count = batch.n_actions if average == "token" else len(batch) * (1 if average == "episode" else average)
     scale = ranks.count() / float(count)
     needed = _rows_with_loss(batch)
     per_episode: set[str] = set()  # the terms that have a value for each episode, and not for each action
-    pieces = ranks.deal(needed, microbatch_size(engine, batch))
-    for index, (rows, is_real) in enumerate(pieces):
-        with engine.accumulating(is_last=index == len(pieces) - 1):
-            piece = batch[rows].to(engine.accelerator.device)
-            terms = _checked_terms(engine.model(piece), piece, average)
+    microbatches = ranks.deal(needed, microbatch_size(engine, batch))
+    for index, (rows, is_real) in enumerate(microbatches):
+        with engine.accumulating(is_last=index == len(microbatches) - 1):
+            microbatch = batch[rows].to(engine.accelerator.device)
+            terms = _checked_terms(engine.model(microbatch), microbatch, average)
             with tf32_products(learner.model.uses_tf32):
                 engine.backward(terms["loss"].sum() * scale * is_real)
         for name, values in terms.items():
             values = torch.as_tensor(values).detach().flatten()
             seen[name].append(values if is_real else values[:0])
-            if len(values) != piece.n_actions or (name == "loss" and average == "episode"):
+            if len(values) != microbatch.n_actions or (name == "loss" and average == "episode"):
                 per_episode.add(name)
     if len(needed) < len(batch) and ranks.index() == 0:  # the rows that were skipped count as zeros in the log
         for name, parts in seen.items():
@@ -165,13 +165,16 @@ def _checked_terms(result: Any, batch: Any, average: Any) -> Terms:
     return {**terms, "loss": loss}
 
 
-def gathered(seen: Seen) -> dict[str, Float[Tensor, "all"]]:
+def gathered(seen: TermValues) -> dict[str, Float[Tensor, "all"]]:
     all_terms = ranks.gather({name: torch.cat([v.float() for v in values]).cpu() for name, values in seen.items()})
     return {name: torch.cat([theirs[name] for theirs in all_terms if name in theirs]) for name in seen}
 
 
 def check_same_batch(checksum: list[float], step: int) -> None:
-    """Check that all processes have the same batch, since each trains on its own rows of it. [] ends a step."""
+    """Check that all processes have the same batch, since each trains on its own rows of it.
+
+    An empty checksum marks the end of a step, which catches a process that made fewer updates.
+    """
     for theirs in ranks.gather(checksum) if ranks.count() > 1 else ():
         if (
             not isinstance(theirs, list)

@@ -19,7 +19,7 @@ def runs(tmp_path):
         [("<b>$a^$", 0, 1), ("<b>$a^$", 1, 3), ("b", 0, 5), ("b", 1, math.nan)]
     ):
         run = Run("test", {"name": name, "tau": 0.7, "seed": seed, "steering.seed": seed}, tmp_path / str(index))
-        run.begin()
+        run.claim_folder()
         for stage, step in (("first", 1), ("last", 1), ("last", 2)):
             run.log(stage).append(step, {"loss": step * score + (stage == "first")})
         run.write_results({"score": score})

@@ -184,11 +184,22 @@ def test_a_new_learning_rate_holds_from_the_checkpoint_on(tmp_path):
     assert [record["lr"] for record in run.log("cloning").read() if record["step"]] == [0.003, 0.003, 0.5, 0.5]
 
 
-def test_a_finished_stage_of_an_unfinished_run_stays_at_its_learning_rate(tmp_path, capsys):
-    before = train("cloning", run_in(tmp_path))
-    assert_close(train("cloning", run_in(tmp_path), lr=0.5), before)
-    assert "finished, and stays as it is" in capsys.readouterr().out
-    assert json.loads((tmp_path / "run.json").read_text())["stages"]["cloning"]["lr"] == 0.003
+def test_a_finished_stage_refuses_a_learning_rate_that_it_would_never_use(tmp_path):
+    train("cloning", run_in(tmp_path))
+    with pytest.raises(WorkbookError, match=r"lr was 0\.003, now 0\.5"):
+        train("cloning", run_in(tmp_path), lr=0.5)
+
+
+def test_a_last_evaluation_that_failed_is_made_on_resuming(model, episodes, tmp_path):
+    def fit(evaluate):
+        Cloning(model, episodes, steps=2, log_every=1, evaluate=evaluate).fit(run_in(tmp_path))
+
+    scores = [1.0]
+    with pytest.raises(IndexError):
+        fit(lambda _: {"score": scores.pop()})
+    fit(lambda _: {"score": 2.0})
+    log = run_in(tmp_path).log("cloning").read()
+    assert [(line["step"], line.get("score"), "loss" in line) for line in log] == [(0, 1, 0), (1, None, 1), (2, 2, 1)]
 
 
 def test_training_a_stage_further_redoes_the_later_ones(model, episodes, tmp_path):

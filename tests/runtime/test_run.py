@@ -3,9 +3,11 @@
 import json
 import os
 import shutil
+from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from torch.testing import assert_close
@@ -13,7 +15,7 @@ from torch.testing import assert_close
 import course_lib
 from course_lib import WorkbookError, load_policy
 from course_lib.methods.cloning import Cloning
-from course_lib.runtime.run import Run, Stage
+from course_lib.runtime.run import Run, StageFolder
 
 TEXTS = [f"text {n} {'ab' * (n % 5)}" for n in range(12)]
 PAIRS = [{"prompt": text, "chosen": "good", "rejected": "bad"} for text in TEXTS]
@@ -204,7 +206,7 @@ def test_a_damaged_record_is_named(text):
 def test_a_cell_that_is_run_again_trains_and_sets_the_later_stages_aside(model, episodes):
     def cell(stage, lr=0.01):
         if stage == "call":
-            return bc(output_dir=Stage(run, stage), lr=lr)
+            return bc(output_dir=StageFolder(run, stage), lr=lr)
         return Cloning(model, episodes, steps=2, lr=lr).fit(run, stage)
 
     def stages(folder):
@@ -233,3 +235,29 @@ def test_a_notebook_does_not_write_into_a_run_that_replaced_its_own(model, episo
     bc(output_dir="out")
     with pytest.raises(WorkbookError, match="taken out over"):
         Cloning(model, episodes, steps=1).fit(run)
+
+
+def test_a_finished_run_without_checkpoints_is_not_trained_again_in_silence():
+    bc(output_dir="out")
+    shutil.rmtree("out/checkpoints")
+    with pytest.raises(WorkbookError, match=r"lost the checkpoints.*load_policy"):
+        bc(output_dir="out", resume=True)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"table": pd.DataFrame({"a": [2]})}, {"options": Namespace(penalty=2)}, {"kl_budget": 2}, {"teacher": "llama"}],
+)
+def test_resuming_compares_a_learners_own_arguments(change, tiny, model, episodes):
+    class Mine(Cloning):
+        def __init__(self, base, table, options, kl_budget, teacher):
+            super().__init__(base, episodes, steps=1)
+
+    def train(teacher="gpt2", **arguments):
+        usual = {"table": pd.DataFrame({"a": [1]}), "options": Namespace(penalty=1), "kl_budget": 1}
+        learner = Mine(model, teacher=course_lib.load_model(tiny / teacher), **usual | arguments)
+        course_lib.train(learner, "out", resume=True)
+
+    train(), train()
+    with pytest.raises(WorkbookError, match=f"arguments.{next(iter(change))}"):
+        train(**change)

@@ -22,7 +22,7 @@ from course_lib.methods.cloning import CloningConfig, fit_cloning
 from course_lib.methods.dpo import DPO, DPOConfig
 from course_lib.methods.grpo import GRPO, GRPOConfig
 from course_lib.policies.adapters import Lora, adapter_weights, add_adapter
-from course_lib.runtime import nodes, sending
+from course_lib.runtime import sending
 from course_lib.runtime.launch import launch
 from course_lib.runtime.run import Run
 from tests.runtime import pretend_gpu
@@ -41,7 +41,7 @@ def pretending_agent():
 @pytest.fixture
 def gpus(pretending_agent, monkeypatch):
     """In the kernel, and in real workers."""
-    monkeypatch.setattr(nodes, "_own_agent", lambda: pretending_agent)
+    monkeypatch.setattr("course_lib.runtime.launch._agent", lambda: pretending_agent)
     with pretending():
         yield
 
