@@ -67,12 +67,18 @@ def load_pretrained(kind: Any, name: str | Path, bits: int | None = None, **opti
             device_map=best_device() if bits in (8, 4) else "cpu",
             use_kernels=False,  # on a GPU, it would swap layers for code that it fetches from the Hub
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # they are refused below
             trust_remote_code=False,
             **options,
         )
     if report["missing_keys"]:
         missing = ", ".join(sorted(report["missing_keys"])[:3])
         raise WorkbookError(f"{str(name)!r} is not a whole {type(network).__name__}: it has no weights for {missing}.")
+    for key, stored, expected in sorted(report["mismatched_keys"]):
+        raise WorkbookError(
+            f"In {str(name)!r}, {key} has the shape {list(stored)}, but config.json implies {list(expected)}. "
+            'Mend config.json: a reward model with one output needs "num_labels": 1.'
+        )
     for module in network.modules():
         # bitsandbytes would repack its weights for a kernel that has no gradient.
         if hasattr(module, "support_avx512bf16_for_cpu"):

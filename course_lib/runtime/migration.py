@@ -21,14 +21,14 @@ def migrate_record(path: Path, record: dict[str, Any]) -> dict[str, Any]:
         return TEXT_FORMAT | record
     if path.name == "run.json":
         is_finished = path.with_name("results.json").exists() and not record.get("has_trained_on")
-        added = {"id": None, "started": "", "arguments": {}, "code": _code_digests(record), "finished": is_finished}
-        return added | record
+        lacking = {"id": None, "started": "", "arguments": {}, "code": _code_digests(record), "finished": is_finished}
+        return lacking | record
     return record
 
 
 def _code_digests(run: dict[str, Any]) -> dict[str, str]:
     """Collect what each stage stored of the user's functions, so that `compare_runs` keeps such runs apart."""
-    digests = {}
+    digests: dict[str, str] = {}
     for stage, stored in run.get("stages", {}).items():
         functions = stored.get("code") or {name: stored[name] for name in ("reward", "loss") if name in stored}
         digests |= {f"{stage}.{name}": digest for name, digest in functions.items()}

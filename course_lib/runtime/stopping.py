@@ -52,8 +52,8 @@ def deferred(advice: Callable[[], str]) -> Iterator[None]:
                 signal.signal(number, handler)
             received = sorted(set(_received), reverse=True)
             _received.clear()
-            for number in received:
-                signal.raise_signal(number)
+            for deferred_signal in received:
+                signal.raise_signal(deferred_signal)
     except KeyboardInterrupt as interrupt:  # a notebook shows one sentence, not a traceback that looks like a crash
         interrupt._render_traceback_ = lambda: ["Training has stopped."]  # type: ignore[attr-defined]
         raise

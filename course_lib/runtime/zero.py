@@ -43,6 +43,8 @@ class ZeroEngine(Engine):
             # A head reads its layers' weights without calling them.
             for unit in set(units) - set(transformer_blocks(learner)):
                 deepspeed.utils.set_z3_leaf_module(unit, True)
+                # ZeRO frees a leaf too early if no gradient passes through it, as on a frozen trunk.
+                unit.register_forward_pre_hook(lambda _, inputs: (inputs[0].requires_grad_(), *inputs[1:]))
             # A weight at a time, so no device ever holds the whole model.
             deepspeed.zero.Init(module=learner, config_dict_or_path=settings, dtype=torch.float32)
             for buffer in learner.buffers():

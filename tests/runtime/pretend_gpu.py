@@ -204,7 +204,7 @@ def pretending():
         (torch.UntypedStorage, "to", lambda self, *, device: _note(self.clone(), _resolved(device))),
         (BackwardCFunction, "apply", lambda *args: _backward(apply, *args)),
         # accelerate and gloo work as they do on CPUs, but for the device that they name.
-        (dist, "init_process_group", lambda backend, **named: join("gloo", **named)),
+        (dist, "init_process_group", lambda backend, *others: join("gloo", *others)),
         (PartialState, "__init__", lambda self, cpu=False, **named: state(self, True, **named)),
         (Accelerator, "__init__", lambda self, **named: accelerator(self, **named | {"cpu": True})),
         (Accelerator, "device", property(lambda self: _current[0])),

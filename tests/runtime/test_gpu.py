@@ -139,7 +139,7 @@ def test_a_method_trains_saves_and_writes_as_on_the_cpu(case, tiny, tmp_path):
             course_lib.load_policy(folder / "run"),
             load_language_model(tiny / name, "fp32", seq2seq=True),
         )
-        texts = trained.generate(["a", "bc"], max_new_tokens=3)
+        texts = trained.generate(["a", "bc"], max_new_tokens=3, seed=0)
         judged = judge(
             policy, reference, ["a", "bc"], {"mood": Classifier(tiny / "classifier", "fp32")}, max_new_tokens=3
         )

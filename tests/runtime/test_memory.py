@@ -43,7 +43,7 @@ def test_training_keeps_only_its_models_and_goes_on_from_the_checkpoint(tiny, ep
         with pytest.raises(GPUFullError, match=ADVICE) as _kept:
             fit_cloning(base, episodes, config, run)
         assert bytes_held() == 2 * one_model
-        fit_cloning(base, episodes, config, run)
+        fit_cloning(base, episodes, config, Run("test", {}, tmp_path, resume=True))
     assert next(passes) == 7  # only the second step's two passes were made again
 
 
@@ -73,7 +73,7 @@ def test_a_worker_that_runs_out(where, model, episodes, tmp_path):
         return run_out() if torch.distributed.get_rank() else torch.zeros(len(rows))
 
     run = Run("test", {}, tmp_path, num_processes=2)
-    run.lend_workers()
+    run.use_workers()
     with pytest.raises(GPUFullError, match=ADVICE):
         if where == "training":
             fit_cloning(model, episodes, CloningConfig(steps=1), run, evaluate=lambda _: {"x": len(on_the_second([]))})

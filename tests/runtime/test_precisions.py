@@ -71,7 +71,8 @@ def test_the_loss_scale_falls_grows_back_and_resumes(model, episodes, tmp_path, 
         return cloning_loss(logits, actions) * (1e6 if len(calls) <= 2 else 0.01)
 
     for steps in (4, 12):
-        fit_cloning(model, episodes, CloningConfig(steps=steps, log_every=1), run := Run("t", {}, tmp_path), loss=loss)
+        run = Run("t", {}, tmp_path, resume=True)
+        fit_cloning(model, episodes, CloningConfig(steps=steps, log_every=1), run, loss=loss)
     scales = [record["loss_scale"] for record in run.log("cloning").read()]
     assert scales == [2048, *[1024] * 3, *[2048] * 3, *[4096] * 5]
 

@@ -187,7 +187,7 @@ def test_the_kernels_gpu_is_free_during_a_job_and_as_it_was_however_that_ends(en
 
 
 def test_a_learner_to_be_sharded_arrives_in_main_memory_and_its_judge_on_the_gpu(tiny, episodes, tmp_path, monkeypatch):
-    def arrive(job, report):
+    def arrive(num_processes, where, job, report):
         learner = sent_to_the_second(job, tmp_path).args[0]
         assert str(tmp_path / "job.pickle") in [mapped.path for mapped in psutil.Process().memory_maps()]
         raise InterruptedError({weight.device for weight in learner.parameters()}, learner.evaluate()["judge"])
@@ -195,7 +195,7 @@ def test_a_learner_to_be_sharded_arrives_in_main_memory_and_its_judge_on_the_gpu
     with pretending():
         base, judge = load_language_model(tiny / "gpt2", "fp32"), torch.ones(1, device="cuda")
         run, config = Run("test", {}, tmp_path, num_processes=2), CloningConfig(tuning="lora", sharding="fsdp")
-        monkeypatch.setattr(run, "launch", arrive)
+        monkeypatch.setattr("course_lib.runtime.stages.launch", arrive)
         with pytest.raises(InterruptedError) as arrival:
             fit_cloning(base, episodes, config, run, evaluate=lambda model: {"judge": judge.device})
         assert arrival.value.args == ({CPU}, GPUS[1])

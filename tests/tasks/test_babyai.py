@@ -153,12 +153,12 @@ def test_episodes_read_from_arrays_are_never_cut_in_two(history, terse, past, tm
     assert len({told for _, told in pairs}) >= 0.8 * len(pairs)
 
 
-def test_shuffled_rows_are_warned_of(tmp_path):
+def test_shuffled_rows_are_refused(tmp_path):
     made = demonstrations(Game(history=1), 200, range(100))
     random.Random(0).shuffle(made)
     write_arrays([e.input for e in made], [e.output for e in made], tmp_path, "bot")
-    with pytest.warns(UserWarning, match="not in the order of play"):
-        assert {example.episode for example in read_demonstrations(tmp_path)} == {None}
+    with pytest.raises(WorkbookError, match="not in the order of play"):
+        read_demonstrations(tmp_path)
 
 
 def test_the_other_level_is_never_the_one_trained_on():

@@ -42,6 +42,15 @@ def test_a_model_that_is_no_classifier_is_refused(tiny):
         Classifier(tiny / "gpt2")
 
 
+def test_a_config_that_miscounts_the_labels_is_named(classifier, tmp_path):
+    classifier.network.save_pretrained(tmp_path)
+    classifier.tokenizer.save_pretrained(tmp_path)
+    classifier.network.config.num_labels = 5
+    classifier.network.config.save_pretrained(tmp_path)
+    with pytest.raises(WorkbookError, match=r"has the shape \[2\], but config.json implies \[5\].*num_labels"):
+        Classifier(tmp_path)
+
+
 def test_unsteered_metrics(model, episodes, classifier):
     policy = ILQL(model, episodes, ILQLConfig(steps=1), steering=Steering(5, top_k=4)).fit()
     result = evaluate_steering(policy, classifier, ["a", "bc"], beta=0)

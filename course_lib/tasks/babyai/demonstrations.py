@@ -113,12 +113,10 @@ def _with_episodes(examples: Sequence[Example]) -> list[Example]:
         numbered.append(example._replace(episode=None if mission is None else episode))
         last_mission = mission
     if episode > 0.9 * len(examples) > 20:
-        warnings.warn(
-            "The rows are not in the order of play, so their episodes cannot be told apart, and the held-out loss will "
-            "flatter. Give a table with an `episode` column.",
-            stacklevel=3,
+        raise WorkbookError(
+            "The rows are not in the order of play, so whole episodes cannot be held out. "
+            "Give a table with an `episode` column."
         )
-        return list(examples)
     return numbered
 
 
