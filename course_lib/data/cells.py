@@ -1,14 +1,14 @@
-"""A table as plain Python columns: how its names match, what its cells are worth, and how large it may be."""
+"""A table as plain Python columns: how its names match, and what its cells are worth."""
 
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from numbers import Number
 from typing import Any
 
-from course_lib.core.errors import WorkbookError, unknown
+from course_lib.core.errors import WorkbookError, first_line, unknown
 from course_lib.core.messages import MAX_DEPTH, is_too_deep, parsed, strings_in
 
 # Far above real use, so that a wrong file is refused at once and does not exhaust the memory.
@@ -16,13 +16,10 @@ MAX_FILE_BYTES = 2**31  # after unpacking
 MAX_CELL_CHARACTERS = 2_000_000
 BYTES_PER_CELL = 32  # about what the smallest Python object takes
 
-# These columns are text, even where they have only digits. So is any whose name ends in "text".
-TEXT_NAMES = (
-    *("text", "prompt", "response", "input", "output", "action", "chosen", "rejected", "messages"),
-    *("caption", "story", "review", "summary", "sentence", "completion"),
+# The names of columns that are text, even where they have only digits.
+TEXT_COLUMN = re.compile(
+    "(.* )?text|prompt|response|input|output|action|chosen|rejected|caption|story|review|summary|sentence|completion"
 )
-ANSWER_KEYS = ("answer", "solution", "target", "ground truth")
-
 NUMBER = re.compile(r"[-−+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]+)?")
 # These leave out codes such as "007" and "1e5", and phone numbers such as "+4930123456".
 INTEGER = re.compile(r"(?!\+[0-9]{7})[-−+]?(0|[1-9][0-9]{0,999})")
@@ -44,19 +41,15 @@ class Table:
     def __len__(self) -> int:
         return len(self.row_numbers)
 
-    @property
-    def names(self) -> list[str]:
-        return list(self.columns)
-
     def place(self, index: int) -> str:
         return f"Row {self.row_numbers[index]} of {self.where}"
 
     def cells(self, column: str) -> list[Any]:
         return self.columns[matching(self.columns, column, self.where)]
 
-    def having(self, wanted: Iterable[str]) -> list[str]:
+    def having(self, *wanted: str) -> list[str]:
         """Return those of the `wanted` columns that are here, in that order and in the table's own spelling."""
-        return [matching(self.names, name, self.where) for name in wanted if has_all(self.names, [name])]
+        return [matching(self.columns, name, self.where) for name in wanted if has_all(self.columns, [name])]
 
     def take(self, indices: Sequence[int]) -> "Table":
         columns = {name: [cells[index] for index in indices] for name, cells in self.columns.items()}
@@ -67,7 +60,7 @@ class Table:
         columns = dict(self.columns)
         for name, cells in self.columns.items():
             if self.is_grid and not has_all(verbatim, [name]):
-                columns[name] = list(map(parsed if is_text_column(name) else cell_value, cells))
+                columns[name] = list(map(parsed if TEXT_COLUMN.fullmatch(plain(name)) else _cell_value, cells))
         return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
 
     def check(self) -> None:
@@ -91,6 +84,17 @@ def _fault(cell: Any) -> str | None:
     return None
 
 
+@contextmanager
+def reading(source: object, advice: str = "") -> Iterator[None]:
+    """Turn any error into a `WorkbookError` that names `source`."""
+    try:
+        yield
+    except Exception as error:  # every reader raises kinds of its own
+        cause = str(error) if type(error) is ValueError else first_line(error)
+        cause = "a cell is nested too deeply." if isinstance(error, RecursionError) else cause
+        raise WorkbookError(f"Cannot read {source}: {cause}{advice}") from error
+
+
 def check_size(n_bytes: int) -> None:
     if n_bytes > MAX_FILE_BYTES:
         raise ValueError(f"it is over the limit of {MAX_FILE_BYTES:,} bytes, unpacked. Give a part of it.")
@@ -98,9 +102,8 @@ def check_size(n_bytes: int) -> None:
 
 def named_columns(names: Sequence[Any], columns: Iterable[Iterable[Any]]) -> dict[str, list[Any]]:
     """Return the columns by their names, which must differ."""
-    for name, count in Counter(map(str, names)).items():
-        if count > 1:
-            raise WorkbookError(f"There are two columns named {name!r}. Rename one.")
+    if repeated := [name for name, count in Counter(map(str, names)).items() if count > 1]:
+        raise ValueError(f"it has two columns named {repeated[0]!r}. Rename one.")
     return {str(name): list(cells) for name, cells in zip(names, columns, strict=False)}
 
 
@@ -115,18 +118,12 @@ def has_all(names: Iterable[str], columns: Iterable[str]) -> bool:
 
 def matching(names: Collection[str], column: str, where: object) -> str:
     """Return the one of a table's `names` that `column` means."""
-    if column in names:
-        return column
-    alike = [name for name in names if plain(name) == plain(column)]
+    alike = [column] if column in names else [name for name in names if plain(name) == plain(column)]
     if not alike:
         raise unknown("column", column, names, f" in {where}")
     if len(alike) > 1:
         raise WorkbookError(f"Both {alike[0]!r} and {alike[1]!r} could be {column!r} in {where}. Rename one.")
     return alike[0]
-
-
-def is_text_column(name: str) -> bool:
-    return plain(name) in TEXT_NAMES or plain(name).endswith(" text")
 
 
 def is_missing(cell: Any) -> bool:
@@ -135,7 +132,7 @@ def is_missing(cell: Any) -> bool:
     return cell is None or (isinstance(cell, float) and math.isnan(cell))
 
 
-def cell_value(cell: str) -> Any:
+def _cell_value(cell: str) -> Any:
     """Return a grid's cell as None, a number, a list or a dict if it plainly is one, and otherwise as written."""
     text = cell.strip().replace("−", "-")
     if INTEGER.fullmatch(text):
@@ -148,29 +145,26 @@ def cell_value(cell: str) -> Any:
 def typed_column(table: Table, name: str) -> list[Any]:
     """Return a grid's column as numbers if all of it is numbers, and otherwise as written."""
     cells = table.cells(name)
-    if not table.is_grid or is_text_column(name):
+    if not table.is_grid or TEXT_COLUMN.fullmatch(plain(name)):
         return cells
     filled = [cell.strip() for cell in cells if cell.strip().upper() not in NO_NUMBER]
     if not filled or not all(map(DECIMAL.fullmatch, filled)):
         return cells
-    are_whole = all(map(INTEGER.fullmatch, filled))
-    if plain(name) in ANSWER_KEYS and not are_whole:
-        return cells  # as floats, 42 would be "42.0" to a reward
-    numbers = parse_numbers(cells, name, table.place)
-    return [int(number) if are_whole and number is not None else number for number in numbers]
+    if all(map(INTEGER.fullmatch, filled)):
+        return [None if number is None else int(number) for number in parse_numbers(cells, name, table.place)]
+    is_key = plain(name) in ("answer", "solution", "target", "ground truth")  # a reward must not get 42 as "42.0"
+    return cells if is_key else parse_numbers(cells, name, table.place)
 
 
 def parse_numbers(cells: Sequence[Any], column: str, place: Callable[[int], str]) -> list[float | None]:
     """Return cells that must be numbers as floats, or None where empty. `place` names a row, given its index."""
-    numbers = list(map(_number, cells))
+    numbers = list(map(as_number, cells))
     for index, number in enumerate(numbers):
         if number is not None and not abs(number) < 1e30:
-            raise WorkbookError(
-                f"{place(index)}: {column!r} is {cells[index]!r:.40}, which is not a finite number. Correct it."
-            )
-    texts = {index: cell.strip() for index, cell in enumerate(cells) if isinstance(cell, str)}
-    commas = [index for index, text in texts.items() if "," in text]
-    has_points = any("." in text for text in texts.values())
+            raise WorkbookError(f"{place(index)}: {column!r} is {cells[index]!r:.40}, which is not a finite number.")
+    texts = [str(cell).strip() for cell in cells]
+    commas = [index for index, text in enumerate(texts) if "," in text]
+    has_points = any("." in text for text in texts)
     if commas and (has_points or all(MAYBE_THOUSANDS.fullmatch(texts[index]) for index in commas)):
         raise WorkbookError(
             f"{place(commas[0])}: in {column!r}, the comma of {texts[commas[0]]!r} could mark decimals or thousands. "
@@ -179,13 +173,11 @@ def parse_numbers(cells: Sequence[Any], column: str, place: Callable[[int], str]
     return numbers
 
 
-def _number(cell: Any) -> float | None:
-    """Return NaN for a cell that is neither empty nor a number."""
+def as_number(cell: Any) -> float | None:
+    """Return a cell's number; None if it is empty, and NaN if it is anything else."""
     text = str(cell).strip().upper()
     if is_missing(cell) or text in NO_NUMBER:
         return None
     if text in ("TRUE", "FALSE"):
         return float(text == "TRUE")
-    if isinstance(cell, str | Number) and NUMBER.fullmatch(text):
-        return float(text.replace("−", "-").replace(",", "."))
-    return math.nan
+    return float(text.replace("−", "-").replace(",", ".")) if NUMBER.fullmatch(text) else math.nan

@@ -1,254 +1,158 @@
-"""CSV files and spreadsheets, as people lay them out: a header near the top, and cells that are all text.
+"""CSV files and spreadsheets: a header near the top, and cells that are all text.
 
 Faults are `ValueError`s, to which the caller adds the file's name.
 """
 
 import csv
 import io
-import itertools
 import re
-import statistics
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import median_low
 
-from course_lib.data import cells
-from course_lib.data.cells import NUMBER, TEXT_NAMES, Table, check_size, has_all, named_columns, plain
+from course_lib.data.cells import BYTES_PER_CELL, NUMBER, Table, check_size, has_all, named_columns, plain
+from course_lib.data.columns import DOCUMENTED_NAMES
+
+Lines = dict[int, list[str]]  # the cells of each row that is not blank, by its line number
 
 TOP = 50  # rows in which the header is looked for
-KNOWN_NAMES = {*TEXT_NAMES, "question", "answer", "instruction", "reward", "rating", "score", "label", "split"}
-# What a cell has and a column's name has not: a number other than a year, a date, or a missing number.
-VALUE = re.compile(rf"(?!(19|20)\d\d$)({NUMBER.pattern})|\d{{1,4}}[-./]\d\d?[-./]\d{{1,4}}([ T]\d.*)?|NA|#?N/A")
-SENTENCE = re.compile(r"\S+ \S+ .*\w\w\w[.!]")
+NOT_A_NAME = re.compile(rf"{NUMBER.pattern}|\d+[-./]\d+[-./]\d+.*|.*\w{{4}}[.!]")  # a number, a date or a sentence
 TOTAL = re.compile(r"((grand |sub-?)?totals?|sum|average|mean|summe|gesamt|totale|итого|合计|合計):?", re.IGNORECASE)
 
 
-class Line(NamedTuple):
-    """A row of a grid that is not blank."""
-
-    number: int
-    cells: list[str]
-    follows_blank: bool = False
-
-    @property
-    def filled(self) -> list[str]:
-        return [cell.strip() for cell in self.cells if cell.strip()]
-
-    @property
-    def width(self) -> int:
-        return max(column for column, cell in enumerate(self.cells, 1) if cell.strip())
-
-    @property
-    def n_known(self) -> int:
-        return sum(plain(cell) in KNOWN_NAMES for cell in self.filled)
-
-    @property
-    def has_values(self) -> bool:
-        return any(map(VALUE.fullmatch, self.filled))
+def header_rank(cells: list[str], wanted: Sequence[str]) -> int:
+    """Return 3 for a row with the `wanted` names, 2 if it has a documented name, 1 if it has only that, or else 0."""
+    names = [plain(cell) for cell in cells if cell.strip()]
+    if wanted and has_all(names, wanted):
+        return 3
+    if DOCUMENTED_NAMES.isdisjoint(names) or any(map(NOT_A_NAME.fullmatch, names)):
+        return 0
+    return min(len(names), 2)
 
 
-def find_header(top: Sequence[Line], wanted: Sequence[str]) -> tuple[int, str]:
-    """Return the header's index among the `top` lines, and why it is in doubt, if it is.
-
-    It is the first line with the wanted names, or else with known ones, or else the first that could be a header.
-    """
-
-    def is_asked(line: Line) -> bool:
-        return bool(wanted) and has_all(line.cells, wanted)
-
-    def is_all_known(line: Line) -> bool:
-        return line.n_known == len(line.filled) and (line.n_known > 1 or line.follows_blank)
-
-    def count_signs(line: Line) -> int:
-        """Count what sets a header apart from the lines above: a blank line before it, and numbers below it."""
-        below = top[top.index(line) + 1 :]
-        if not below:
-            return 0
-        has_numbers = statistics.median_high(one.has_values for one in below)
-        return sum([line.follows_blank and not below[0].follows_blank, has_numbers])
-
-    def is_possible(line: Line) -> bool:
-        if line is top[0] and (is_counted or (is_asked(line) and len(line.filled) > 1)):
-            return True
-        is_padded = line is not top[0] and len(line.cells) >= usual_width
-        is_title = line.width < usual_width and (len(line.filled) == 1 or is_padded)
-        return not is_title and not line.has_values
-
-    usual_width = statistics.median_high(line.width for line in top)
-    is_counted = top[0].filled == [str(n) for n in range(len(top[0].filled))]  # as pandas names columns
-    possible = list(filter(is_possible, top))
-    if not possible:
-        index = next(index for index, line in enumerate(top) if line.width >= usual_width)
-        return index, "it has no header, since its first rows all have numbers or dates"
-
-    first = possible[0]
-    tests = (is_asked, is_all_known, lambda line: line.n_known > 0)
-    named = next((line for test in tests for line in possible if test(line)), None)
-    if named is not None:
-        rivals = [line for line in possible[: possible.index(named)] if len(line.filled) >= len(named.filled)]
-        n_signs = count_signs(named) + is_asked(named) + is_all_known(named)
-        if not rivals or n_signs > 1:
-            return top.index(named), ""
-        if n_signs == 1 and (is_asked(named) or not first.n_known):
-            return top.index(named), f"line {rivals[0].number} or line {named.number} could be the header"
-
-    index = top.index(first)
-    if later := next((line for line in possible[1:] if count_signs(line) == 2), None):
-        return index, f"line {first.number} or line {later.number} could be the header"
-    may_follow_data = index > 0 and not count_signs(first) and (len(top[0].cells) == 1 or top[0].has_values)
-    recurs = any(a == b != "" for line in top[index + 1 :] for a, b in zip(first.cells, line.cells, strict=False))
-    looks_like_data = recurs or any(map(SENTENCE.fullmatch, first.filled))
-    if (may_follow_data or looks_like_data) and not is_counted and not first.n_known:
-        return index, f"line {first.number} could be the header, or a row of a table that has none"
-    return index, ""
+def _best_header(lines: Lines, wanted: Sequence[str]) -> tuple[int, list[str]]:
+    """Return the first row of the highest rank, with its number. If no row has names, that is the first of all."""
+    return max(list(lines.items())[:TOP], key=lambda line: header_rank(line[1], wanted), default=(0, []))
 
 
-def read_separated(text: str, separators: str, wanted: Sequence[str], where: str) -> Table:
-    """Read a CSV file, with that one of the `separators` under which its top is most like the wanted table."""
-    separator, header, _ = _best_split(text, separators, wanted)
-    if separator == "\t" and (lines := _unquoted(text)):
-        return _table(lines, wanted, where)
-    is_spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])  # "a, b, c"
-    return _table(list(_split(text, separator, strict=True, skipinitialspace=is_spaced)), wanted, where)
-
-
-def is_separated(text: str, separators: str, wanted: Sequence[str]) -> bool:
-    """Return whether a `.txt` file is a table. Plain text may have tabs and commas of its own."""
-    if not has_all(["text"], wanted):  # plain text has no other column to give
-        return True
-    _, header, is_even = _best_split(text, separators, wanted)
-    are_names = all(re.fullmatch(r"([\w-]+( [\w-]+)?)?", cell) for cell in header.cells) and not header.has_values
-    is_near_top = header.number <= text.count("\n") / 2 + 1
-    return are_names and is_near_top and len(header.filled) > 1 and header.n_known > (0 if is_even else 1)
+def choose_sheet(headers: Mapping[str, list[str]], named: str | None, wanted: Sequence[str]) -> str:
+    """Return the name of the sheet or database table that is `named`, or else of the only one with the columns."""
+    if named in headers:
+        return named
+    ranks = {name: header_rank(header, wanted) for name, header in headers.items() if header}
+    fitting = [name for name, rank in ranks.items() if rank == max(ranks.values())]
+    if len(fitting) > 1:
+        raise ValueError(f"it has the tables {list(ranks)}. Name one after the file and a colon, as in FILE:NAME.")
+    if not fitting:
+        raise ValueError("it has no rows.")
+    return fitting[0]
 
 
 def read_spreadsheet(content: bytes, sheet: str | None, wanted: Sequence[str], where: str) -> Table:
-    """Read the named sheet, or the only one that fits. A formula gives its stored result, and is never run."""
+    """Read the named sheet, or the only one with the columns. A formula gives its stored result."""
     import openpyxl
 
-    def lines_of(name: str, limit: int | None = None) -> list[Line]:
+    def lines_of(name: str, max_row: int | None = None) -> Lines:
         book[name].reset_dimensions()  # some programs state them wrongly
-        values = itertools.islice(book[name].iter_rows(values_only=True), limit)
+        values = book[name].iter_rows(max_row=max_row, values_only=True)
         # Only the columns in use are kept, since a stray cell may be 16,000 columns away.
         rows = [{column: value for column, value in enumerate(row) if value is not None} for row in values]
         used = sorted(set().union(*rows))
-        check_size(len(rows) * len(used) * cells.BYTES_PER_CELL)
+        check_size(len(rows) * len(used) * BYTES_PER_CELL)
         texts = ([str(row.get(column, "")).replace("_x000D_\n", "\n") for column in used] for row in rows)
-        return list(_lines(enumerate(texts, 1)))
+        return _without_blanks(enumerate(texts, 1))
 
-    with warnings.catch_warnings(action="ignore"):  # about styles and extensions that openpyxl does not know
+    with warnings.catch_warnings(action="ignore"):  # about styles that openpyxl does not know
         book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
-        tops = {one.title: lines_of(one.title, TOP) for one in book.worksheets}
-        headers = {name: top[find_header(top, wanted)[0]].cells for name, top in tops.items() if top}
+        headers = {one.title: _best_header(lines_of(one.title, TOP), wanted)[1] for one in book.worksheets}
         sheet = choose_sheet(headers, sheet, wanted)
         return _table(lines_of(sheet), wanted, where, sheet)
 
 
-def choose_sheet(headers: Mapping[str, list[str]], named: str | None, wanted: Sequence[str]) -> str:
-    """Return the name of the sheet or database table that is `named`, or else of the only one that could be meant."""
-    if not headers:
-        raise ValueError("it has no rows.")
-    if named in headers:
-        return named
-    fitting = [name for name, header in headers.items() if has_all(header, wanted)] or list(headers)
-    fitting = [name for name in fitting if wanted or Line(0, headers[name]).n_known] or fitting
-    if len(fitting) != 1:
-        raise ValueError(f"it has the tables {list(headers)}. Name one after the file and a colon, as in FILE:NAME.")
-    return fitting[0]
+def find_separator(text: str, suffix: str, wanted: Sequence[str]) -> tuple[str, list[str]]:
+    """Return the separator under which the top of a file has the best header, and that header."""
+    csv.field_size_limit(2**31 - 1)  # `Table.check` limits a cell's size
+    fits: dict[tuple[int, ...], tuple[str, list[str]]] = {}
+    for separator in ",;\t|" if suffix == ".csv" else "\t,;|":
+        top = _split(text[:200_000], separator, strict=False)
+        number, header = _best_header(top, wanted)
+        usual_width = median_low([len(cells) for cells in top.values()] or [0])
+        fits.setdefault((header_rank(header, wanted), -number, len(header), usual_width), (separator, header))
+    return fits[max(fits)]
 
 
-def _best_split(text: str, separators: str, wanted: Sequence[str]) -> tuple[str, Line, bool]:
-    """Return the separator, the header, and whether the rows below it all have its length."""
-    csv.field_size_limit(max(csv.field_size_limit(), cells.MAX_CELL_CHARACTERS + 1))
-    beginning, splits = text[:200_000], {}
-    for separator in separators:
-        top = list(itertools.islice(_split(beginning, separator, strict=False), TOP)) or [Line(1, ["no rows"])]
-        header, *rows = top[find_header(top, wanted)[0] :]
-        whole_rows = rows if beginning == text else rows[:-1]
-        width = len(header.cells)
-        is_even = all(len(row.cells) == width for row in whole_rows)
-        fit = (has_all(header.cells, wanted), header.n_known, is_even and width > 1, width, is_even)
-        splits.setdefault(fit, (separator, header, is_even))
-    return splits[max(splits)]
+def read_separated(text: str, suffix: str, wanted: Sequence[str], where: str) -> Table:
+    """Read a CSV or TSV file."""
+    separator, header = find_separator(text, suffix, wanted)
+    if len(header) == 1 and header_rank(header, wanted):
+        separator = "\x1f"  # in a file of one column, a comma is part of the text
+    if separator == "\t":  # many TSV files know no quoting, and then each line is a whole row
+        lines = _split(text, separator, quoting=csv.QUOTE_NONE)
+        is_even = all(len(cells) == len(header) for cells in lines.values())
+        is_quoted = re.compile(r'"([^"]|"")*"|[^"].*|').fullmatch
+        if is_even and not all(is_quoted(cell) for cells in lines.values() for cell in cells):
+            return _table(lines, wanted, where)
+    is_spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # "a, b, c"
+    return _table(_split(text, separator, strict=True, skipinitialspace=is_spaced), wanted, where)
 
 
-def _lines(rows: Iterable[tuple[int, list[str]]]) -> Iterator[Line]:
-    follows_blank = False
-    for number, row in rows:
-        is_blank = not any(map(str.strip, row))
-        if not is_blank:
-            yield Line(number, row, follows_blank)
-        follows_blank = is_blank
+def _split(text: str, separator: str, **dialect: int) -> Lines:
+    reader = csv.reader(io.StringIO(text), delimiter=separator, **dialect)  # type: ignore[arg-type]
+    rows, start = [], 1
+    try:
+        for cells in reader:
+            rows.append((start, cells))
+            start = reader.line_num + 1  # a row may take several lines
+    except csv.Error as error:
+        raise ValueError(f"line {start}: {error}. A quote inside a quoted text must be doubled.") from error
+    return _without_blanks(rows)
 
 
-def _split(text: str, separator: str, **dialect: bool) -> Iterator[Line]:
-    def rows() -> Iterator[tuple[int, list[str]]]:
-        reader = csv.reader(io.StringIO(text), delimiter=separator, **dialect)  # type: ignore[arg-type]
-        start = 1  # a row may take several lines
-        try:
-            for row in reader:
-                yield start, row
-                start = reader.line_num + 1
-        except csv.Error as error:
-            fault = f": {error}. A quote inside a quoted text must be doubled."
-            if "field limit" in str(error):
-                fault = f" has a cell over the limit of {cells.MAX_CELL_CHARACTERS:,} characters."
-            raise ValueError(f"line {start}{fault}") from error
-
-    return _lines(rows())
+def _without_blanks(rows: Iterable[tuple[int, list[str]]]) -> Lines:
+    return {number: cells for number, cells in rows if any(map(str.strip, cells))}
 
 
-def _unquoted(text: str) -> list[Line] | None:
-    """Return the lines of a TSV file that knows no quoting: they are even as they stand, and quoting breaks them."""
-    lines = list(_lines(enumerate((line.split("\t") for line in text.split("\n")), 1)))
-    widths = [len(line.cells) for line in lines]
-    if len(set(widths)) != 1 or widths[0] < 2:
-        return None
-    with suppress(ValueError):
-        if [len(line.cells) for line in _split(text, "\t", strict=True)] == widths:
-            return None
-    return lines
-
-
-def _table(lines: list[Line], wanted: Sequence[str], where: str, sheet: str | None = None) -> Table:
-    if not lines:
-        return Table({}, where, [])
-    index, doubt = find_header(lines[:TOP], wanted)
-    if doubt:
-        quoted = "; ".join(f"line {line.number} is {line.filled!r:.70}" for line in lines[: max(3, min(index + 1, 6))])
-        raise ValueError(
-            f"{doubt}. Make the columns' names the first line, or ask for them by name. At the top, {quoted}."
-        )
-    header, *body = lines[index:]
+def _table(lines: Lines, wanted: Sequence[str], where: str, sheet: str | None = None) -> Table:
+    """Return the rows below the header, by its names. A header that is in doubt is refused."""
+    if len(lines) < 2:
+        raise ValueError("it has no rows below a header.")
+    start, header = _best_header(lines, wanted)
+    body = {number: cells for number, cells in lines.items() if number > start}
+    is_first_plain = _is_plain_header(list(lines.values())[:TOP])
+    rank = header_rank(header, wanted)
+    # A documented name below a plain header may be a mere cell, such as "question" in a column of kinds.
+    is_sure = rank == 3 or start == min(lines) or has_all(DOCUMENTED_NAMES, filter(None, header))
+    if (rank == 0 and not is_first_plain) or (is_first_plain and not is_sure):
+        doubt = f"line {min(lines)} or line {start} could be the header" if rank else "no header was found"
+        top = "; ".join(f"line {number} is {lines[number]!r:.70}" for number in list(lines)[:3])
+        raise ValueError(f"{doubt}. Make the columns' names the first line, or ask for them by name. Its {top}.")
     _check_body(header, body)
-    names, columns = [], []
-    for number, name in enumerate(header.cells):
-        column = [line.cells[number] for line in body]
-        if name.strip() or any(column):  # not an empty margin
-            names.append(name.strip() or f"column {number + 1}")
-            columns.append(column)
-    return Table(named_columns(names, columns), where, [line.number for line in body], is_grid=True, sheet=sheet)
+    columns = enumerate(zip(header, *body.values(), strict=False), 1)
+    used = [(name.strip() or f"column {n}", cells) for n, (name, *cells) in columns if name.strip() or any(cells)]
+    return Table(named_columns(*zip(*used, strict=True)), where, list(body), is_grid=True, sheet=sheet)
 
 
-def _check_body(header: Line, body: list[Line]) -> None:
+def _is_plain_header(top: list[list[str]]) -> bool:
+    """Return whether the first row names the columns of an even table. A name does not recur in its column."""
+    first, *rows = top
+    spans_table = all(map(str.strip, first[1:])) and not any(any(row[len(first) :]) for row in rows)
+    recurs = any(name == cell != "" for row in rows for name, cell in zip(first, row, strict=False))
+    return spans_table and not recurs and not any(NOT_A_NAME.fullmatch(name.strip()) for name in first)
+
+
+def _check_body(header: list[str], body: Lines) -> None:
     """Refuse a row that does not fit the header, repeats it, or sums up the others."""
-    width, names = len(header.cells), [plain(cell) for cell in header.cells]
-    is_even = len({len(line.cells) for line in body}) == 1  # an empty cell too many is harmless if all rows have it
-    for line in body:
-        if len(line.cells) != width and not (is_even and line.width <= width < len(line.cells)):
+    width, names = len(header), list(map(plain, header))
+    is_even = len(set(map(len, body.values()))) == 1  # an empty cell too many is harmless if all rows have it
+    for number, cells in body.items():
+        if len(cells) != width and not (is_even and len(cells) > width and not any(cells[width:])):
             raise ValueError(
-                f"line {line.number} has {len(line.cells)} cells, but the header {header.cells!r:.200} has {width}. "
+                f"line {number} has {len(cells)} cells, but the header {header!r:.200} has {width}. "
                 "A text with the separator in it must be quoted, and so must a number with a decimal comma."
             )
-        if width > 1 and all(
-            plain(cell.lstrip("\ufeff")) == name for cell, name in zip(line.cells, names, strict=False)
-        ):
-            raise ValueError(f"line {line.number} repeats the header. Delete it.")
+        if width > 1 and all(plain(cell.lstrip("\ufeff")) == name for cell, name in zip(cells, names, strict=False)):
+            raise ValueError(f"line {number} repeats the header. Delete it.")
     if width > 1 and len(body) > 1:
-        label, *others = body[-1].filled
+        label, *others = filter(None, map(str.strip, body[max(body)]))
         if TOTAL.fullmatch(label) and all(map(NUMBER.fullmatch, others)):
-            raise ValueError(
-                f"line {body[-1].number}, {body[-1].filled!r:.70}, looks like a row of totals. Delete it; or, if it is "
-                "data, move it up."
-            )
+            raise ValueError(f"line {max(body)}, {label!r}, looks like a row of totals. Delete it, or move it up.")

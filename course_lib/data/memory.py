@@ -13,19 +13,17 @@ from pandas.api.extensions import ExtensionArray
 from course_lib.data.cells import BYTES_PER_CELL, Table, check_size, has_all, named_columns
 
 LONE_COLUMNS = (list, tuple, pd.Series, pd.Index, ExtensionArray, np.ndarray, Column, pa.Array, pa.ChunkedArray)
-FIX = "Give a path, a data frame, a dict of columns, or a list of texts or of dicts."
+FIX = "Give a path, a data frame, one split of a data set, a dict of columns, or a list of texts or of dicts."
 
 
 def as_table(source: Any, where: str, wanted: Sequence[str] = ()) -> Table:
     """Return `source` as plain columns. Texts on their own are the column `text`, unless their name is `wanted`."""
-    if isinstance(source, datasets.DatasetDict):
-        raise ValueError(f"it has the splits {', '.join(map(str, source))}. Give one of them.")
     if isinstance(source, datasets.Dataset):
         columns = as_table(source.with_format("arrow")[:], where).columns
         columns |= {name: list(source[name]) for name in columns if "Json(" in repr(source.features[name])}
-    elif isinstance(source, pa.Table | pa.RecordBatch):
+    elif isinstance(source, pa.Table):
         columns = named_columns(source.column_names, (_without_nulls(one.to_pylist()) for one in source.columns))
-    elif isinstance(source, pd.DataFrame | Mapping):
+    elif isinstance(source, pd.DataFrame | Mapping) and not isinstance(source, datasets.DatasetDict):
         frame = source if isinstance(source, pd.DataFrame) else pd.DataFrame(source, dtype=object)
         columns = named_columns(list(frame.columns), (map(_python_value, column) for _, column in frame.items()))
     elif isinstance(source, list | tuple) and all(isinstance(row, Mapping) for row in source):
@@ -33,8 +31,8 @@ def as_table(source: Any, where: str, wanted: Sequence[str] = ()) -> Table:
         check_size(len(source) * len(names) * BYTES_PER_CELL)
         columns = named_columns(names, ([_python_value(row.get(name)) for row in source] for name in names))
     elif isinstance(source, LONE_COLUMNS):
-        name = getattr(source, "column_name", None) or getattr(source, "name", None)
-        columns = {name if isinstance(name, str) and has_all(wanted, [name]) else "text": _texts(source)}
+        name = str(getattr(source, "column_name", None) or getattr(source, "name", "text"))
+        columns = {name if has_all(wanted, [name]) else "text": _texts(source)}
     else:
         raise ValueError(f"it is a {type(source).__name__}. {FIX}")
     n_rows = max(map(len, columns.values()), default=0)
@@ -50,8 +48,7 @@ def _without_nulls(value: Any) -> Any:
 
 def _python_value(cell: Any) -> Any:
     """Return numpy's arrays as lists, and pandas's marks for a missing value as None."""
-    if isinstance(cell, np.ndarray | np.generic):
-        cell = cell.tolist()
+    cell = cell.tolist() if isinstance(cell, np.ndarray | np.generic) else cell
     if isinstance(cell, list):
         return list(map(_python_value, cell))
     if isinstance(cell, dict):
@@ -60,9 +57,7 @@ def _python_value(cell: Any) -> Any:
 
 
 def _texts(column: Any) -> list[str | None]:
-    """Return a lone column's texts. A number among them is a text that was taken for one, as by a spreadsheet."""
-    if getattr(column, "ndim", 1) != 1:
-        raise ValueError(f"it has the shape {column.shape}, but an array of texts has one axis. {FIX}")
+    """Return a lone column's texts. A number among them is a text that a spreadsheet took for one."""
     cells = _python_value(column.to_pylist() if isinstance(column, pa.Array | pa.ChunkedArray) else list(column[:]))
     kinds = (str, int, float) if any(isinstance(cell, str) for cell in cells) else ()
     for number, cell in enumerate(cells, 1):

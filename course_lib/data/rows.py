@@ -8,32 +8,20 @@ from course_lib.core.errors import WorkbookError
 from course_lib.core.joining import space_between
 from course_lib.core.messages import Message, Row, holds_messages, is_dialogue, parsed, read_messages, read_tools
 from course_lib.data.cells import Table, is_missing, plain
-from course_lib.data.columns import CONVERSATIONS, MAYBE_CONVERSATIONS
+from course_lib.data.columns import CONVERSATIONS
 
-BESIDE_PROMPT = {
-    "system": ("system", "system prompt", "system message"),
-    "history": ("history",),
-    "tools": ("tools", "functions"),
-    "options": ("chat template kwargs",),
-}
-
-
-def columns_beside(table: Table, used: list[str]) -> dict[str, str]:
-    """Return the columns that go with any prompt, by their purpose."""
-    return {
-        purpose: name for purpose, names in BESIDE_PROMPT.items() for name in table.having(names) if name not in used
-    }
+BESIDE_PROMPT = ("system", "system prompt", "system message", "history", "tools", "functions", "chat template kwargs")
 
 
 def read_rows(table: Table, prompt: list[str], responses: list[str], chat_column: str | None) -> Iterator[list[Row]]:
     """Yield, for each row of the table, a `Row` for each response; or one of the prompt alone, if there is none."""
     used = [*prompt, *responses]
-    beside = columns_beside(table, used)
-    chats = [name for name in used if plain(name) in (*CONVERSATIONS, plain(chat_column or ""))]
+    beside = {plain(name): name for name in table.having(*BESIDE_PROMPT) if name not in used}
+    chats = [name for name in used if plain(name) in ("messages", "conversations", plain(chat_column or ""))]
     for index in range(len(table)):
         where = table.place(index)
         cells = {name: table.columns[name][index] for name in used}
-        extras = {purpose: table.columns[name][index] for purpose, name in beside.items()}
+        extras = {key: table.columns[name][index] for key, name in beside.items()}
         for name in prompt:
             match parsed(cells[name]):
                 case {"messages": list() as messages, **request}:  # as OpenAI's preference rows have it
@@ -71,38 +59,33 @@ def _content(cell: Any, is_chat: bool, name: str, where: str) -> Any:
 def _joined(parts: list[Any], where: str) -> Any:
     """Join the parts of a prompt, such as an instruction and its input."""
     parts = [part for part in parts if part]
-    if len(parts) == 1:
-        return parts[0]
-    if not all(isinstance(part, str) for part in parts):
+    if len(parts) > 1 and not all(isinstance(part, str) for part in parts):
         raise WorkbookError(f"{where} has several prompts, and one is a conversation. Name one column with prompt=.")
-    return "\n\n".join(dict.fromkeys(parts))
+    return parts[0] if len(parts) == 1 else "\n\n".join(dict.fromkeys(parts))
 
 
 def _without_reply(messages: list[Message], column: str, where: str) -> list[Message]:
     """Return a conversation without its last reply, which the model is to write."""
     end = max((n for n, message in enumerate(messages, 1) if message["role"] != "assistant"), default=0)
-    if end < len(messages) and plain(column) not in (*CONVERSATIONS, *MAYBE_CONVERSATIONS):
-        raise WorkbookError(
-            f"{where}: the prompt ends with the assistant's turn. Each reply is written whole, so remove it."
-        )
+    if end < len(messages) and plain(column) not in CONVERSATIONS:
+        raise WorkbookError(f"{where}: the prompt ends with the assistant's turn. Remove that turn.")
     return messages[:end]
 
 
 def _lead_and_options(cells: Mapping[str, Any], where: str) -> tuple[list[Message], dict[str, Any]]:
     """Return the turns before the prompt, and the template's options."""
-    cells = {purpose: cell for purpose, cell in cells.items() if not is_missing(cell)}
-    lead = read_messages({"role": "system", "content": cells["system"]}, where) if "system" in cells else []
+    cells = {key: cell for key, cell in cells.items() if not is_missing(cell)}
+    system = [{"role": "system", "content": cell} for key, cell in cells.items() if key.startswith("system")]
     history = parsed(cells.get("history", []))
     if isinstance(history, list) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
         roles = ("user", "assistant")  # Alpaca's history is pairs of a question and a reply
         history = [{"role": role, "content": text} for pair in history for role, text in zip(roles, pair, strict=True)]
-    elif isinstance(history, str):
-        history = {"role": "user", "content": history}
-    options = parsed(cells.get("options", {}))
+    options = parsed(cells.get("chat template kwargs", {}))
     if not isinstance(options, Mapping):
         raise WorkbookError(f"{where}: chat_template_kwargs is {options!r:.60}, which is no dict.")
-    tools = read_tools(cells.get("tools", []), where)
-    return lead + read_messages(history, f"The history in {where}"), {**options, **({"tools": tools} if tools else {})}
+    tools = read_tools(cells.get("tools", cells.get("functions", [])), where)
+    lead = read_messages(system[:1], where) + read_messages(history, f"The history in {where}")
+    return lead, {**options, "tools": tools} if tools else dict(options)
 
 
 def _conversations(lead: list[Message], prompt: Any, responses: list[Any]) -> list[tuple[list[Message], list[Message]]]:

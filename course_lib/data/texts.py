@@ -3,16 +3,14 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from course_lib.core.errors import WorkbookError
-from course_lib.core.joining import space_between
-from course_lib.core.messages import Row
-from course_lib.data.arrays import array_pairs
-from course_lib.data.cells import Table, is_missing, parse_numbers
-from course_lib.data.columns import Columns, Wanted, check_nothing_is_lost, find_layout
-from course_lib.data.examples import read_examples
-from course_lib.data.rows import columns_beside, read_rows
+from course_lib.core.messages import Message, Row, holds_messages, parsed, read_messages, strings_in
+from course_lib.data.cells import Table, has_all, is_missing, parse_numbers, plain
+from course_lib.data.columns import Columns, Wanted, ask, find_layout, left_out
+from course_lib.data.rows import BESIDE_PROMPT, read_rows
 from course_lib.data.tables import name_of, read_tables
 
 
@@ -67,10 +65,6 @@ def read_texts(
     A missing rating is an error, unless `drop_unrated`. `for_reward` keeps each row's other cells, among which those
     of the `verbatim` columns do not become numbers or lists.
     """
-    if array_pairs(source) and rating is None and wanted == "texts":
-        return Texts(
-            [Row(one.input, one.output, space_between(one.input, one.output)) for one in read_examples(source)]
-        )
     rating_columns = [rating] if rating else []
     tables, other_splits = read_tables(source, [*columns.named, *rating_columns])
     dropped = defaultdict(list, {"another split": other_splits} if other_splits else {})
@@ -79,9 +73,14 @@ def read_texts(
         prompt, responses = find_layout(table, columns, wanted)
         rows = list(read_rows(table, prompt, responses, columns.messages))
         has_turns = bool(prompt) or any(sides[0].is_chat for sides in rows)
-        beside = list(columns_beside(table, prompt + responses).values()) if has_turns else []
+        beside = table.having(*BESIDE_PROMPT) if has_turns else []
         if columns.prompts is None:
-            check_nothing_is_lost(table, prompt, responses, rows, [*beside, *rating_columns, *verbatim])
+            others = left_out(table, prompt, responses, has_turns or any(one[0].as_chat().prompt for one in rows))
+            others = [name for name in others if not has_all([*beside, *rating_columns, *verbatim], [name])]
+            if lost := [name for name in others if not all(map(partial(_repeats, name), table.cells(name), rows))]:
+                fix = f"prompt={[*prompt, *lost]}, or leave them out with prompt={prompt}"
+                fix = fix if prompt or wanted == "pairs" else "prompt= and response=, text= or messages="
+                raise ask(table, f"would be read from {', '.join(prompt + responses)}, without {', '.join(lost)}", fix)
         used += [*prompt, *responses, *beside]
 
         numbers = _ratings(table, rating) if rating else [0.0] * len(table)
@@ -111,29 +110,44 @@ def read_texts(
     return Texts(chosen, ratings if rating else None, dict(dropped), tuple(dict.fromkeys(used)), rejected, turn_rewards)
 
 
+def _repeats(column: str, cell: Any, sides: list[Row]) -> bool:
+    """Return whether the row has the cell's text, or the cell is the row written out. Then nothing is lost with it."""
+    row, text = sides[0], " ".join(side.text for side in sides)
+    if holds_messages(cell):
+        messages = read_messages(cell, row.where)
+        return all(one["content"].strip() in text for one in messages[:-1] or messages)  # the last may be a reference
+    if is_missing(cell) or parsed(cell) == []:
+        return True
+    if not row.prompt:  # a summary may be quoted from its text, and is still the other half
+        return False
+    parts = [one["content"] for one in row.prompt] if row.is_chat else row.prompt.split("\n\n")
+    is_written_out = plain(column) in ("text", "prompt") and all(part in str(cell) for part in parts)
+    return is_written_out or all(piece.strip() in text for piece in list(strings_in(parsed(cell))) or [str(cell)])
+
+
 def _flaw(sides: list[Row], wanted: Wanted, has_turn_rewards: bool) -> str | None:
     """Return why a row is left out, or None if it is kept."""
     if not all(side.prompt if wanted == "prompts" else side.response for side in sides):
         return "no text"
     if wanted == "pairs" and (sides[0].prompt, sides[0].response) == (sides[1].prompt, sides[1].response):
         return "two equal texts"
-    for side in sides if wanted != "prompts" else []:
-        chat = side.as_chat()
-        if not chat.is_chat:
-            continue
-        taught = [one for one in chat.response if one["role"] == "assistant" and one.get("weight") != 0]
-        if not taught:
+    for chat in [side.as_chat() for side in sides if wanted != "prompts" and side.as_chat().is_chat]:
+        if not _trained_turns(chat):
             return "no turn to train on"
-        # In a game, to say nothing is a move, and its reward shows what that is worth.
-        if not has_turn_rewards and any(is_missing(one["content"]) and "tool_calls" not in one for one in taught):
+        is_empty = any(is_missing(one["content"]) and "tool_calls" not in one for one in _trained_turns(chat))
+        if is_empty and not has_turn_rewards:  # in a game, to say nothing is a move, and has its reward
             return "an empty turn"
     return None
+
+
+def _trained_turns(chat: Row) -> list[Message]:
+    return [message for message in chat.response if message["role"] == "assistant" and message.get("weight") != 0]
 
 
 def _marked_bad(table: Table, used: list[str]) -> set[int]:
     """Return the rows whose reply is marked as a bad one, as in KTO's data. Among classes 0, 1 and 2, 0 is no mark."""
     bad = set()
-    for name in set(table.having(["label", "kto tag"])) - set(used):
+    for name in set(table.having("label", "kto tag")) - set(used):
         marks = ["" if is_missing(cell) else str(cell).strip().lower().removesuffix(".0") for cell in table.cells(name)]
         false = ("false", "0") if set(marks) <= {"", "0", "1", "true", "false"} else ("false",)
         bad |= {index for index, mark in enumerate(marks) if mark in false}
@@ -163,10 +177,9 @@ def _as_list(cell: Any) -> list[Any] | None:
 
 def _for_each_turn(row: Row, rewards: Any, column: str) -> list[float]:
     rewards = rewards if isinstance(rewards, list) else [rewards]
-    n_turns = sum(message["role"] == "assistant" for message in row.response) if row.is_chat else 1
+    n_turns = len(_trained_turns(row)) if row.is_chat else 1
     if len(rewards) != n_turns:
         raise WorkbookError(
-            f"{row.where}: {column!r} has {len(rewards)} rewards, and the assistant has {n_turns} turns. Give a reward "
-            "for each turn."
+            f"{row.where}: {column!r} has {len(rewards)} rewards, and the assistant has {n_turns} turns to train on."
         )
     return rewards

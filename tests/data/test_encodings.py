@@ -6,11 +6,11 @@ import pandas as pd
 import pytest
 
 from course_lib import WorkbookError, load_table
-from course_lib.data.arrays import array_pairs, write_arrays
+from course_lib.data.arrays import array_pairs
 from course_lib.data.corpus import Corpus
-from course_lib.data.examples import read_examples
 from course_lib.data.tables import fingerprint, has_text_files, is_hub_id, name_of, read_table, with_encoding
 from course_lib.data.texts import Columns, read_texts
+from course_lib.tasks.babyai.examples import read_examples, write_arrays
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 ENGLISH = "The film was long and dull,2\n"
@@ -82,9 +82,9 @@ def test_the_encoding_travels_with_the_path(tmp_path):
     assert with_encoding(tmp_path, None) is tmp_path
 
 
-@pytest.mark.parametrize("encoding", ["utf-9", "hex", "rot13", "", 1251])
+@pytest.mark.parametrize("encoding", ["utf-9", "hex", "rot13", 1251])
 def test_an_unknown_encoding_is_refused(tmp_path, encoding):
-    with pytest.raises(WorkbookError, match=f"encoding={encoding!r} is not a text encoding"):
+    with pytest.raises(WorkbookError, match=r"a\.csv: .*encoding"):
         load_table(rated(tmp_path / "a.csv", "a", "ascii"), encoding=encoding)
 
 
@@ -96,5 +96,5 @@ def test_an_encoding_that_could_have_no_effect_is_refused(tmp_path):
         assert not has_text_files(source)
         with pytest.raises(WorkbookError, match="encoding='gbk' would have no effect"):
             with_encoding(source, "gbk")
-    with pytest.raises(WorkbookError, match="no file or folder"):
+    with pytest.raises(WorkbookError, match=r"no text file in .*gone\.csv"):
         with_encoding(tmp_path / "gone.csv", "gbk")

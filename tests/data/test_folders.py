@@ -1,6 +1,6 @@
 import pytest
 
-from course_lib import load_table
+from course_lib import WorkbookError, load_table
 from course_lib.data.tables import fingerprint
 
 RECORD = '{"format": 1, "config": {}}'
@@ -34,6 +34,14 @@ def test_runs_and_models_are_not_data(tmp_path, written):
 
 
 def test_with_no_run_such_names_are_the_users_own(tmp_path):
-    names = ["run.json", "results.json", "sft/a.json", "attempt-1/a.json", "topics/policy.json", "topics/config.json"]
+    names = ["results.json", "sft/a.json", "attempt-1/a.json", "topics/config.json"]
     fill(tmp_path, names, '[{"text": "a"}]')
-    assert load_table(tmp_path).to_dict() == {"text": ["a"] * 6}
+    assert load_table(tmp_path).to_dict() == {"text": ["a"] * 4}
+
+
+def test_files_with_other_columns_are_refused_until_the_columns_are_named(tmp_path):
+    fill(tmp_path, ["a.csv"], "text\na")
+    fill(tmp_path, ["b.csv"], "Text,stars\nb,1")
+    with pytest.raises(WorkbookError, match=r"'stars' in .*a\.csv"):
+        load_table(tmp_path)
+    assert load_table(tmp_path, ["text"]).to_dict() == {"text": ["a", "b"]}

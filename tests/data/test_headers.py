@@ -1,6 +1,5 @@
 """Which row is the header, and whether a `.txt` file has one."""
 
-import openpyxl
 import pytest
 
 from course_lib import WorkbookError, load_table
@@ -21,56 +20,19 @@ def lines(table):
     return [",".join(table.column_names), *(",".join(row.values()) for row in table)]
 
 
-@pytest.mark.parametrize("title", ["", "Survey\n", "Exported,2024-01-01\n\n"])
 @pytest.mark.parametrize(
-    "rows",
-    [
-        "sentence1,guess,stars a,b,1 summary,review,3 c,d,2 e,f,5",
-        "sentence1,guess,stars summary,review,3 a,b,1 c,d,2",
-        "left,right,stars a,b,1 c,d,2 summary,review,3",
-        "left,right,stars a,b,1 summary,review, c,d,2",
-        "left,right,stars a,b,1 summary,review,NA c,d,2",
-        "sentence,guess a,b summary,review c,d",
-        "question,answer summary,review a,b",
-    ],
+    "rows", ["left,right,stars a,b,1 summary,review,3", "question,answer summary,review a,b", "essay,grade text,1 b,2"]
 )
-def test_a_row_of_data_is_never_the_header(file, title, rows):
-    path = file(title + rows.replace(" ", "\n"))
-    assert lines(read_table(path)) == rows.split()
+def test_a_row_of_data_is_not_the_header(file, rows):
+    assert lines(read_table(file(rows.replace(" ", "\n")))) == rows.split()
 
 
-def test_nor_is_it_in_a_spreadsheet(tmp_path):
-    book = openpyxl.Workbook()
-    for row in (["Exported", "2024-01-01"], [], ["word", "guess", "stars"], ["a", "b", 1], ["summary", "review", 3]):
-        book.active.append(row)
-    book.save(tmp_path / "a.xlsx")
-    assert lines(read_table(tmp_path / "a.xlsx")) == ["word,guess,stars", "a,b,1", "summary,review,3"]
-
-
-@pytest.mark.parametrize("is_asked", [False, True])
 @pytest.mark.parametrize(
-    ("title", "rows"),
-    [
-        *[
-            (title, rows)
-            for title in ("Survey\n", "My survey\nMarch\n", "survey,\n", "survey\n\n", "Exported,2024-01-01\n\n")
-            for rows in ("text,rating a,1 b,2", "prompt,response a,b c,d", "essay,grade a,1 b,2")
-        ],
-        ("survey,\n", "essay,note a,b c,d"),
-        ("survey\n\n", "essay,note a,b c,d"),
-        ("Author,Bob\nRows,2\n\n", "text,rating a,1 b,2"),
-        ("Author,Bob\nSource,web\n", "text,rating a,1 b,2"),
-        ("Summary,March\nAuthor,Bob\n\n", "prompt,response a,b c,d"),
-        ("Ratings, March\n", "text,rating a,1 b,2"),
-        ("Exported,2024-01-01,\n", "id,essay,grade x,a,1 y,b,2"),
-        ("Author,Bob\n\n", "question,answer a,b c,d"),
-        ("Sales\n", "name,2023,2024 a,1,2 b,3,4"),
-        ("Survey\n\n", "text a b"),
-    ],
+    "title", ["Survey\n", "My survey\nMarch\n", "survey,\n", "Review\n\n", "Exported,2024-01-01\n\n", "Author,Bob\n"]
 )
-def test_titles_are_passed_over(file, title, rows, is_asked):
-    columns = rows.split()[0].split(",") if is_asked else None
-    assert lines(read_table(file(title + rows.replace(" ", "\n")), columns)) == rows.split()
+def test_a_title_is_passed_over_if_the_names_are_documented_or_asked_for(file, title):
+    assert lines(read_table(file(f"{title}text,rating\na,1\nb,2"))) == ["text,rating", "a,1", "b,2"]
+    assert lines(read_table(file(f"{title}essay,2024\na,1\nb,2"), ["essay", "2024"])) == ["essay,2024", "a,1", "b,2"]
 
 
 @pytest.mark.parametrize("content", ["essay,note\na,b\n\nc,d\ne,f", "essay,grade\n\na,1\n\nb,2"])
@@ -86,7 +48,7 @@ def test_a_blank_line_inside_a_table_loses_nothing(file, content):
     ],
 )
 def test_a_file_with_no_header_is_refused_with_its_top(file, content):
-    with pytest.raises(WorkbookError, match=r"no(ne| header).* line 1 is \['" + content[0]):
+    with pytest.raises(WorkbookError, match=r"no header.* line 1 is \['" + content[0]):
         load_table(file(content))
 
 
@@ -105,26 +67,17 @@ def test_totals_and_a_second_header_are_no_data(file, rest, said):
 
 
 @pytest.mark.parametrize(
-    ("content", "said", "column", "wanted"),
+    ("content", "column", "wanted"),
     [
-        (
-            "word\nalpha, a\nbeta, b\ngamma, c",
-            "line 1 is .*word",
-            "word",
-            ["alpha, a", "beta, b", "gamma, c"],
-        ),
-        ("word\nalpha,a\nbeta,b", "line 2 could be the header", "word", ["alpha,a", "beta,b"]),
-        ("Item name\nHat\nShoes, red\nTie, blue", "line 3 could be", "item name", ["Hat", "Shoes, red", "Tie, blue"]),
-        ("Price\n1,5\n2,5", "no header", "price", ["1,5", "2,5"]),
-        ("left,right\na,b\nsummary,review\nc,d", "line 1 or line 3 .* by name", "left", ["a", "summary", "c"]),
-        ("left,right\n\na,b\n\nsummary,review\n", "line 1 or line 5", "left", ["a", "summary"]),
-        ("Ratings, March\nprompt,response\na,b", "line 1 or line 2", "prompt", ["a"]),
-        ("word\nalpha\ntext\nbeta", None, "word", ["alpha", "text", "beta"]),
+        ("word\nalpha, a\nbeta, b", "word", ["alpha, a", "beta, b"]),
+        ("Price\n1,5\n2,5", "price", ["1,5", "2,5"]),
+        ("Survey\nessay;grade\na;1\nb;2", "essay", ["a", "b"]),
+        ("kind,body\nremark,Hello\nquestion,Why\nremark,Bye", "body", ["Hello", "Why", "Bye"]),
     ],
 )
-def test_a_doubt_is_told_and_naming_the_column_settles_it(file, content, said, column, wanted):
-    with pytest.raises(WorkbookError, match=said or "line 1 or line 3"):
-        read_table(file(content), None if said else ["text"])
+def test_a_doubt_quotes_the_top_and_naming_the_column_settles_it(file, content, column, wanted):
+    with pytest.raises(WorkbookError, match=rf"by name.* line 1 is \['{content[:4]}"):
+        read_table(file(content))
     assert read_table(file(content), [column]).to_dict() == {column: wanted}
 
 
@@ -151,8 +104,8 @@ def test_with_no_columns_asked_it_takes_tabs_and_a_usual_name(file):
 @pytest.mark.parametrize(
     "content",
     [
-        *("text\n1\n2", "a\tb\nc\td", "\tIndented\n\ttext", "text\there\nno tab", "text, please\nhello, world"),
-        *("question\tWhy?\nanswer\tBecause.", "one\ntwo\nthree\ntext\trating\na\t1", '"Open\ntext', "score\t3\nage\t4"),
+        *("text\n1\n2", "a\tb\nc\td", "\tIndented\n\ttext", "text, please\nhello, world"),
+        *("question\tIs it?\nanswer\tBecause.", '"Open\ntext', "score\t3\nage\t4"),
     ],
 )
 def test_plain_text_stays_a_row_a_line(file, content, columns):

@@ -49,8 +49,8 @@ def test_an_arrow_table_keeps_its_values():
 @pytest.mark.parametrize(
     ("source", "said"),
     [
-        (np.array([["a", "b"]]), r"shape \(1, 2\)"),
-        (np.array("a"), r"shape \(\)"),
+        (np.array([["a", "b"]]), "row 1 .* not text"),
+        (np.array("a"), "Cannot read the table"),
         (np.array([b"a"]), "row 1 .* not text"),
         (pd.Series([1.5, 2]), "row 1 .* not text"),
         (pd.MultiIndex.from_tuples([("a", "b")]), "row 1 .* not text"),

@@ -72,10 +72,10 @@ def test_every_mixture_of_habits(tmp_path, separator, encoding):
     ("content", "wanted"),
     [
         ('essay, grade\n"a, b", 1\nc, 2\n', {"essay": ["a, b", "c"], "grade": [1, 2]}),
-        ("My essays\nessay;grade\ntext;1\nc;\n", {"essay": ["text", "c"], "grade": [1, None]}),
+        ("essay;grade\ntext;1,5\nc;\n", {"essay": ["text", "c"], "grade": [1.5, None]}),
         ("text,zip\n1,007\n2.50,1e5\n", {"text": ["1", "2.50"], "zip": ["007", "1e5"]}),
         ("essay\none; two\nthree\nfour\n", {"essay": ["one; two", "three", "four"]}),
-        ("essay\nHello, world\nyes\n", {"essay": ["Hello, world", "yes"]}),
+        ("text\nHello, world\nyes\n", {"text": ["Hello, world", "yes"]}),
         ('essay\tgrade\n"Run\t5\nok\t3\nat last"\t2\n', {"essay": ['"Run', "ok", 'at last"'], "grade": [5, 3, 2]}),
         ("essay,grade\n„groß“,1,\nb,2,\n", {"essay": ["„groß“", "b"], "grade": [1, 2]}),
         ("grade\n3E+00\n1.5E-01\n", {"grade": [3, 0.15]}),

@@ -162,9 +162,9 @@ def test_a_conversation_is_the_same_however_it_was_saved(kind, tmp_path):
         ({"messages": [user("a"), bot("b")], "images": ["1.jpg"]}, "texts", "without images", {"messages": "messages"}),
         ({"messages": [user("a")], "response": "R"}, "texts", "without response", {"prompt": "messages"}),
         ({"title": "T", "body": "B", "chosen": "a", "rejected": "b"}, "pairs", "without title, body", {"prompt": []}),
-        ({"Frage": "Wie spät?", "response": "R"}, "texts", "holds the prompts", {"prompt": "Frage"}),
-        ({"Aufgabe": "2+2", "answer": "4"}, "prompts", "holds the prompts", {"prompt": "Aufgabe"}),
-        ({"essay": "A b"}, "texts", "holds the texts", {"text": "essay"}),
+        ({"Frage": "Wie spät?", "response": "R"}, "texts", "no documented layout", {"prompt": "Frage"}),
+        ({"Aufgabe": "2+2", "answer": "4"}, "prompts", "no column of prompts", {"prompt": "Aufgabe"}),
+        ({"essay": "A b"}, "texts", "no documented layout", {"text": "essay"}),
         ({"text": "Hi", "role": "prompter", "parent_id": None}, "texts", "single messages", {"text": "text"}),
         ({"text": "Hi", "speaker": "Ann", "conversation_id": 1}, "prompts", "single messages", {"prompt": "text"}),
     ],
@@ -206,6 +206,13 @@ def test_a_turn_may_be_context_only(mark):
     texts = read_texts(rows, Columns())
     assert texts.rows[0].messages == [user("a"), bot("b", weight=0), user("c"), bot("d")]
     assert texts.dropped == {"no turn to train on": ["Row 2 of the table"]}
+
+
+def test_a_turn_that_is_context_only_gets_no_reward():
+    messages = [user("a"), bot("b", weight=0), user("c"), bot("d")]
+    assert read_texts([{"messages": messages, "rewards": [3]}], Columns(), "rewards").turn_rewards == [[3]]
+    with pytest.raises(WorkbookError, match=r"2 rewards.* 1 turns"):
+        read_texts([{"messages": messages, "rewards": [1, 3]}], Columns(), "rewards")
 
 
 def test_reasoning_is_kept_under_the_name_that_templates_read():

@@ -5,9 +5,9 @@ import pytest
 from course_lib import WorkbookError, load_table
 from course_lib.data.columns import Columns
 from course_lib.data.corpus import Corpus
-from course_lib.data.examples import read_examples
 from course_lib.data.tables import column_names, fingerprint, read_starts
 from course_lib.data.texts import read_texts
+from course_lib.tasks.babyai.examples import read_examples
 
 
 def texts_in(source):

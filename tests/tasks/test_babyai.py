@@ -9,7 +9,6 @@ from minigrid.core.world_object import Ball, Box, Door, Key, Wall
 
 from course_lib import WorkbookError
 from course_lib.classroom.lessons.lesson6_cloning import PROFILES as BABYAI
-from course_lib.data.arrays import write_arrays
 from course_lib.policies.agent import Agent
 from course_lib.tasks.babyai.demonstrations import (
     bots_labels,
@@ -19,6 +18,7 @@ from course_lib.tasks.babyai.demonstrations import (
     read_demonstrations,
 )
 from course_lib.tasks.babyai.environment import ACTIONS, LEVELS, Game, describe, write_prompt
+from course_lib.tasks.babyai.examples import write_arrays
 from course_lib.tasks.babyai.play import BOT, at_random, outcomes, play, replay
 
 

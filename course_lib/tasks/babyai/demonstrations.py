@@ -11,7 +11,6 @@ from pydantic.dataclasses import dataclass
 
 from course_lib.core.errors import WorkbookError, unknown
 from course_lib.core.ranks import progress_bar
-from course_lib.data.examples import Example, example_episodes, read_examples
 from course_lib.methods.cloning import CloningConfig, fit_cloning
 from course_lib.policies.agent import Agent
 from course_lib.runtime.config import Count
@@ -19,6 +18,7 @@ from course_lib.runtime.digests import digest
 from course_lib.runtime.run import Run
 from course_lib.runtime.storage import cached
 from course_lib.tasks.babyai.environment import ACTIONS, Game
+from course_lib.tasks.babyai.examples import Example, example_episodes, read_examples
 from course_lib.tasks.babyai.play import BOT, Remembering, level_seeds, play
 
 MISSION = re.compile(r"Goal(?: of the agent)?: (.*)")

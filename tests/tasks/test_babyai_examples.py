@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from course_lib import WorkbookError
-from course_lib.data.arrays import write_arrays
-from course_lib.data.examples import Example, read_examples, split_by_episode
 from course_lib.data.tables import fingerprint
+from course_lib.tasks.babyai.examples import Example, read_examples, split_by_episode, write_arrays
 
 
 def test_arrays_come_back_from_either_file_or_their_folder(tmp_path):
@@ -29,15 +28,15 @@ def test_editing_the_partner_file_changes_the_fingerprint(tmp_path):
 @pytest.mark.parametrize(
     ("spoil", "said"),
     [
-        (lambda file: np.save(file, np.array(["drop"])), r"has 2 rows, but x_actions_0\.npy has 1: row 2"),
+        (lambda file: np.save(file, np.array(["drop"])), r"x_actions_0\.npy: they have 2 and 1 rows"),
         (
             lambda file: np.save(file, np.array(["a", "b"], dtype=object)),
-            r"x_actions_0\.npy: from row 1 on it is pickled",
+            r"x_actions_0\.npy: .*never pickled",
         ),
         (lambda file: file.write_bytes(pickle.dumps(["a", "b"])), "pickled"),
-        (lambda file: np.save(file, np.zeros((2, 2))), "must be a list of strings"),
+        (lambda file: np.save(file, np.zeros((2, 2))), r"shape \(2, 2\)"),
         (lambda file: file.write_bytes(file.read_bytes()[:-4]), r"Cannot read .*x_actions_0\.npy"),
-        (lambda file: file.unlink(), r"no file .*x_actions_0\.npy"),
+        (lambda file: file.unlink(), r"x_actions_0\.npy: .*No such file"),
     ],
 )
 def test_bad_arrays_are_refused_by_name(tmp_path, spoil, said):

@@ -1,13 +1,15 @@
-"""Pairs of input and output text, from any table or from `.npy` pairs."""
+"""Pairs of input and output text: reading, writing, splitting and tokenizing them."""
 
 import random
 from collections.abc import Hashable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from course_lib.core.episodes import Episodes, build_episodes
 from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
-from course_lib.data.arrays import array_pairs, read_arrays
 from course_lib.data.cells import is_missing
 from course_lib.data.tables import read_tables
 
@@ -27,20 +29,14 @@ def read_examples(source: Any, input_column: str | None = None, output_column: s
 
     A column that is not named is the first of `INPUTS` or `OUTPUTS` that the table has. One called "episode" is used.
     """
-    if pairs := array_pairs(source):
-        return [
-            Example(prompt, action, None, f"Row {number} of {pair[0]} and {pair[1].name}")
-            for pair in pairs
-            for number, (prompt, action) in enumerate(read_arrays(*pair), start=1)
-        ]
     examples = []
     tables, _ = read_tables(source, [name for name in (input_column, output_column) if name])
     for table in tables:
         columns = [
-            input_column or next(iter(table.having(INPUTS)), "input"),
-            output_column or next(iter(table.having(OUTPUTS)), "output"),
+            input_column or next(iter(table.having(*INPUTS)), "input"),
+            output_column or next(iter(table.having(*OUTPUTS)), "output"),
         ]
-        episodes = map(str, table.cells("episode")) if table.having(["episode"]) else [None] * len(table)
+        episodes = map(str, table.cells("episode")) if table.having("episode") else [None] * len(table)
         for index, (episode, *cells) in enumerate(zip(episodes, *map(table.cells, columns), strict=True)):
             where = table.place(index)
             for column, cell in zip(columns, cells, strict=True):
@@ -48,6 +44,20 @@ def read_examples(source: Any, input_column: str | None = None, output_column: s
                     raise WorkbookError(f"{where} has no text in {column!r}. Fill it in, or remove the row.")
             examples.append(Example(str(cells[0]), str(cells[1]), episode, where))
     return examples
+
+
+def write_arrays(
+    prompts: Sequence[str], actions: Sequence[str], folder: str | Path, name: str, id: int | str = 0
+) -> tuple[Path, Path]:
+    """Save the texts as a `.npy` pair of plain strings, with no pickles. Return the two files."""
+    folder = Path(folder).expanduser()
+    pair = folder / f"{name}_prompts_{id}.npy", folder / f"{name}_actions_{id}.npy"
+    if taken := [file for file in pair if file.exists()]:
+        raise WorkbookError(f"{taken[0]} exists. Nothing was overwritten. Choose another name or id.")
+    folder.mkdir(parents=True, exist_ok=True)
+    for file, texts in zip(pair, (prompts, actions), strict=True):
+        np.save(file, np.array(texts, dtype=str), allow_pickle=False)
+    return pair
 
 
 def split_by_episode(examples: Sequence[Example], n_held_out: int, seed: int) -> tuple[list[Example], list[Example]]:
