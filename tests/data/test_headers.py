@@ -105,7 +105,7 @@ def test_with_no_columns_asked_it_takes_tabs_and_a_usual_name(file):
     "content",
     [
         *("text\n1\n2", "a\tb\nc\td", "\tIndented\n\ttext", "text, please\nhello, world"),
-        *("question\tIs it?\nanswer\tBecause.", '"Open\ntext', "score\t3\nage\t4"),
+        *("question\tWho knows.\nanswer\tBecause.", '"Open\ntext', "score\t3\nage\t4"),
     ],
 )
 def test_plain_text_stays_a_row_a_line(file, content, columns):
