@@ -160,14 +160,18 @@ def test_a_float_is_written_out():
 @pytest.mark.parametrize(
     ("text", "said"),
     [
-        ("question,choices,answer\na?,x or y,x\nb?,x or y,y\n", "choices.*question_column"),
-        ("question,answer,split\na?,1,train\nb?,2,test\n", "whatever its split"),
+        ("question,answer,split\na?,1,train\nb?,2,test\nc?,3,train\n", "another split: 1 of the rows"),
         ("question,answer\na?,1\n,3\nb?,2\n", "no text: 1 of the rows .first: Row 3"),
     ],
 )
 def test_what_a_user_may_not_have_meant_is_said(tmp_path, text, said):
     with pytest.warns(UserWarning, match=said):
         read(tmp_path, text)
+
+
+def test_choices_are_not_left_out_in_silence(tmp_path):
+    with pytest.raises(WorkbookError, match=r"without choices.*question_column"):
+        read(tmp_path, "question,choices,answer\na?,x or y,x\nb?,x or y,y\n")
 
 
 def test_several_columns_make_one_question():
