@@ -2,31 +2,58 @@
 
 import io
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, redirect_stdout
 from dataclasses import asdict
-from typing import Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import numpy as np
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 
 from course_lib.core import ranks, torchrun
+from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
-from course_lib.core.pretrained import restore_precision
+from course_lib.core.pretrained import Precision, restore_precision
+from course_lib.core.reward_calls import check_arguments
+from course_lib.core.rewards import Reward, combined
+from course_lib.data.cells import has_all
 from course_lib.data.columns import Columns
 from course_lib.data.tables import fingerprint, has_text_files, with_encoding
 from course_lib.data.texts import Texts, read_texts
 from course_lib.policies.loading import name_of_model, starting_model
 from course_lib.policies.text_policy import TextPolicy
 from course_lib.recipes.held_out import HeldOut, held_out_metrics, print_held_out
-from course_lib.recipes.reports import BITS, Recipe, set_format, warn_of_held_out
+from course_lib.recipes.reports import Report, describe_dropped, print_report
+from course_lib.recipes.splits import unseen_rows
+from course_lib.runtime.config import Config, Whole
 from course_lib.runtime.digests import describe_function, digest
 from course_lib.runtime.resuming import Settings
 from course_lib.runtime.run import Run
 from course_lib.runtime.storage import is_intact, read_record
 
-R = TypeVar("R", bound=Recipe)
+R = TypeVar("R", bound="Recipe")
 P = TypeVar("P", bound=TextPolicy)
 Folder = str | os.PathLike[str]
+BITS = {None: None, "bf16": 16, "8bit": 8, "4bit": 4}
+
+
+@dataclass(frozen=True)
+class Recipe(Config):
+    seed: Whole = 0
+    precision: Precision = "auto"
+    frozen_weights: Literal["bf16", "8bit", "4bit"] | None = None  # None is fp32, or as a starting policy has them
+    chat_format: Literal["template", "plain"] | None = None  # None is the model's own template, if it has one
+    as_chat: bool | None = None  # whether a prompt that is a string is a user's turn; None decides by the columns
+
+    def defaults_for(self, n_rows: int) -> dict[str, Any]:
+        """Return the defaults that follow the size of the data, or another setting."""
+        return {name: self.seed for name in self.flat() if name.endswith(".seed")}
+
+
+@dataclass(frozen=True)
+class TextRecipe(Recipe):
+    max_tokens: Annotated[int, Field(ge=2)] | None = None  # a longer row is cut; None cuts nothing
 
 
 class Call(Generic[R]):
@@ -46,7 +73,9 @@ class Call(Generic[R]):
         num_processes: int,
         resume: bool | None,
     ) -> None:
-        self.name, self.model, self.encoding = name, model, encoding
+        self.name = name
+        self.model = model
+        self.encoding = encoding
         self.defaults = defaults
         self.given = defaults.resolved(settings)
         self.recipe = defaults.updated(self.given)
@@ -56,15 +85,23 @@ class Call(Generic[R]):
         self.eval_data = with_encoding(eval_data, encoding if has_text_files(eval_data) else None)
         self.texts = self.eval_texts = Texts([])
         self.columns = Columns()
+        self.report: Report = {}
 
     def read(self, columns: Columns, rating: str | None = None, **options: Any) -> Texts:
         """Read both tables, so that a fault in either shows before any work. Return the training rows."""
         self.columns = columns
         self.texts = read_texts(self.data, columns, rating, **options)
         if self.eval_data is not None:
-            self.eval_texts = read_texts(self.eval_data, columns, rating, **options)
-            warn_of_held_out(self.texts, self.eval_texts)
+            self.eval_texts = unseen_rows(read_texts(self.eval_data, columns, rating, **options), self.texts)
         return self.texts
+
+    def checked_reward(self, reward: Any, weights: Sequence[float] | None) -> Reward:
+        """Return the rewards as one, after checking that both tables have the columns that each asks for."""
+        for function in filter(callable, listed(reward)):
+            check_arguments(function, list(self.texts.rows[0].columns), "the data")
+            if self.eval_texts:
+                check_arguments(function, list(self.eval_texts.rows[0].columns), "eval_data")
+        return combined(reward, weights)
 
     @contextmanager
     def opened(self, n_rows: int = 0, reward: Any = None, environment: Any = None, **arguments: Any) -> Iterator[Run]:
@@ -74,7 +111,7 @@ class Call(Generic[R]):
         if len(self.given) < len(recipe.flat()) - len(Recipe().flat()):  # a whole recipe is bound to hold unused ones
             self.recipe.warn_of_unused(self.given, self.defaults)
 
-        rewards = list(reward) if isinstance(reward, list | tuple) else [reward]
+        rewards = listed(reward)
         names = [os.fspath(one) for one in rewards if isinstance(one, str | os.PathLike)]
         code = {
             "reward": [describe_function(one) for one in rewards if callable(one)],
@@ -112,30 +149,62 @@ class Call(Generic[R]):
         """For a chat template that writes the date, so that a run resumed tomorrow has the same prompts."""
         return self.run.record["started"][:10]
 
-    def finish(self, policy: P, stage: str, report: Mapping[str, Any], evaluate: Callable[[], HeldOut]) -> P:
+    def show(self, report: Report) -> None:
+        """Print the report of the data, and keep it for results.json."""
+        self.report = report | describe_dropped(self.eval_texts, "rows of eval_data")
+        print_report(self.report)
+
+    def finish(self, policy: P, stage: str, evaluate: Callable[[], HeldOut]) -> P:
         is_new = save_policy(self.run, policy)
-        self.write_results(stage, report, evaluate, is_new)
+        self.write_results(stage, evaluate, is_new)
         return policy
 
-    def write_results(
-        self, stage: str, report: Mapping[str, Any], evaluate: Callable[[], HeldOut], is_new: bool
-    ) -> None:
+    def write_results(self, stage: str, evaluate: Callable[[], HeldOut], is_new: bool) -> None:
         """Evaluate on `eval_data`, and write the results, unless the run was only loaded and has these already."""
         held_out = None
         if self.eval_data is not None:
             held_out = {} if is_new else read_record(self.run.directory / "results.json").get("held_out", {})
             data_digest = self._digest(self.eval_data, is_for_reset=bool(self.run.record["code"]["environment"]))
             if held_out.get("data_digest") != data_digest:
-                held_out, is_new = evaluate().record() | {"data_digest": data_digest}, True
+                held_out = evaluate().record() | {"data_digest": data_digest}
+                is_new = True
             print_held_out(held_out)
         if is_new:
-            write_results(self.run, stage, report, held_out)
+            write_results(self.run, stage, self.report, held_out)
 
     @staticmethod
     def _digest(table: Any, is_for_reset: bool) -> str | None:
         if is_for_reset and isinstance(table, list | tuple):  # such rows may hold any object
             return digest(table)
         return None if table is None else fingerprint(table)
+
+
+def set_format(model: LanguageModel, texts: Texts, recipe: Recipe) -> None:
+    """Set how `model` reads these rows, and later its prompts. Where nothing says, a starting policy keeps its way."""
+    if recipe.chat_format == "template" and not (model.is_causal and model.tokenizer.chat_template):
+        raise WorkbookError("chat_format is 'template', but the model has no chat template. Leave it out.")
+    model.chat_format = recipe.chat_format or model.chat_format
+    model.rewards_get_messages = recipe.as_chat is True
+
+    strings = [row for row in texts.rows if row.prompt and not row.is_chat]
+    has_prompt_column = strings and texts.columns and not has_all(texts.columns[:1], ["text"])
+    has_conversations = any(row.is_chat or row.lead or row.options for row in texts.rows)
+    if recipe.as_chat is not None:
+        model.string_prompt = "user_turn" if recipe.as_chat else "text"
+    elif model.template and strings and all(model.template.written_out(row.prompt) for row in strings):
+        model.string_prompt = "text"
+    elif has_conversations or (model.template and has_prompt_column):
+        model.string_prompt = "user_turn"
+
+
+def listed(reward: Any) -> list[Any]:
+    return list(reward) if isinstance(reward, list | tuple) else [reward]
+
+
+def refuse_unused(reason: str, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value:
+            raise WorkbookError(f"{name}= would have no effect, since {reason}.")
 
 
 def is_stored(run: Run, *parts: str) -> bool:

@@ -1,6 +1,5 @@
 """`train_lhts`: tune a model toward likelier whole texts, on a corpus or on its own samples."""
 
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -8,27 +7,24 @@ from typing import Any
 
 from pydantic.dataclasses import dataclass
 
-from course_lib.core.chat import shown
-from course_lib.core.episodes import Episodes
+from course_lib.core.chat import prompt_tokens, shown
 from course_lib.core.errors import WorkbookError
-from course_lib.data.cells import has_all
 from course_lib.data.columns import Columns
 from course_lib.data.corpus import Corpus
-from course_lib.data.tables import column_names, is_hub_id
-from course_lib.data.texts import read_texts
+from course_lib.data.tables import is_hub_id
+from course_lib.data.texts import Texts, read_texts
 from course_lib.methods.lhts import LHTS, LHTSConfig
 from course_lib.policies.loading import ModelSource
 from course_lib.policies.text_policy import Sampling, TextPolicy
-from course_lib.recipes.calls import Call, Folder
-from course_lib.recipes.held_out import evaluate_temperature, opening_prompts
-from course_lib.recipes.reports import Recipe, episodes_and_report, print_report, refuse_unused
+from course_lib.recipes.calls import Call, Folder, TextRecipe, refuse_unused
+from course_lib.recipes.held_out import evaluate_likelihood
+from course_lib.recipes.reports import fitting_texts
+from course_lib.recipes.splits import unseen_rows
 from course_lib.runtime.digests import digest
-
-ROW_CONTEXT = 256  # the default for rows that have a prompt. A passage of a corpus needs far fewer tokens
 
 
 @dataclass(frozen=True)
-class LHTSRecipe(Recipe):
+class LHTSRecipe(TextRecipe):
     lhts: LHTSConfig = LHTSConfig()
 
 
@@ -57,40 +53,36 @@ def train_lhts(
     call = Call("train_lhts", LHTSRecipe(), settings, model, tables, encoding, output_dir, num_processes, resume)
     if isinstance(prompts, str) or not all(isinstance(one, str | list) for one in prompts):
         raise WorkbookError('prompts must be a list of strings, such as ["The film was"], or of conversations.')
-    columns = call.columns = Columns(text, prompt, response, messages)
-    corpus = None
     if data is None:
-        unused = {"text": text not in (None, "text"), "prompt": prompt, "response": response, "messages": messages}
-        refuse_unused("there is no data", **(unused if eval_data is None else {}))
-    else:
-        corpus = _corpus(call, columns)
+        refuse_unused("there is no data", text=text, response=response, messages=messages)
+    elif call.recipe.lhts.source != "mix":
+        refuse_unused("nothing is sampled unless source is 'mix'", prompts=any(prompts))
+    call.columns = Columns(text, prompt, response, messages)
+    corpus = None if data is None else _corpus(call, call.columns)
+    has_rows = data is not None and corpus is None
+    refuse_unused("context limits passages and samples", max_tokens=None if has_rows else call.recipe.max_tokens)
     if eval_data is not None and not call.eval_texts:
-        names = column_names(call.eval_data, columns.named)
-        are_prompts = not (text or response or messages or has_all(names, ["text"]))
-        call.eval_texts = read_texts(call.eval_data, columns, wanted="prompts" if are_prompts else "texts")
+        call.eval_texts = read_texts(call.eval_data, call.columns, wanted="prompts" if data is None else "texts")
 
     with call.opened(prompts_digest=digest(list(prompts))) as run:
         recipe, base = call.recipe, call.load_model()
         config = recipe.lhts
-        report: dict[str, Any] = {"text": corpus.report if corpus else "the model's own samples"}
-        rows: Episodes | None = None
-        if data is not None and corpus is None:
-            if "lhts.context" not in call.given:
-                config = config.updated({"context": min(ROW_CONTEXT, base.context)})
-            rows, report = episodes_and_report(base, call.texts, config.context)
-        if data is not None and config.source != "mix" and list(prompts) != [""]:
-            warnings.warn("prompts are not trained on, since nothing is sampled. Set source='mix'.", stacklevel=2)
-        learner = LHTS(base, config, prompts=list(prompts), corpus=corpus or rows, seed=recipe.seed)
-        if rows is not None:
+        if call.eval_texts:
+            call.eval_texts = unseen_rows(call.eval_texts, Texts([one.row for one in prompt_tokens(base, prompts)]))
+        if has_rows:
+            limit = recipe.max_tokens or (config.context if "lhts.context" in call.given else None)
+            _, episodes, report = fitting_texts(base, call.texts, limit)
+            config = config.updated(
+                {"context": min(limit or max(config.context, episodes.tokens.shape[1]), base.context)}
+            )
+            learner = LHTS(base, config, prompts=list(prompts), corpus=episodes, seed=recipe.seed)
             learner.sampling = Sampling(max_new_tokens=min(48, config.context - 1), seed=recipe.seed)
         else:
-            report["examples"] = shown(base, learner.texts(1, 3))
-        print_report(report)
-        asked = opening_prompts(base, call.eval_texts.rows) if call.eval_texts else []
+            learner = LHTS(base, config, prompts=list(prompts), corpus=corpus, seed=recipe.seed)
+            report = {"text": corpus.report if corpus else "the model's own samples"}
+        call.show(report | {"examples": shown(base, learner.texts(1))})
         policy = learner.fit(run)
-        return call.finish(
-            policy, "lhts", report, partial(evaluate_temperature, base, policy, asked, config.temperature)
-        )
+        return call.finish(policy, "lhts", partial(evaluate_likelihood, base, policy, call.eval_texts.rows))
 
 
 def _corpus(call: Call, columns: Columns) -> Corpus | None:

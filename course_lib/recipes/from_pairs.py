@@ -1,18 +1,18 @@
 """`train_dpo` and `train_reward_model`: the calls that learn from comparisons."""
 
 import random
-from collections.abc import Sequence
-from functools import partial
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 from pydantic.dataclasses import dataclass
 
-from course_lib.core.chat import marked_episodes, marked_tokens, shown, turn_episodes
-from course_lib.core.episodes import Pairs, shorten
+from course_lib.core.chat import marked_episodes, marked_pairs, marked_tokens, shown
+from course_lib.core.episodes import Pairs
 from course_lib.core.errors import WorkbookError
 from course_lib.core.messages import Row
 from course_lib.core.models import LanguageModel
-from course_lib.core.templates import common_start
 from course_lib.data.columns import Columns
 from course_lib.data.texts import Texts
 from course_lib.methods.cloning import DEFAULT_SAMPLING
@@ -21,35 +21,16 @@ from course_lib.methods.reward_model import BradleyTerry, RewardConfig
 from course_lib.policies.loading import ModelSource
 from course_lib.policies.reward_function import RewardFunction, encode_for_scoring
 from course_lib.policies.text_policy import Sampling, TextPolicy, save_model
-from course_lib.recipes.calls import Call, Folder, is_stored
+from course_lib.recipes.calls import Call, Folder, TextRecipe, is_stored, refuse_unused
 from course_lib.recipes.held_out import evaluate_dpo, evaluate_reward_model
-from course_lib.recipes.reports import (
-    Recipe,
-    TextRecipe,
-    check_varied,
-    describe_rows,
-    print_report,
-    refuse_unused,
-    split_rows,
-)
-from course_lib.runtime.config import Count
+from course_lib.recipes.reports import describe_lengths, describe_rows, rows_that_fit
+from course_lib.recipes.splits import prompt_keys, shared_start, split_rows
 
 Comparisons = list[tuple[Row, Row]]  # the chosen side of each, and the rejected
 
 
-def split_pairs(texts: Texts, seed: int) -> tuple[Comparisons, Comparisons]:
-    """Return the pairs to train on, and a tenth that is held out."""
-    training, watched = split_rows([row.key for row in texts.rows], 0.1, 256, seed)
-    return _comparisons(texts[training]), _comparisons(texts[watched])
-
-
-def _comparisons(texts: Texts) -> Comparisons:
-    return list(zip(texts.rows, texts.rejected or [], strict=True))
-
-
 @dataclass(frozen=True)
-class DPORecipe(Recipe):
-    max_tokens: Count = 256  # of a prompt and a response together
+class DPORecipe(TextRecipe):
     dpo: DPOConfig = DPOConfig()
     sampling: Sampling = DEFAULT_SAMPLING
 
@@ -80,65 +61,27 @@ def train_dpo(
     call = Call("train_dpo", DPORecipe(), settings, model, tables, encoding, output_dir, num_processes, resume)
     texts = call.read(Columns(prompt=prompt, pair=(chosen, rejected)), wanted="pairs")
 
-    with call.opened(len(split_pairs(texts, call.recipe.seed)[0])) as run:
+    with call.opened(len(_split(texts, call.recipe.seed)[0])) as run:
         recipe, base = call.recipe, call.load_model()
-        limit, (training, watched) = max(2, min(recipe.max_tokens, base.context)), split_pairs(call.texts, recipe.seed)
-        pairs, n_cut = tokenize_pairs(base, training, limit)
-        report = describe_rows(base, call.texts) | {
-            "pairs to train on": len(pairs),
-            "pairs held out": len(watched),
-            f"pairs cut at {limit} tokens": n_cut,
-            "pairs of equal tokens, which teach nothing": len(pairs) - len(pairs.distinct() or ()),
-            "examples": _examples(base, call.texts, limit),
-        }
-        held_out, eval_set = (
-            tokenize_pairs(base, one, limit)[0] if one else None for one in (watched, _comparisons(call.eval_texts))
-        )
-        print_report(report)
+        pairs, held_out, eval_set = _prepare_pairs(call, base, tokenize_pairs)
         policy = DPO(base, pairs, recipe.dpo, seed=recipe.seed, sampling=recipe.sampling, held_out=held_out).fit(run)
-        return call.finish(
-            policy,
-            "dpo",
-            report,
-            partial(evaluate_dpo, base, policy, eval_set or pairs, _first_rows(base, call.eval_texts)),
-        )
+        return call.finish(policy, "dpo", lambda: evaluate_dpo(base, policy, eval_set or pairs, call.eval_texts.rows))
 
 
-def _examples(model: LanguageModel, texts: Texts, limit: int) -> list[str]:
-    return shown(model, turn_episodes(model, marked_tokens(model, _first_rows(model, texts)), limit))
-
-
-def _first_rows(model: LanguageModel, texts: Texts) -> list[Row]:
-    """Return a few rows to show. Where two texts have no prompt, the words that both begin with serve as one."""
-    rows = texts.rows[:3]
-    for index, (row, other) in enumerate(zip(rows, texts.rejected or [], strict=False)):
-        if not row.is_chat and not row.prompt and model.string_prompt != "user_turn":
-            shared = common_start(row.response, other.response).rpartition(" ")[0]
-            rows[index] = Row(shared, row.response[len(shared) :])
-    return rows
-
-
-def tokenize_pairs(model: LanguageModel, rows: Comparisons, limit: int) -> tuple[Pairs, int]:
-    """Tokenize pairs. Return them, and how many were truncated.
-
-    A prefix that both responses share cancels in the loss, so it becomes part of the prompt. Both sides keep the very
-    same prompt, even when it has to be shortened.
-    """
-    prompts, responses, n_cut = [], [], 0
-    for better, worse in zip(*(marked_tokens(model, side) for side in zip(*rows, strict=True)), strict=True):
-        first_action = [is_action for _, is_action in better].index(True)
-        alike = next((at for at, (a, b) in enumerate(zip(better, worse, strict=False)) if a != b), first_action)
-        longer = max(len(better), len(worse)) - alike
-        n_cut += alike + longer > limit
-        prompts.append(shorten([token for token, _ in better[:alike]], max(limit - longer, limit // 2)))
-        responses.append((better[alike:], worse[alike:]))
-    chosen, rejected = (marked_episodes(model, prompts, side, limit) for side in zip(*responses, strict=True))
-    return Pairs(chosen, rejected), n_cut
+def tokenize_pairs(model: LanguageModel, rows: Comparisons, max_tokens: int | None = None) -> Pairs:
+    """Tokenize pairs for DPO. A start that both responses share cancels in the loss, so it joins the prompt."""
+    prompts, chosen, rejected = [], [], []
+    for better, worse in marked_pairs(model, rows, max_tokens):
+        start = len(shared_start(better[:-1], worse[:-1]))  # each side keeps an action
+        prompts.append([token for token, _ in better[:start]])
+        chosen.append(better[start:])
+        rejected.append(worse[start:])
+    return Pairs(*(marked_episodes(model, prompts, side, model.context) for side in (chosen, rejected)))
 
 
 @dataclass(frozen=True)
 class RewardRecipe(TextRecipe):
-    max_tokens: Count = 256
+    drop_unrated: bool = False
     reward: RewardConfig = RewardConfig()
 
     def defaults_for(self, n_rows: int) -> dict[str, Any]:
@@ -166,73 +109,90 @@ def train_reward_model(
     """Return a function from a list of texts or conversations to a list of numbers. A tenth of the data is held out.
 
     `data` has the columns `chosen` and `rejected`, and perhaps a prompt. Or `reward` names a column of ratings, and
-    texts are compared by those. `settings` change any field of `RewardRecipe`.
+    replies to one prompt are compared by those. `settings` change any field of `RewardRecipe`.
     """
     name, tables = "train_reward_model", (data, eval_data)
     call = Call(name, RewardRecipe(), settings, model, tables, encoding, output_dir, num_processes, resume)
     if reward is None:
         reason = "with no column of ratings as reward, it reads chosen and rejected"
         refuse_unused(reason, text=text, response=response, messages=messages)
-        texts, split = call.read(Columns(prompt=prompt, pair=(chosen, rejected)), wanted="pairs"), split_pairs
+        texts = call.read(Columns(prompt=prompt, pair=(chosen, rejected)), wanted="pairs")
     elif isinstance(reward, str):
         refuse_unused("it compares by ratings", chosen=chosen != "chosen", rejected=rejected != "rejected")
         texts = call.read(Columns(text, prompt, response, messages), reward, drop_unrated=call.recipe.drop_unrated)
-        split = _split_ratings
     else:
-        raise WorkbookError(
-            "reward must be the name of a column of ratings. A function needs no model to stand for it."
-        )
+        raise WorkbookError(f"reward must be the name of a column of ratings, not {reward!r:.60}.")
 
-    with call.opened(len(split(texts, call.recipe.seed)[0]), reward) as run:
+    with call.opened(len(_split(texts, call.recipe.seed)[0]), reward) as run:
         recipe, base = call.recipe, call.load_model()
-        limit, (training, watched) = min(recipe.max_tokens, base.context), split(call.texts, recipe.seed)
-        others = _by_rating(call.eval_texts, random.Random(0), 1) if reward else _comparisons(call.eval_texts)
-        if call.eval_texts and not others:
-            raise WorkbookError(
-                "The ratings in eval_data are all equal, so none can be compared. Give some that differ."
-            )
-
-        def as_pairs(rows: Comparisons) -> Pairs:
-            return Pairs(*(encode_for_scoring(base, side, limit) for side in zip(*rows, strict=True)))
-
-        pairs, held_out, eval_set = (
-            as_pairs(training),
-            *(as_pairs(rows) if rows else None for rows in (watched, others)),
-        )
-        n_pairs, n_watched = (len((one and one.distinct()) or ()) for one in (pairs, held_out))
-        if n_pairs == 0:
-            raise WorkbookError(f"In every pair, both texts are the same when cut to {limit} tokens. Raise max_tokens.")
-        report = describe_rows(base, call.texts) | {
-            "pairs to train on": n_pairs,
-            "pairs held out": n_watched,
-            f"texts that reach {limit} tokens": sum(int((one.lengths >= limit).sum()) for one in vars(pairs).values()),
-            "pairs dropped for being equal once cut": len(training) + len(watched) - n_pairs - n_watched,
-            "examples": _examples(base, call.texts, limit),
-        }
-        print_report(report)
-
+        pairs, held_out, eval_set = _prepare_pairs(call, base, _tokenize_for_scoring)
         trained = BradleyTerry(base, pairs, recipe.reward, seed=recipe.seed, held_out=held_out).fit(run)
         is_new = not is_stored(run, "sft", "reward")
         if is_new:
             base_folder = run.directory.resolve() / "sft"
             save_model(base, base_folder)  # so that the run needs no other file
             trained.save(run.directory / "reward", str(base_folder))
-        call.write_results("reward", report, partial(evaluate_reward_model, trained, eval_set or pairs, others), is_new)
-        return RewardFunction(trained, limit)
+        call.write_results("reward", lambda: evaluate_reward_model(trained, eval_set or pairs), is_new)
+        return RewardFunction(trained, recipe.max_tokens or base.context)
 
 
-def _split_ratings(texts: Texts, seed: int) -> tuple[Comparisons, Comparisons]:
-    check_varied(texts.ratings or [])
-    generator = random.Random(seed)
-    training, watched = (_by_rating(texts[rows], generator) for rows in split_rows(texts.whole, 0.1, 256, seed))
-    if not training:
-        raise WorkbookError("Nearly all the ratings are equal. Give more that differ.")
-    return training, watched
+def _tokenize_for_scoring(model: LanguageModel, rows: Comparisons, max_tokens: int | None) -> Pairs:
+    """Tokenize each side alone, as the reward function will."""
+    return Pairs(*(encode_for_scoring(model, side, max_tokens or model.context) for side in zip(*rows, strict=True)))
 
 
-def _by_rating(texts: Texts, generator: random.Random, rounds: int | None = None) -> Comparisons:
-    """Pair each text with another at random, in each round. Ties teach nothing, and are left out."""
-    rows, ratings = list(range(len(texts))), texts.ratings or []
-    meetings = [(row, generator.choice(rows)) for row in rows * (rounds or max(2, 64 // max(len(rows), 1)))]
-    ranked = [sorted(pair, key=ratings.__getitem__) for pair in meetings if ratings[pair[0]] != ratings[pair[1]]]
+def _prepare_pairs(
+    call: Call, model: LanguageModel, tokenize: Callable[..., Pairs]
+) -> tuple[Pairs, Pairs | None, Pairs | None]:
+    """Print the report. Return the pairs to train on, the tenth that is held out, and those of `eval_data`."""
+    max_tokens = call.recipe.max_tokens
+
+    def fitting(texts: Texts) -> tuple[Texts, list[int]]:
+        sides = [marked_tokens(model, side) for side in texts.sides]
+        lengths = [max(map(len, row)) for row in zip(*sides, strict=True)]
+        return texts if max_tokens else rows_that_fit(texts, lengths, model.context)[0], lengths
+
+    def distinct(rows: Comparisons) -> Pairs | None:
+        return tokenize(model, rows, max_tokens and min(max_tokens, model.context)).distinct() if rows else None
+
+    texts, lengths = fitting(call.texts)
+    call.eval_texts, _ = fitting(call.eval_texts)
+    training, validation = _split(texts, call.recipe.seed)
+    pairs, held_out, eval_set = map(distinct, (training, validation, _comparisons(call.eval_texts, rounds=1)))
+    if pairs is None or (call.eval_texts and eval_set is None):
+        name = "data" if pairs is None else "eval_data"
+        if max_tokens and texts.rejected:
+            raise WorkbookError(f"In every pair of {name}, both texts are the same once cut. Raise max_tokens.")
+        raise WorkbookError(
+            f"There is nothing to compare in {name}. Give different replies to one prompt, with different ratings. "
+            "To compare across prompts, put each prompt and its reply together in a column, and name it with text=."
+        )
+    counts = {"pairs to train on": len(pairs), "pairs held out": len(held_out or ())}
+    counts["pairs dropped for having equal tokens"] = len(training) + len(validation) - sum(counts.values())
+    examples = {"examples": shown(model, pairs.chosen), "rejected examples": shown(model, pairs.rejected)}
+    call.show(describe_rows(texts) | describe_lengths(model, lengths, max_tokens) | counts | examples)
+    return pairs, held_out, eval_set
+
+
+def _split(texts: Texts, seed: int) -> list[Comparisons]:
+    """Return the comparisons to train on, and those of a tenth of the prompts."""
+    rounds = max(2, 64 // len(texts))
+    return [_comparisons(texts[rows], rounds, seed) for rows in split_rows(prompt_keys(texts), 0.1, 256, seed)]
+
+
+def _comparisons(texts: Texts, rounds: int, seed: int = 0) -> Comparisons:
+    """Return a table's own pairs, or else pairs of rated replies to one prompt. Texts with no prompt form one group.
+
+    In each round a group is shuffled, and neighbours are compared. Ties teach nothing, and are left out.
+    """
+    if not texts.ratings:
+        return list(zip(texts.rows, texts.rejected or [], strict=True))
+    ratings, generator = texts.ratings, random.Random(seed)
+    groups = defaultdict(list)
+    for index, (row, key) in enumerate(zip(texts.rows, prompt_keys(texts), strict=True)):
+        groups[key if row.as_chat().prompt else None].append(index)
+    neighbours = []
+    for group in [*groups.values()] * rounds:
+        neighbours += pairwise(generator.sample(group, len(group)))
+    ranked = [sorted(pair, key=ratings.__getitem__) for pair in neighbours if ratings[pair[0]] != ratings[pair[1]]]
     return [(texts.rows[better], texts.rows[worse]) for worse, better in ranked]

@@ -1,8 +1,6 @@
 """`train_ppo` and `train_grpo`: tune a model on its own continuations of prompts, against a reward."""
 
-import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -12,8 +10,7 @@ import numpy as np
 from pydantic.dataclasses import dataclass
 
 from course_lib.core.chat import Prompt, prompt_tokens, shown
-from course_lib.core.environments import MAX_TURNS, MakeEnvironment
-from course_lib.core.errors import WorkbookError
+from course_lib.core.environments import MakeEnvironment
 from course_lib.core.judges import Classifier
 from course_lib.core.models import LanguageModel
 from course_lib.core.pretrained import Precision
@@ -27,17 +24,10 @@ from course_lib.methods.ppo import PPO, PPOConfig
 from course_lib.policies.loading import ModelSource
 from course_lib.policies.reward_function import holds_reward_function, load_reward_function
 from course_lib.policies.text_policy import TextPolicy
-from course_lib.recipes.calls import Call, Folder
+from course_lib.recipes.calls import Call, Folder, Recipe, refuse_unused
 from course_lib.recipes.from_environments import train_in_environment
 from course_lib.recipes.held_out import evaluate_reward
-from course_lib.recipes.reports import (
-    Recipe,
-    checked_reward,
-    describe_rows,
-    describe_scores,
-    print_report,
-    refuse_unused,
-)
+from course_lib.recipes.reports import Report, describe_rows, describe_scores, rows_that_fit
 
 GivenReward = Callable[..., Any] | str | Path
 N_TRIALS = 32
@@ -115,26 +105,18 @@ def _train_online(
     if environment is not None:
         refuse_unused("there is an environment", prompt=column, reward_weights=weights)
         return train_in_environment(method, call, environment)
-    if call.given.get(f"{method.name}.max_turns", MAX_TURNS) != MAX_TURNS:
-        warnings.warn("max_turns has no effect, since there is no environment.", stacklevel=3)
-    for one in reward if isinstance(reward, list | tuple) else [reward]:
-        if isinstance(one, str) and "/" not in one and not Path(one).exists():
-            raise WorkbookError(
-                f"New texts must be scored, so reward cannot be a column, {one!r}. For ratings, use train_ilql."
-            )
     call.read(Columns(prompt=column), wanted="prompts", for_reward=True)
     with call.opened(reward=reward, reward_weights=weights) as run:
         recipe, base = call.recipe, call.load_model()
         config = getattr(recipe, method.name)
-        reward = checked_reward(_load_reward(reward, recipe.precision), weights, call.texts, call.eval_texts)
+        reward = call.checked_reward(_load_reward(reward, recipe.precision), weights)
         room = base.context - int(np.max(getattr(config, method.limit)))
-        prompts, texts = _prompts_that_fit(base, call.texts, room)
-        eval_prompts, _ = _prompts_that_fit(base, call.eval_texts, room)
+        texts, prompts = _prompts_that_fit(base, call.texts, room, method.limit)
+        call.eval_texts, eval_prompts = _prompts_that_fit(base, call.eval_texts, room, method.limit)
         learner = method(base, prompts, reward, config, seed=recipe.seed)
-        report = describe_rows(base, texts) | _try_reward(reward, TextPolicy(base, learner.sampling), learner.prompts)
-        print_report(report)
+        call.show(describe_rows(texts) | _try_reward(reward, TextPolicy(base, learner.sampling), learner.prompts))
         policy = learner.fit(run)
-        return call.finish(policy, method.name, report, partial(evaluate_reward, base, policy, eval_prompts, reward))
+        return call.finish(policy, method.name, partial(evaluate_reward, base, policy, eval_prompts, reward))
 
 
 def _load_reward(reward: Any, precision: Precision) -> Any:
@@ -146,30 +128,20 @@ def _load_reward(reward: Any, precision: Precision) -> Any:
     return load_reward_function(Path(reward)) if is_ours else Classifier(str(reward), precision)
 
 
-def _prompts_that_fit(model: LanguageModel, texts: Texts, room: int) -> tuple[list[Prompt], Texts]:
-    """Return the prompts that leave room for a response, and their rows. If none does, the learner will say so."""
+def _prompts_that_fit(model: LanguageModel, texts: Texts, room: int, setting: str) -> tuple[Texts, list[Prompt]]:
+    """Return the rows that leave room for a response as long as `setting` allows, and their tokens."""
     prompts = prompt_tokens(model, texts.rows)
-    kept = [index for index, prompt in enumerate(prompts) if len(prompt) <= room]
-    if len(kept) in (0, len(prompts)):
-        return prompts, texts
-    long = [prompt.row.where for prompt in prompts if len(prompt) > room]
-    warnings.warn(f"Prompts dropped for having over {room} tokens: {len(long)} (first: {long[0]}).", stacklevel=5)
-    return [prompts[index] for index in kept], replace(texts[kept], dropped=texts.dropped | {"a long prompt": long})
+    texts, kept = rows_that_fit(texts, list(map(len, prompts)), max(room, 0), f"Shorten them, lower {setting}")
+    return texts, [prompts[row] for row in kept]
 
 
-def _try_reward(reward: Reward, untrained: TextPolicy, prompts: list[Prompt]) -> dict[str, Any]:
+def _try_reward(reward: Reward, untrained: TextPolicy, prompts: list[Prompt]) -> Report:
     """Score a few samples, so that a broken reward shows before training. Return the report's lines on them."""
     rows = [len(prompts) * n // N_TRIALS for n in range(N_TRIALS)]
     tried = [prompts[row] for row in rows]
     episodes = untrained.continued(tried)
     with seeded(untrained.sampling.seed):
         scores = scores_apart(reward, untrained.model, episodes, tried)
-    if scores["reward"].min() == scores["reward"].max():
-        warnings.warn(
-            f"All of {N_TRIALS} trial texts got the reward {scores['reward'][0]:g}. While rewards are constant, there "
-            "is nothing to learn from. Check the function, or give part of the reward for coming close.",
-            stacklevel=4,
-        )
     one_of_each = [rows.index(row) for row in dict.fromkeys(rows)]
     examples = shown(untrained.model, episodes[one_of_each])
     return describe_scores(scores, "rewards before training") | {"examples": examples}

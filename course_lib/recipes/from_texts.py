@@ -1,17 +1,13 @@
 """`train_bc` and `train_ilql`: the calls that learn from a table of texts."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
-import torch
-import torch.nn.functional as F
-from pydantic import Field
 from pydantic.dataclasses import dataclass
 
-from course_lib.core.chat import marked_tokens, with_turn_rewards
+from course_lib.core.chat import marked_tokens, shown
 from course_lib.core.episodes import Episodes
 from course_lib.core.errors import WorkbookError, unknown
 from course_lib.core.fast.caches import check_disk_space
@@ -30,43 +26,23 @@ from course_lib.policies.agent import Agent
 from course_lib.policies.loading import ModelSource
 from course_lib.policies.steering import ILQLPolicy, Steering
 from course_lib.policies.text_policy import Sampling, TextPolicy
-from course_lib.recipes.calls import Call, Folder, is_stored
-from course_lib.recipes.held_out import (
-    HeldOut,
-    evaluate_cloning,
-    evaluate_ratings,
-    evaluate_reward,
-    evaluate_turn_rewards,
-    opening_prompts,
-)
-from course_lib.recipes.reports import (
-    TextRecipe,
-    check_varied,
-    checked_reward,
-    describe_scores,
-    describe_values,
-    episodes_and_report,
-    print_report,
-    refuse_unused,
-    split_rows,
-)
-from course_lib.runtime.config import Count, Positive
+from course_lib.recipes.calls import Call, Folder, TextRecipe, is_stored, listed, refuse_unused
+from course_lib.recipes.held_out import HeldOut, evaluate_cloning, evaluate_ratings, evaluate_reward, opening_prompts
+from course_lib.recipes.reports import Report, describe_scores, describe_values, fitting_texts
+from course_lib.recipes.splits import prompt_keys, split_rows
+from course_lib.runtime.config import Positive
 from course_lib.runtime.run import Run
 from course_lib.runtime.storage import cache_folder, read_record
 
 
 @dataclass(frozen=True)
 class CloningRecipe(TextRecipe):
-    max_tokens: Count = 512
     cloning: CloningConfig = CloningConfig()
     sampling: Sampling = DEFAULT_SAMPLING
 
     def defaults_for(self, n_rows: int) -> dict[str, Any]:
         steps = {"steps": self.cloning.default_steps(n_rows)}
         return super().defaults_for(n_rows) | steps | ({"tuning": "lora"} if self.frozen_weights else {})
-
-    def unused_settings(self) -> dict[str, str]:
-        return super().unused_settings() | {"drop_unrated": "cloning reads no ratings"}
 
 
 def train_bc(
@@ -105,31 +81,30 @@ def train_bc(
 
     with call.opened(len(call.texts), actions=actions) as run:
         recipe, base = call.recipe, call.load_model(seq2seq=True)
-        if base.is_causal and (recipe.cloning.frozen_encoder_share or recipe.cloning.encoder_lr):
-            warnings.warn("frozen_encoder_share and encoder_lr have no effect on a causal model.", stacklevel=2)
+        config = recipe.cloning
+        if base.is_causal:
+            reason = "the model has no encoder"
+            refuse_unused(reason, frozen_encoder_share=config.frozen_encoder_share, encoder_lr=config.encoder_lr)
+        tokenize = _as_choices if actions else marked_tokens
+        texts, episodes, report = fitting_texts(base, call.texts, recipe.max_tokens, tokenize)
+        if call.eval_texts:
+            call.eval_texts, eval_set, _ = fitting_texts(base, call.eval_texts, recipe.max_tokens, tokenize)
+        training, held_out = split_rows(prompt_keys(texts), 0.05, 256, recipe.seed)
+        call.show(report | {"rows held out": len(held_out), "examples": shown(base, episodes[training[:3]])})
 
-        def encoded(texts: Texts) -> tuple[Episodes, dict[str, Any]]:
-            return episodes_and_report(base, texts, recipe.max_tokens, actions and _as_choices(base, texts.rows))  # type: ignore[arg-type]
-
-        episodes, report = encoded(call.texts)
-        eval_set = encoded(call.eval_texts)[0] if call.eval_texts else episodes
-        training, held_out = split_rows([row.key for row in call.texts.rows], 0.05, 256, recipe.seed)
-        print_report(report := report | {"rows held out": len(held_out)})
         evaluate = partial(held_out_loss, episodes=episodes[held_out]) if held_out else None
-        tuned = fit_cloning(base, episodes[training], recipe.cloning, run, seed=recipe.seed, evaluate=evaluate)
+        tuned = fit_cloning(base, episodes[training], config, run, seed=recipe.seed, evaluate=evaluate)
         policy = TextPolicy(tuned, recipe.sampling) if actions is None else Agent(tuned, actions, recipe.sampling)
-        return call.finish(
-            policy, "cloning", report, partial(evaluate_cloning, base, policy, eval_set, call.eval_texts.rows)
-        )
+        return call.finish(policy, "cloning", lambda: evaluate_cloning(base, policy, eval_set, call.eval_texts.rows))
 
 
 def _action(row: Row) -> str:
     return (through_last_reply(row.response)[-1]["content"] if row.is_chat else row.response).strip()
 
 
-def _as_choices(model: LanguageModel, rows: Sequence[Row]) -> list[Marked]:
+def _as_choices(model: LanguageModel, rows: Sequence[Row], max_tokens: int | None) -> list[Marked]:
     """Tokenize rows whose last turn is as the agent will score it: the action's own tokens, with no space before."""
-    marked = marked_tokens(model, rows)
+    marked = marked_tokens(model, rows, max_tokens)
     for row, action in zip(marked, model.encode([_action(row) for row in rows]), strict=True):
         start = max((place for place, (_, is_action) in enumerate(row, 1) if not is_action), default=0)
         row[start:-1] = [(token, True) for token in action]
@@ -138,6 +113,7 @@ def _as_choices(model: LanguageModel, rows: Sequence[Row]) -> list[Marked]:
 
 @dataclass(frozen=True)
 class ILQLRecipe(TextRecipe):
+    drop_unrated: bool = False
     dense: bool = False  # reward each token with the change that it made in the function's score
     clone_first: bool = True  # values learned on the data are of little use to a model that does not write like it
     kl_budget: Positive = 0.4  # nats a token that steering may spend. It decides β, unless `beta` is given
@@ -159,7 +135,6 @@ class ILQLRecipe(TextRecipe):
 class GamesRecipe(ILQLRecipe):
     """The defaults when each turn has a reward. A turn's value must be that of good play later, not of the data's."""
 
-    max_tokens: Annotated[int, Field(ge=2)] = 1024
     ilql: ILQLConfig = replace(ILQLRecipe().ilql, tau=0.9, td_lambda=0.5, alpha=0.3, lr=2e-3, weight_decay=0.1)
     steering: Steering = replace(DEFAULT_STEERING, beta=8, min_p=0.02)
     cloning: CloningConfig = replace(ILQLRecipe().cloning, lr=2e-3)  # an action in the wrong form is no action
@@ -199,7 +174,7 @@ def train_ilql(
     tables = (data, eval_data)
     call = Call("train_ilql", ILQLRecipe(), settings, model, tables, encoding, output_dir, num_processes, resume)
     rating = reward if isinstance(reward, str) else None
-    if not rating and not all(map(callable, reward if isinstance(reward, list | tuple) else [reward])):
+    if not rating and not all(map(callable, listed(reward))):
         raise WorkbookError(f"reward must be a column's name or a function of texts, not {reward!r:.60}.")
     if rating:
         refuse_unused("reward is a column", reward_weights=reward_weights)
@@ -207,67 +182,52 @@ def train_ilql(
         raise WorkbookError("Dense rewards need a function, to score each beginning of a text. A column cannot.")
     columns = Columns(text, prompt, response, messages)
     texts = call.read(columns, rating, drop_unrated=call.recipe.drop_unrated, for_reward=not rating)
-    if texts.ratings is not None:
+    if texts.ratings:
         check_varied(texts.ratings)
-    if texts.turn_rewards:
+    has_beta = "steering.beta" in call.given
+    if texts.turn_rewards:  # most of a turn's tokens are no choice at all, so a budget for each token suits games badly
+        refuse_unused("games are steered by beta", kl_budget="kl_budget" in call.given and not has_beta)
         call.defaults = GamesRecipe()
     if call.eval_texts and bool(texts.turn_rewards) != bool(call.eval_texts.turn_rewards):
         raise WorkbookError(f"{rating!r} has a reward for each turn in only one of data and eval_data.")
-    judge: Any = rating or checked_reward(reward, reward_weights, texts, call.eval_texts)
+    judge: Any = rating or call.checked_reward(reward, reward_weights)
 
-    with call.opened(len(texts), reward, reward_weights=reward_weights, has_beta="steering.beta" in call.given) as run:
+    with call.opened(len(texts), reward, reward_weights=reward_weights, has_beta=has_beta) as run:
         recipe, base = call.recipe, call.load_model()
-        eval_set = _episodes(base, call.eval_texts, recipe.max_tokens)[0] if call.eval_texts else None
+        if call.eval_texts:
+            call.eval_texts, eval_set, _ = fitting_texts(base, call.eval_texts, recipe.max_tokens)
         will_cache = recipe.ilql.n_layers_unfrozen == 0 and not run.is_finished
-        episodes, report = rewarded_episodes(base, call.texts, judge, recipe, will_cache * run.num_processes)
-        print_report(report)
+        episodes, report = rewarded_episodes(base, call.texts, judge, recipe, run.num_processes if will_cache else 0)
+        call.show(report)
         policy = steer(base, episodes, recipe, run)
-        report |= _choose_beta(policy, episodes, call)
+        if not has_beta and not texts.turn_rewards:
+            _choose_beta(policy, episodes, call)
 
-        def held_out() -> HeldOut:
-            assert eval_set is not None
-            if texts.turn_rewards:
-                return evaluate_turn_rewards(base, policy, eval_set, call.eval_texts.rows, episodes)
+        def evaluate() -> HeldOut:
             if rating:
-                return evaluate_ratings(base, policy, eval_set, call.eval_texts.rows, texts.ratings or [])
+                return evaluate_ratings(base, policy, eval_set, call.eval_texts, episodes)
             return evaluate_reward(base, policy, opening_prompts(base, call.eval_texts.rows), judge)
 
-        return call.finish(policy, "ilql", report, held_out)
+        return call.finish(policy, "ilql", evaluate)
 
 
-def _choose_beta(policy: ILQLPolicy, episodes: Episodes, call: Call[ILQLRecipe]) -> dict[str, Any]:
-    """Set the policy's β to spend `kl_budget`, and return it for the report. No one β suits every reward."""
+def _choose_beta(policy: ILQLPolicy, episodes: Episodes, call: Call[ILQLRecipe]) -> None:
+    """Set the policy's β to spend `kl_budget`. No one β suits every reward."""
     budget = call.recipe.kl_budget
-    if "steering.beta" in call.given:
-        if "kl_budget" in call.given and budget != call.defaults.kl_budget:
-            warnings.warn("kl_budget has no effect, since beta is given.", stacklevel=3)
-        return {}
-    if isinstance(call.recipe, GamesRecipe):
-        if "kl_budget" not in call.given:
-            return {}  # most of a turn's tokens are no choice at all, so a budget for each token suits games badly
-        episodes = _from_any_turn(episodes)
     if is_stored(call.run, "policy"):  # another machine would sample otherwise, and choose another
         beta = read_record(call.run.directory / "policy" / "policy.json")["sampling"]["beta"]
     else:
         beta = beta_for_budget(policy, episodes, budget)
     policy.sampling = policy.sampling.updated({"beta": beta})
+    call.report["beta"] = beta
     print(f"beta: {beta:g}, chosen to spend up to {budget:g} nats a token. generate(beta=...) takes another.")
-    return {"beta": beta}
-
-
-def _from_any_turn(episodes: Episodes) -> Episodes:
-    """Extend each row's prompt to one of its turns: the first, the second, and so on in rotation."""
-    mask = episodes.action_mask
-    turns = (mask & ~F.pad(mask, (1, -1))).cumsum(1)
-    chosen = torch.arange(len(mask))[:, None] % turns[:, -1:] + 1
-    return replace(episodes, action_mask=mask & (turns >= chosen))
 
 
 def rewarded_episodes(
     model: LanguageModel, texts: Texts, reward: Any, recipe: ILQLRecipe, n_caches: int = 0
-) -> tuple[Episodes, dict[str, Any]]:
+) -> tuple[Episodes, Report]:
     """Return scored episodes and a report. The disk must have room for `n_caches` caches of their hidden states."""
-    episodes, report = _episodes(model, texts, recipe.max_tokens)
+    texts, episodes, report = fitting_texts(model, texts, recipe.max_tokens)
     check_disk_space(model, episodes, n_caches, cache_folder())
     if isinstance(reward, str):
         return episodes, report
@@ -278,13 +238,12 @@ def rewarded_episodes(
     return episodes.with_scores(scores["reward"]), report | describe_scores(scores, "rewards")
 
 
-def _episodes(model: LanguageModel, texts: Texts, max_tokens: int) -> tuple[Episodes, dict[str, Any]]:
-    """Return episodes, with the table's own rewards if it has any, and a report."""
-    marked = marked_tokens(model, texts.rows)
-    episodes, report = episodes_and_report(model, texts, max_tokens, marked)
-    if texts.turn_rewards:
-        return with_turn_rewards(episodes, marked, texts.turn_rewards, texts.rows), report
-    return (episodes.with_scores(texts.ratings) if texts.ratings else episodes), report
+def check_varied(rewards: Sequence[float]) -> None:
+    if max(rewards) - min(rewards) <= 1e-6 * max(map(abs, rewards)):
+        raise WorkbookError(
+            f"All {len(rewards)} rewards are {rewards[0]:g}, so no text is better than another, and there is nothing "
+            "to learn. Check the column or the function; or, only to imitate the texts, use train_bc."
+        )
 
 
 def standardised(episodes: Episodes, is_centred: bool = True) -> Episodes:
