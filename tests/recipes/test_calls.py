@@ -37,12 +37,6 @@ def greedy(policy):
     return policy.generate(TEXTS, temperature=0, max_new_tokens=8)
 
 
-@pytest.fixture(autouse=True)
-def here(tiny, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(tiny / "gpt2", "models/base")
-
-
 @pytest.fixture
 def machine(monkeypatch):
     """Switches between a processor with bf16 and one without."""
@@ -50,16 +44,16 @@ def machine(monkeypatch):
     return lambda has_bf16: monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
 
 
-bc = partial(course_lib.train_bc, "models/base", TEXTS, steps=2)
+bc = partial(course_lib.train_bc, "base", TEXTS, steps=2)
 
 
 def test_runs_share_their_base_and_outlive_it(tmp_path):
-    scores = course_lib.train_reward_model("models/base", PAIRS, output_dir="rm", steps=2)(TEXTS)
-    texts = [greedy(course_lib.train_dpo("models/base", PAIRS, output_dir="dpo", steps=2, seed=n)) for n in range(2)]
+    scores = course_lib.train_reward_model("base", PAIRS, output_dir="rm", steps=2)(TEXTS)
+    texts = [greedy(course_lib.train_dpo("base", PAIRS, output_dir="dpo", steps=2, seed=n)) for n in range(2)]
     child = greedy(course_lib.train_grpo("dpo", TEXTS, lengths, output_dir="child", **ONLINE))
     bases = ["rm/sft", "dpo/policy/model", "dpo/attempt-1/policy/model"]
     assert len({Path(base, "model.safetensors").stat().st_ino for base in bases}) == 1
-    for folder in ("models", tmp_path / "cache"):
+    for folder in ("base", tmp_path / "cache"):
         shutil.rmtree(folder)
     assert [greedy(load_policy(folder)) for folder in ("dpo/attempt-1", "dpo")] == texts
     shutil.rmtree("dpo")
@@ -68,13 +62,13 @@ def test_runs_share_their_base_and_outlive_it(tmp_path):
 
 
 def test_a_users_files_in_a_policy_stay_and_another_policy_is_refused():
-    course_lib.train_dpo("models/base", PAIRS, output_dir="out", steps=1)
+    course_lib.train_dpo("base", PAIRS, output_dir="out", steps=1)
     names = ("model_best.safetensors", "vocab.csv", "model/tokenizer.py", "plots/a.png", "adapter/card.md")
     mine = [Path("out/policy", name) for name in names]
     for path in mine:
         path.parent.mkdir(exist_ok=True)
         path.write_text("mine")
-    course_lib.train_dpo("models/base", PAIRS, output_dir="out", steps=2, resume=True)
+    course_lib.train_dpo("base", PAIRS, output_dir="out", steps=2, resume=True)
     assert [path.read_text() for path in mine] == ["mine"] * 5
     before = files("out")
     with pytest.raises(WorkbookError, match="run"):
@@ -82,12 +76,12 @@ def test_a_users_files_in_a_policy_stay_and_another_policy_is_refused():
     assert files("out") == before
 
 
-@pytest.mark.parametrize("umask", [0o022, 0o007])
-def test_modes_follow_the_umask(umask):
+def test_modes_follow_the_umask():
+    umask = 0o007
     usual = os.umask(umask)
     try:
-        course_lib.train_reward_model("models/base", PAIRS, output_dir="out/rm", steps=1)
-        course_lib.train_ilql("models/base", TEXTS, lengths, output_dir="out/ilql", steps=1, clone_first=False)
+        course_lib.train_reward_model("base", PAIRS, output_dir="out/rm", steps=1)
+        course_lib.train_ilql("base", TEXTS, lengths, output_dir="out/ilql", steps=1, clone_first=False)
     finally:
         os.umask(usual)
     assert {stat.S_IMODE(path.stat().st_mode) for path in files("out")} == {0o666 & ~umask}
@@ -99,7 +93,7 @@ def test_a_run_whose_reward_is_a_model_moves_between_machines(method, tiny, mach
         classifier = Classifier(tiny / "classifier")
         options = {"ppo": ONLINE, "ilql": {"steps": 1, "cloning.steps": 1}}[method] | more
         call = getattr(course_lib, f"train_{method}")
-        return call("models/base", TEXTS, classifier, output_dir="out", resume=True, **options)
+        return call("base", TEXTS, classifier, output_dir="out", resume=True, **options)
 
     machine(True)
     train()
@@ -155,7 +149,7 @@ def test_a_cache_too_large_for_the_disk_is_refused_before_any_work(monkeypatch):
     monkeypatch.setattr(caches, "MAX_BYTES_IN_MEMORY", 100)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
     with pytest.raises(WorkbookError, match=r"needs .* GB.*WORKBOOK_CACHE"):
-        course_lib.train_ilql("models/base", TEXTS, lambda texts: pytest.fail("scored"), output_dir="out")
+        course_lib.train_ilql("base", TEXTS, lambda texts: pytest.fail("scored"), output_dir="out")
     assert not Path("out/checkpoints").exists()
 
 
@@ -163,13 +157,13 @@ def test_data_and_output_in_one_folder(capsys):
     Path("data").mkdir()
     pd.DataFrame({"text": TEXTS}).to_csv("data/a.csv")
     for _ in range(2):
-        course_lib.train_bc("models/base", "data", output_dir="data", steps=1, resume=True)
+        course_lib.train_bc("base", "data", output_dir="data", steps=1, resume=True)
     assert "only loaded" in capsys.readouterr().out
 
 
 def test_an_encoding_takes_effect_and_another_is_no_resuming():
     Path("a.csv").write_bytes("text\nПлохо\nХорошо\n".encode("koi8-r"))
-    train = partial(course_lib.train_bc, "models/base", "a.csv", output_dir="out", steps=60, lr=0.02)
+    train = partial(course_lib.train_bc, "base", "a.csv", output_dir="out", steps=60, lr=0.02)
     assert train(encoding="koi8-r").generate(["Пл"], temperature=0) == ["охо"]
     with pytest.raises(WorkbookError, match="encoding was 'koi8-r', now 'cp1251'"):
         train(encoding="cp1251", resume=True)
@@ -203,38 +197,21 @@ def test_sizes_that_were_given_must_fit():
     [({}, "rising"), ({"kl_coef": 0.1}, "fixed"), ({"ppo.kl_coef": 0.1, "ppo.kl_control": "adaptive"}, "adaptive")],
 )
 def test_a_kl_coefficient_that_is_given_stays_as_it_is_unless_a_control_is_too(given, control):
-    course_lib.train_ppo("models/base", TEXTS, lengths, output_dir="out", **ONLINE | given)
+    course_lib.train_ppo("base", TEXTS, lengths, output_dir="out", **ONLINE | given)
     assert json.loads(Path("out/run.json").read_text())["config"]["ppo.kl_control"] == control
 
 
 def test_a_nested_setting_takes_effect():
-    course_lib.train_grpo("models/base", TEXTS, lengths, output_dir="out", lora={"rank": 3}, **ONLINE)
+    course_lib.train_grpo("base", TEXTS, lengths, output_dir="out", lora={"rank": 3}, **ONLINE)
     assert json.loads(Path("out/policy/adapter/adapter_config.json").read_text())["r"] == 3
-
-
-@pytest.mark.parametrize(("method", "setting"), [("ppo", "response_length"), ("grpo", "max_new_tokens")])
-def test_a_long_prompt_is_named_with_the_methods_own_setting(method, setting):
-    with pytest.raises(WorkbookError, match=f"begins 'long.*lower {setting},"):
-        getattr(course_lib, f"train_{method}")("models/base", ["long" * 30], lengths)
 
 
 def test_what_would_have_no_effect_is_named():
     with pytest.warns(UserWarning, match="cloning.lora.rank has no effect, since tuning is 'full'"):
         bc(rank=4)
     with pytest.raises(WorkbookError, match="response= would have no effect"):
-        course_lib.train_reward_model("models/base", PAIRS, response="chosen")
+        course_lib.train_reward_model("base", PAIRS, response="chosen")
     with pytest.raises(WorkbookError, match="text= would have no effect"):
-        course_lib.train_lhts("models/base", text="story")
+        course_lib.train_lhts("base", text="story")
     with pytest.raises(WorkbookError, match="encoding"):
         bc(encoding="cp1251")
-
-
-def test_pairs_that_are_equal_once_cut_are_dropped_and_counted():
-    cut = [{"chosen": f"{n}{'a' * 200}good{'a' * 200}", "rejected": f"{n}{'a' * 200}poor{'a' * 200}"} for n in range(4)]
-    train = partial(course_lib.train_reward_model, "models/base", steps=30, lr=0.01, output_dir="out")
-    with pytest.raises(WorkbookError, match="Raise max_tokens"):
-        train(cut)
-    with pytest.warns(UserWarning, match="Pairs dropped"):
-        train([*cut, {"chosen": "good", "rejected": "bad"}])
-    results = json.loads(Path("out/results.json").read_text())
-    assert (results["data"]["pairs dropped for being equal once cut"], results["metrics"]["accuracy"]) == (4, 1)

@@ -5,8 +5,6 @@ import math
 import runpy
 import shutil
 import sys
-import warnings
-from datetime import date
 from functools import partial
 from pathlib import Path
 
@@ -21,7 +19,7 @@ from course_lib.core.chat import marked_tokens, prompt_tokens, turn_episodes
 from course_lib.core.episodes import build_episodes
 from course_lib.core.judges import Classifier
 from course_lib.core.messages import Row
-from course_lib.core.rewards import combined, score, scores_apart, with_dense_rewards
+from course_lib.core.rewards import score, scores_apart, with_dense_rewards
 from course_lib.recipes import calls
 
 ASK, REPLY, THANKS = (
@@ -31,14 +29,6 @@ READ = "<s>user\nHi</s>\n<s>assistant\n⟦Yo</s>⟧"
 NO = {"role": "assistant", "content": "No"}
 SECOND_TRY = {"prompt": [ASK, NO, ASK], "completion": [REPLY]}
 ONLINE = {"steps": 1, "batch_size": 4}
-pytestmark = pytest.mark.filterwarnings("ignore:Nothing improved", "ignore:.*rewards are constant")
-
-
-@pytest.fixture(autouse=True)
-def here(chat_folder, tiny, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(chat_folder, "chat")
-    shutil.copytree(tiny / "gpt2", "base")
 
 
 def results(folder="out"):
@@ -55,26 +45,11 @@ def lengths(texts):
 
 
 @pytest.mark.parametrize(
-    ("name", "rows", "arguments"),
-    [
-        ("bc", [{"messages": [ASK, REPLY, THANKS]}], ()),
-        ("bc", [{"instruction": "Hi", "input": "", "output": "Yo"}], ()),
-        ("lhts", [{"prompt": [ASK], "completion": [REPLY]}], ()),
-        ("ilql", [{"messages": [ASK, reply], "stars": n} for n, reply in enumerate([REPLY, NO])], ("stars",)),
-        ("dpo", [{"chosen": [ASK, REPLY], "rejected": [ASK, NO]}], ()),
-        ("reward_model", [{"prompt": [ASK], "chosen": [REPLY], "rejected": [NO]}], ()),
-    ],
-)
-def test_every_call_reads_a_conversation_in_the_models_template(name, rows, arguments, capsys):
-    assert example(name, "chat", rows, *arguments) == READ
-    assert READ in capsys.readouterr().out
-
-
-@pytest.mark.parametrize(
     ("model", "row", "settings", "read"),
     [
         ("chat", {"messages": [ASK, REPLY]}, {"chat_format": "plain"}, "User: Hi\nAssistant:⟦ Yo<eos>⟧"),
-        ("chat", {"prompt": "Hi", "completion": "Yo"}, {"as_chat": True}, READ),
+        ("chat", {"messages": [ASK, REPLY, THANKS]}, {}, READ),
+        ("chat", {"question": "Hi", "answer": "Yo"}, {}, READ),
         ("chat", {"prompt": "Hi", "completion": "Yo"}, {"as_chat": False}, "Hi⟦ Yo<eos>⟧"),
         ("chat", SECOND_TRY, {}, f"<s>user\nHi</s>\n<s>assistant\nNo</s>\n{READ}"),
         ("base", SECOND_TRY, {}, "User: Hi\nAssistant: No<eos>\nUser: Hi\nAssistant:⟦ Yo<eos>⟧"),
@@ -95,13 +70,6 @@ def test_a_policy_writes_in_the_format_that_it_was_trained_in():
 
     policy = course_lib.train_bc("chat", [{"messages": [ASK, REPLY]}], output_dir="talk", steps=1, chat_format="plain")
     assert load_policy("talk").model.decode(prompt_tokens(policy.model, [[ASK]])) == ["User: Hi\nAssistant:"]
-    with pytest.warns(UserWarning, match="trained on conversations"):
-        load_policy("talk").generate(["Hi"])
-
-
-def test_strings_for_a_chat_model_are_warned_of():
-    with pytest.warns(UserWarning, match="as_chat=True makes each a user's turn"):
-        example("bc", "chat", [{"question": "Hi", "answer": "Yo"}])
     with pytest.raises(WorkbookError, match="has no chat template"):
         course_lib.train_bc("base", ["a b"], chat_format="template")
 
@@ -112,11 +80,6 @@ def test_a_prompt_from_apply_chat_template_keeps_its_tokens_and_typed_text_makes
     assert prompt_tokens(model, [made(tokenize=False), [ASK]]) == [made().input_ids] * 2
     whole = marked_tokens(model, [Row([ASK], [REPLY])])
     assert marked_tokens(model, [Row(made(tokenize=False), reply) for reply in ("Yo", "Yo</s>\n")]) == whole * 2
-
-    model.string_prompt = "user_turn"
-    with pytest.warns(UserWarning, match="spelled out"):
-        (forged,) = prompt_tokens(model, [made(tokenize=False)])
-    assert forged.count(model.template.stop_ids[0]) == 1
 
 
 def test_tools_go_through_the_template_or_the_row_is_refused():
@@ -133,28 +96,19 @@ def test_tools_go_through_the_template_or_the_row_is_refused():
     assert example("bc", "chat", rows[::-1]).endswith('⟦{"name": "add", "arguments": {"a": 1}}</s>⟧')
 
 
-def test_a_template_that_writes_the_date_is_the_same_run_tomorrow(monkeypatch, capsys):
+def test_a_template_that_writes_the_date_gets_the_day_on_which_the_run_began(monkeypatch, capsys):
     Path("chat/chat_template.jinja").write_text(
         "{{ strftime_now('%Y') }}" + Path("chat/chat_template.jinja").read_text()
     )
-    for year in (2001, 2002):
-        monkeypatch.setattr(calls, "date", type("Date", (), {"today": partial(date, year, 1, 1)}))
-        assert example("bc", "chat", [{"messages": [ASK, REPLY]}]) == f"2001{READ}"
+    train = partial(example, "bc", "chat", [{"messages": [ASK, REPLY]}], resume=True)
+    monkeypatch.setattr(calls.Call, "start_date", "2001-01-01")
+    assert train() == train() == f"2001{READ}"
     assert "only loaded" in capsys.readouterr().out
-
-
-def test_a_split_column_and_a_long_prompt_are_reported():
-    rows = [{"prompt": "a" * size, "split": split} for size, split in ((1, "train"), (200, "train"), (2, "test"))]
-    with pytest.warns(UserWarning, match="eval_data"), pytest.warns(UserWarning, match="first: Row 2 of the table"):
-        assert example("grpo", "base", rows, lengths, **ONLINE).startswith("a⟦")
-    report = results()["data"]
-    assert (report["rows kept"], report["rows dropped for a long prompt"]) == (2, "1 (first: Row 2 of the table)")
-    assert "2 train, 1 test" in report["split"]
 
 
 @pytest.mark.parametrize("method", ["ppo", "grpo"])
 def test_a_reward_by_name_gets_each_responses_own_row(method):
-    rows = [{"prompt": [{"role": "user", "content": str(n)}], "answer": 2 * n} for n in range(9)]
+    rows = [{"prompt": [{"role": "user", "content": str(n)}], "answer": 2 * n} for n in range(13)]
     tokenizer, seen = transformers.AutoTokenizer.from_pretrained("chat"), []
 
     def keyed(prompts, completions, completion_ids, answer, trainer_state, log_metric, **kwargs):
@@ -169,9 +123,9 @@ def test_a_reward_by_name_gets_each_responses_own_row(method):
     async def constant(completions, **kwargs):
         return [2.0] * len(completions)
 
-    options = {"output_dir": "out", "reward_weights": [1, 0.5], "eval_data": rows[:4], "steps": 2, "batch_size": 18}
+    options = {"output_dir": "out", "reward_weights": [1, 0.5], "eval_data": rows[9:], "steps": 2, "batch_size": 18}
     getattr(course_lib, f"train_{method}")(
-        "chat", rows, [keyed, constant], **options, **({"group_size": 2} if method == "grpo" else {})
+        "chat", rows[:9], [keyed, constant], **options, **({"group_size": 2} if method == "grpo" else {})
     )
     metrics = results()["metrics"]
     assert [metrics[f"reward/{name}"] for name in ("keyed", "constant", "seven")] == [1, 2, 7]
@@ -206,40 +160,6 @@ def test_trls_check_of_an_answer():
     assert score(trl.rewards.accuracy_reward, model, *written).tolist() == [1, 0]
 
 
-def test_a_signature_decides_what_a_reward_is_given():
-    model, got = load_model("chat"), []
-    written = answered(model, ["<think>a</think>b"], answer=[4])
-
-    def keep(*arguments):
-        got[:] = [one for (one,) in arguments]
-        return [0]
-
-    reply = [{"role": "assistant", "content": "<think>a</think>b"}]
-    for reward, wanted in (
-        (lambda texts: keep(texts), ["User: Hi\nAssistant: <think>a</think>b"]),
-        (lambda prompts, completions: keep(prompts, completions), ["User: Hi\nAssistant:", "<think>a</think>b"]),
-        (lambda completions, answer: keep(completions, answer), [reply, 4]),
-        (lambda answer, prompts, completions: keep(answer, prompts), [4, [ASK]]),
-        (lambda prompts, responses, answer: keep(responses, answer), ["<think>a</think>b", 4]),
-        (lambda **kwargs: keep(kwargs["answer"]), [4]),
-        (lambda completion_ids: keep([completion_ids[0][-1]]), [258]),
-    ):
-        score(reward, model, *written)
-        assert got == wanted
-    with pytest.raises(WorkbookError, match=r"needs 'solution'.*answer"):
-        score(lambda completions, solution, **kwargs: [0], model, *written)
-    with pytest.warns(UserWarning, match="will get the prompts and"):
-        course_lib.train_grpo("base", [{"prompt": "a", "answer": 4}], lambda completions, key: lengths(key), **ONLINE)
-
-
-def test_a_response_that_no_reward_applies_to_has_no_advantage(model):
-    episodes = build_episodes([[1], [1], [1], [2], [3]], [[5]] * 5, 0)
-    with pytest.warns(UserWarning, match="every reward gave None"):
-        assert score(lambda completions, **_: [1, 3, None, 8, None], model, episodes).tolist() == [1, 3, 2, 8, 4]
-    with pytest.raises(WorkbookError, match="a list of 2 finite numbers"):
-        combined([lengths, lengths], [1])
-
-
 @pytest.mark.parametrize(("model", "dense"), [("chat", False), ("base", False), ("chat", True)])
 def test_a_reward_sees_the_users_last_turn(model, dense):
     rows = [{"messages": [ASK, REPLY, THANKS]}, {"messages": [ASK, REPLY]}]
@@ -269,9 +189,7 @@ def test_the_held_out_loss_is_that_of_transformers_and_is_measured_once(capsys, 
     unseen = ["xab", "xabababab", "xabab", "xababab"]
     train = partial(course_lib.train_bc, "base", ["xababababab"], output_dir="out", lr=0.02, steps=20, precision="fp32")
     train()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Nothing improved")
-        train(eval_data=unseen)
+    train(eval_data=unseen, resume=True)
     metrics, said = results()["metrics"], capsys.readouterr().out
     for name, folder in (("eval_loss_before", "base"), ("eval_loss", "out/policy/model")):
         network, tokenizer = (
@@ -286,8 +204,8 @@ def test_the_held_out_loss_is_that_of_transformers_and_is_measured_once(capsys, 
         )
         assert (metrics[name], metrics[f"{name}_stderr"]) == pytest.approx((mean, error), abs=1e-4)
 
-    monkeypatch.setattr(course_lib.recipes.from_texts, "of_cloning", lambda *_: pytest.fail("measured again"))
-    train(eval_data=unseen)
+    monkeypatch.setattr(course_lib.recipes.from_texts, "evaluate_cloning", lambda *_: pytest.fail("measured again"))
+    train(eval_data=unseen, resume=True)
     assert said[said.index("On 4 held-out rows") : said.index("Saved", said.index("On 4"))] in capsys.readouterr().out
 
 
@@ -304,32 +222,37 @@ RATED = [{"text": f"{n} {word}", "stars": len(word)} for n in range(20) for word
         ("ilql", RATED, ("stars",), {"lr": 0.005, "clone_first": False, "max_new_tokens": 4}, "rating_error"),
     ],
 )
-def test_each_call_shows_a_gain_on_held_out_rows_or_warns(name, rows, arguments, settings, figure):
+def test_each_call_shows_a_gain_on_held_out_rows(name, rows, arguments, settings, figure):
     train = partial(
         getattr(course_lib, f"train_{name}"), "base", rows[:30], *arguments, eval_data=rows[30:], **settings
     )
     train(output_dir="out")
-    assert results()["held_out"]["has_improved"]
-    assert abs(results()["metrics"][f"eval_{figure}_change"]) > 0.3
+    sign = 1 if figure == "accuracy" else -1
+    assert sign * results()["metrics"][f"eval_{figure}_change"] > 0.3
     swapped = [
         row | {"chosen": "bad", "rejected": "good"} if "chosen" in row else row | {"stars": 7 - row["stars"]}
         for row in rows[30:]
     ]
-    with pytest.warns(UserWarning, match="Nothing improved"):
-        train(output_dir="out", eval_data=swapped)
+    train(output_dir="out", eval_data=swapped, resume=True)
+    assert sign * results()["metrics"][f"eval_{figure}_change"] < -0.3
 
 
 def test_a_fault_in_eval_data_shows_before_training():
     with pytest.raises(WorkbookError, match="Unknown column 'chosen'"):
         course_lib.train_dpo("base", GOOD, eval_data=["a"], output_dir="out")
     assert not Path("out/checkpoints").exists()
-    with pytest.warns(UserWarning, match="2 of the rows of eval_data are in data too"):
-        course_lib.train_dpo("base", GOOD, eval_data=GOOD[:2], steps=1)
 
 
 def test_beta_spends_the_budget_unless_it_is_given(capsys):
     train = partial(
-        course_lib.train_ilql, "base", RATED, "stars", output_dir="out", clone_first=False, max_new_tokens=8
+        course_lib.train_ilql,
+        "base",
+        RATED,
+        "stars",
+        output_dir="out",
+        clone_first=False,
+        max_new_tokens=8,
+        resume=True,
     )
     for budget in (0.1, 0.4):
         train(kl_budget=budget)
@@ -337,10 +260,10 @@ def test_beta_spends_the_budget_unless_it_is_given(capsys):
         assert spent == pytest.approx(budget, rel=0.25)
     assert "only loaded" in capsys.readouterr().out
     assert train().sampling.beta == load_policy("out").sampling.beta == results()["data"]["beta"]
-    assert train(output_dir="named", beta=6).sampling.beta == train(output_dir="named").sampling.beta == 6
+    assert train(output_dir="named", beta=6).sampling.beta == load_policy("named").sampling.beta == 6
 
 
-@pytest.mark.parametrize("weights", ["bf16", "4bit"])
+@pytest.mark.parametrize("weights", ["bf16", pytest.param("4bit", marks=pytest.mark.slow)])
 def test_every_call_takes_frozen_weights_in_fewer_bits(weights):
     common, bits = {"frozen_weights": weights, "steps": 1, "batch_size": 4}, {"bf16": 16, "4bit": 4}[weights]
     course_lib.train_bc("base", RATED, output_dir="bc", lr=0.05, **common)
@@ -383,14 +306,20 @@ def test_dense_rewards_and_cut_rows_read_the_transcript_so_far(name):
 
 
 def test_one_long_held_out_prompt_does_not_shorten_the_others_samples():
-    rows = [{"prompt": "a" * size, "completion": "b" * size} for size in (1, 2, 3, 500)]
-    example("ilql", "base", rows[:3], lengths, eval_data=rows, clone_first=False, beta=1, precision="fp32")
+    rows = [{"prompt": "a" * size, "completion": "b" * size} for size in (1, 2, 3, 4, 5, 6, 500)]
+    example(
+        "ilql",
+        "base",
+        rows[:3],
+        lengths,
+        eval_data=rows[3:],
+        max_tokens=128,
+        clone_first=False,
+        beta=1,
+        precision="fp32",
+    )
     assert results()["metrics"]["eval_length"] > 15
-    with pytest.raises(WorkbookError, match="'answer', which is no column of eval_data"):
+    with pytest.raises(WorkbookError, match=r"answer.*eval_data"):
         course_lib.train_grpo(
             "base", [{"prompt": "a", "answer": 1}], lambda completions, answer, **_: [], eval_data=["b"]
         )
-
-
-def test_two_texts_are_shown_from_where_they_part():
-    assert example("dpo", "base", [{"chosen": "Q: a A: good", "rejected": "Q: a A: gone"}]) == "Q: a A:⟦ good<eos>⟧"

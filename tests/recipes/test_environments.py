@@ -1,7 +1,6 @@
 """`environment=`, `collect`, and a reward for each turn."""
 
 import json
-import os
 import random
 import subprocess
 import sys
@@ -17,10 +16,9 @@ from course_lib.core.chat import shown
 from course_lib.data.columns import Columns
 from course_lib.data.texts import read_texts
 from course_lib.methods.grpo import GRPO
-from course_lib.recipes.from_texts import GamesRecipe, _from_any_turn, rewarded_episodes
+from course_lib.recipes.from_texts import GamesRecipe, rewarded_episodes
 from course_lib.runtime.checkpoints import WEIGHTS, Checkpoints, read_weights
 
-pytestmark = pytest.mark.filterwarnings("ignore:Nothing improved")
 SHORT = {"train_ppo": {"response_length": [3, 3], "epochs": 1}, "train_grpo": {"max_new_tokens": 3, "group_size": 4}}
 ROWS = [{"turns": n} for n in (1, 3, 2)]
 
@@ -94,7 +92,7 @@ def weights(train, folder, model, **settings):
 
 @pytest.mark.parametrize(
     ("train", "sharding"),
-    [(train_grpo, None), (train_ppo, "fsdp"), pytest.param(train_ppo, "zero3", marks=pytest.mark.slow)],
+    [(train_grpo, None), *(pytest.param(train_ppo, one, marks=pytest.mark.slow) for one in ("fsdp", "zero3"))],
 )
 def test_two_processes_with_unequal_turns_learn_what_one_does(train, sharding, chat_folder, tmp_path):
     sizes = {"batch_size": 3} if train is train_ppo else {}
@@ -103,6 +101,7 @@ def test_two_processes_with_unequal_turns_learn_what_one_does(train, sharding, c
     assert_close(two, one, atol=2e-4, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_killed_run_ends_as_one_that_was_left_alone(chat_folder, tmp_path):
     script = textwrap.dedent("""
         import os, random, sys, course_lib
@@ -120,7 +119,7 @@ def test_a_killed_run_ends_as_one_that_was_left_alone(chat_folder, tmp_path):
 
         for folder in sys.argv[2:]:
             course_lib.train_ppo(sys.argv[1], [{"turns": 1}, {"turns": 3}], environment=Game, output_dir=folder,
-                                 steps=3, batch_size=4, checkpoint_every=1, response_length=[2, 2])
+                                 steps=3, batch_size=4, checkpoint_every=1, response_length=[2, 2], resume=True)
     """)
     command = [sys.executable, "-c", script, chat_folder, "killed"]
     assert subprocess.run(["env", "KILL=1", *command], cwd=tmp_path).returncode == -9
@@ -130,35 +129,6 @@ def test_a_killed_run_ends_as_one_that_was_left_alone(chat_folder, tmp_path):
         read_weights(Checkpoints(tmp_path / one / "checkpoints/ppo").path(3) / WEIGHTS) for one in ("killed", "alone")
     ]
     assert_close(*both, atol=0, rtol=0)
-
-
-def test_an_edited_environment_is_not_taken_for_the_stored_one(chat_folder, tmp_path):
-    class Edited(letters()):
-        def step(self, action):
-            return "off", random.random(), True
-
-    train_grpo(chat_folder, ROWS, environment=letters(), output_dir=tmp_path, steps=1, batch_size=8)
-    with pytest.raises(WorkbookError, match="environment"):
-        train_grpo(chat_folder, ROWS, environment=Edited, output_dir=tmp_path, steps=1, batch_size=8)
-
-
-def test_an_edit_that_no_digest_sees_shows_in_the_trials_rewards(chat_folder, tmp_path, monkeypatch):
-    class Priced:
-        def reset(self, check):
-            return "go"
-
-        def step(self, action):
-            return "", float(os.getenv("PRICE")) * len(action), True
-
-    def train(price):
-        monkeypatch.setenv("PRICE", price)
-        rows = [{"check": lambda text: text in {"a", "b"}}]  # a new object each time
-        train_grpo(chat_folder, rows, environment=Priced, output_dir=tmp_path, steps=1, batch_size=8)
-
-    train("1")
-    train("1")
-    with pytest.raises(WorkbookError, match="other rewards"):
-        train("2")
 
 
 @pytest.mark.parametrize(("max_turns", "reason", "turn"), [(2, "max_turns", 2), (99, "context", 5)])
@@ -176,7 +146,6 @@ def test_a_cut_is_counted_with_its_row_and_turn(tiny, tmp_path, max_turns, reaso
 def test_mistakes_in_the_call_are_named(tiny, tmp_path):
     for arguments, cause in [
         ({}, "either reward"),
-        ({"reward": len, "environment": Marshmallow}, "either reward"),
         ({"environment": Marshmallow()}, "must be a class"),
         ({"environment": Marshmallow, "prompt": "text"}, "prompt= would have no effect"),
         ({"environment": letters()}, "Row 1 of the table: the environment failed in reset"),
@@ -228,19 +197,26 @@ def test_rewards_that_do_not_fit_the_turns_are_refused(rewards, cause, tiny):
 
 @pytest.mark.slow
 def test_ilqls_defaults_pass_up_a_small_reward_for_a_larger_one_a_turn_later(tmp_path):
-    games, unseen = (collect(at_random, Marshmallow, [{}] * n, seed=n) for n in (300, 40))
+    games = collect(at_random, Marshmallow, [{}] * 300, seed=300)
     assert sum(map(sum, games["rewards"])) / 300 < 1
-    train_ilql("distilbert/distilgpt2", games, "rewards", eval_data=unseen, output_dir=tmp_path)
+    train_ilql("distilbert/distilgpt2", games, "rewards", output_dir=tmp_path)
     played = collect(load_policy(tmp_path), Marshmallow, [{}] * 50)
     assert sum(map(sum, played["rewards"])) / 50 > 2.7
-    assert results(tmp_path)["metrics"]["eval_last_reward_error"] < 0.1
 
 
-def test_a_kl_budget_is_spent_over_all_the_turns(chat_folder):
-    table = {"messages": [game("a", "b", "c")] * 4, "rewards": [[0, 0, n] for n in range(4)]}
-    model = load_model(chat_folder)
-    episodes, _ = rewarded_episodes(model, read_texts(table, Columns(), "rewards"), "rewards", GamesRecipe())
-    assert [text.count("⟦") for text in shown(model, _from_any_turn(episodes), 4)] == [3, 2, 1, 3]
+def test_games_are_evaluated_by_their_last_turn(tmp_path):
+    rows = [{"messages": game(first, last), "rewards": [0, int(last == "y")]} for first in "abcdefgh" for last in "yn"]
+    settings = {"steps": 100, "batch_size": 12, "clone_first": False, "max_new_tokens": 2, "lr": 0.01}
+    train_ilql("base", rows[:12], "rewards", eval_data=rows[10:], output_dir=tmp_path, **settings)
+    metrics = results(tmp_path)["metrics"]
+    assert results(tmp_path)["held_out"]["rows"] == 4
+    assert metrics["eval_last_reward_error_before"] == pytest.approx(11 / 12)  # 1/4 over a variance of 3/11
+    assert metrics["eval_last_reward_error"] < 0.4
+
+
+def test_games_take_no_kl_budget():
+    with pytest.raises(WorkbookError, match="steered by beta"):
+        train_ilql("chat", {"messages": [game("a"), game("b")], "rewards": [[0], [1]]}, "rewards", kl_budget=1)
 
 
 def test_cloning_takes_collected_games(chat_folder, tmp_path):

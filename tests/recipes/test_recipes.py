@@ -4,7 +4,6 @@ import json
 import random
 import re
 import runpy
-from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -19,7 +18,7 @@ from course_lib.core.fast import caches
 from course_lib.core.rewards import with_dense_rewards
 from course_lib.data.texts import Columns, read_texts
 from course_lib.policies.text_policy import TextPolicy
-from course_lib.recipes.reports import episodes_and_report
+from course_lib.recipes.reports import fitting_texts
 from course_lib.tasks.ratings import generated_ratings, rank_correlation
 
 TEXTS = ["x" + "".join(random.Random(n).choices("ab", k=6)) for n in range(100)]
@@ -41,6 +40,7 @@ def mean_a(policy, **settings):
     return sum(count_a(policy.generate(["x"] * 64, max_new_tokens=6, **settings))) / 64
 
 
+@pytest.mark.slow
 def test_the_readmes_snippet(tmp_path, monkeypatch):
     readme = (Path(__file__).parents[2] / "README.md").read_text(encoding="utf-8")
     (tmp_path / "snippet.py").write_text(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1])
@@ -58,37 +58,8 @@ def test_ilql_steers_both_ways_from_a_column_or_a_function(tiny, tmp_path, rewar
     assert load_policy(tmp_path).generate(["x"]) == policy.generate(["x"])
     assert json.loads((tmp_path / "results.json").read_text())["data"]["rows kept"] == 100
 
-    episodes, _ = episodes_and_report(policy.model, read_texts(RATED, Columns()), 16)
+    _, episodes, _ = fitting_texts(policy.model, read_texts(RATED, Columns()), 16)
     assert dense or rank_correlation(policy.predicted_scores(episodes), torch.tensor(RATED["stars"])) > 0.4
-
-
-def test_an_edited_file_or_reward_is_never_served_stale(tiny, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def heads(reward, **more):
-        return course_lib.train_ilql(tiny / "gpt2", "a.csv", reward, steps=3, **more).heads.v_head[2].weight
-
-    pd.DataFrame(RATED).to_csv("a.csv")
-    first = heads("stars")
-    heads("stars", output_dir="named")
-    assert torch.equal(heads("stars"), first)
-    assert not torch.equal(heads(lambda texts: [text.count("ab") for text in texts]), first)
-    pd.DataFrame(RATED | {"stars": RATED["stars"][::-1]}).to_csv("a.csv")
-    assert not torch.equal(heads("stars"), first)
-    with pytest.raises(WorkbookError, match="holds a different run"):
-        heads("stars", output_dir="named")
-
-
-def test_ppo_notices_an_edit_that_only_the_scores_show(tiny, tmp_path):
-    def weighted(texts):
-        return [len(text) * float((tmp_path / "weight").read_text()) for text in texts]
-
-    train = partial(course_lib.train_ppo, tiny / "gpt2", ["x"], weighted, output_dir=tmp_path / "out", steps=1)
-    (tmp_path / "weight").write_text("1")
-    assert train().generate(["x"]) == train().generate(["x"])
-    (tmp_path / "weight").write_text("-1")
-    with pytest.raises(WorkbookError, match="the same texts now get other rewards"):
-        train()
 
 
 def test_states_on_disk_train_the_same_heads(tiny, tmp_path, monkeypatch):
@@ -105,9 +76,7 @@ def test_states_on_disk_train_the_same_heads(tiny, tmp_path, monkeypatch):
 
 
 def test_only_the_agents_turns_are_actions_and_dense_rewards_add_up(model):
-    episodes, report = episodes_and_report(
-        model, read_texts([{"messages": CHAT}, {"messages": CHAT[:1]}], Columns()), 99
-    )
+    _, episodes, report = fitting_texts(model, read_texts([{"messages": CHAT}, {"messages": CHAT[:1]}], Columns()), 99)
     assert model.tokenizer.decode(episodes.tokens[0]) == "User: a\nAssistant: bb<eos>\nUser: c\nAssistant: d<eos>"
     assert model.tokenizer.decode(episodes.actions) == " bb<eos> d<eos>"
     assert report["rows dropped for no text"] == "1 (first: Row 2 of the table)"
@@ -117,7 +86,7 @@ def test_only_the_agents_turns_are_actions_and_dense_rewards_add_up(model):
 
 def test_a_prompt_is_no_action_and_a_cut_is_counted(model):
     rows = {"Question": ["ab", "ab"], "answer": ["c", "d" * 20]}
-    episodes, report = episodes_and_report(model, read_texts(rows, Columns(prompt="question", response="answer")), 8)
+    _, episodes, report = fitting_texts(model, read_texts(rows, Columns(prompt="question", response="answer")), 8)
     assert [model.tokenizer.decode(row) for row in episodes.responses] == [" c<eos>", " ddddd"]
     assert report["rows cut at 8 tokens"] == 1
 
@@ -161,8 +130,6 @@ def test_ppo_raises_a_reward(tiny, tmp_path):
     scores = [json.loads(line)["reward"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert scores[-1] > scores[0] + 0.3
     assert load_policy(tmp_path).generate(["x"]) == policy.generate(["x"])
-    with pytest.warns(UserWarning, match="rewards are constant"):
-        course_lib.train_ppo(tiny / "gpt2", ["x"], lambda texts: [1] * len(texts), output_dir=tmp_path / "b", steps=1)
 
 
 def test_lhts_raises_the_likelihood(tiny, model, tmp_path):

@@ -1,0 +1,11 @@
+import shutil
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def here(chat_folder, tiny, tmp_path, monkeypatch):
+    """Work in an empty folder that holds two models: `chat`, which has a template, and `base`."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(chat_folder, "chat")
+    shutil.copytree(tiny / "gpt2", "base")
