@@ -2,7 +2,7 @@
 
 import itertools
 import re
-import warnings
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,13 +10,15 @@ from typing import Any
 
 import torch
 
-from course_lib.core.episodes import Episodes, Tokens, build_episodes, unpadded
+from course_lib.core.episodes import Episodes, Tokens, build_episodes, shorten, unpadded
 from course_lib.core.errors import WorkbookError
 from course_lib.core.joining import encode_after
 from course_lib.core.messages import (
     AGENT_CUE,
+    Message,
     Row,
     Turn,
+    is_trained,
     read_messages,
     read_tools,
     through_last_reply,
@@ -42,24 +44,40 @@ def as_read(model: LanguageModel, row: Row) -> Row:
     return row.as_chat() if model.string_prompt == "user_turn" else row.as_text()
 
 
-def marked_tokens(model: LanguageModel, rows: Sequence[Row]) -> list[Marked]:
-    """Tokenize rows into (token, is_action) pairs, through the last response. A row with none gives its prompt."""
+def marked_tokens(model: LanguageModel, rows: Sequence[Row], max_tokens: int | None = None) -> list[Marked]:
+    """Tokenize rows into (token, is_action) pairs, through the last action. A row with no response gives its prompt.
+
+    A row over `max_tokens` is truncated: a conversation loses its oldest turns, then any row loses the middle of its
+    prompt's texts, and then the end of its response. The tokens between turns are never cut out.
+    """
     read = [as_read(model, row) for row in rows]
-    templated = [_tokenize_with_template(model, row) for row in read]
-    special = model.tokenizer.convert_ids_to_tokens(list(model.template.control_ids)) if model.template else []
-    typed = [row for i, row in enumerate(rows) if not row.is_chat and (read[i].is_chat or templated[i] is None)]
-    misread = [row for row in typed if any(token in row.text for token in special)]
-    if misread:
-        warnings.warn(
-            f"{misread[0].where} has a chat template's special tokens in it, which are spelled out as ordinary text. "
-            "Give the messages themselves, or set as_chat=False and give just what apply_chat_template returns.",
-            stacklevel=2,
-        )
-    rest = [row for row, tokens in zip(read, templated, strict=True) if tokens is None]
-    tokenize_chats = _tokenize_bare_chats if model.chat_format == "bare" else _tokenize_plain_chats
-    chats = iter(tokenize_chats(model, [row for row in rest if row.is_chat]))
-    texts = iter(_tokenize_texts(model, [row for row in rest if not row.is_chat]))
-    return [next(chats if read[i].is_chat else texts) if one is None else one for i, one in enumerate(templated)]
+    texts = iter(_tokenize_texts(model, [row for row in read if not row.is_chat]))
+    marked = []
+    for given, row in zip(rows, read, strict=True):
+        with naming_row(row):
+            if row.is_chat and not given.is_chat and _is_written_out(model, given):
+                raise WorkbookError("It has been through the chat template. Give its messages, or set as_chat=False.")
+            tokens = _tokenize_chat(model, _conversation(row), row.options) if row.is_chat else next(texts)
+            if max_tokens is not None and len(tokens) > max_tokens:
+                (tokens,) = _fit(model, [row], [tokens], max_tokens)
+        marked.append(tokens)
+    return marked
+
+
+def marked_pairs(
+    model: LanguageModel, pairs: Sequence[Sequence[Row]], max_tokens: int | None = None
+) -> list[tuple[Marked, Marked]]:
+    """Tokenize (chosen, rejected) rows, and return both sides of each pair with the same prompt, even if truncated.
+
+    An opening that both responses share cancels in the loss, so it is context. It never crowds out the question.
+    """
+    marked = []
+    chosen, rejected = (marked_tokens(model, [pair[side] for pair in pairs]) for side in (0, 1))
+    for pair, *sides in zip(pairs, chosen, rejected, strict=True):
+        with naming_row(pair[0]):
+            better, worse = _fit(model, [as_read(model, row) for row in pair], sides, max_tokens)
+        marked.append((better, worse))
+    return marked
 
 
 def prompt_tokens(model: LanguageModel, prompts: Sequence[Any]) -> list[Prompt]:
@@ -70,14 +88,6 @@ def prompt_tokens(model: LanguageModel, prompts: Sequence[Any]) -> list[Prompt]:
         return list(prompts)
     rows = [_prompt_row(prompt, f"Prompt {index}") for index, prompt in enumerate(prompts)]
     marked = marked_tokens(model, rows)
-    strings = [row.prompt for row in rows if row.prompt and not row.is_chat]
-    formatted = (model.template.written_out(text) if model.template else AGENT_CUE in text for text in strings)
-    if model.string_prompt == "unexpected" and not all(formatted):
-        warnings.warn(
-            "This model was trained on conversations, but a string is only text to go on from. For a reply, give "
-            'messages: [[{"role": "user", "content": "Hello"}]].',
-            stacklevel=2,
-        )
     return [Prompt([token for token, _ in tokens], row) for tokens, row in zip(marked, rows, strict=True)]
 
 
@@ -102,62 +112,148 @@ def naming_row(row: Row) -> Iterator[None]:
         raise WorkbookError(f"{row.where}: {error}") from error
 
 
-def _tokenize_with_template(model: LanguageModel, row: Row) -> Marked | None:
-    """Tokenize a conversation, or a text already in the template's format. Return None for any other row."""
-    template = model.template
-    if template is None:
-        return None
-    with naming_row(row):
-        if row.is_chat and row.response:
-            return template.marked(with_usual_roles(through_last_reply(row.messages)), len(row.prompt), **row.options)
-        if row.is_chat:
-            tokens = template.whole(with_usual_roles(row.prompt), add_generation_prompt=True, **row.options)
-            return [(token, False) for token in tokens]
-        formatted = template.written_out(row.prompt or row.response)
-    if formatted is None:
+def _conversation(row: Row) -> list[Message]:
+    return [{**message, "weight": 0} for message in row.prompt] + through_last_reply(row.response)
+
+
+def _tokenize_chat(model: LanguageModel, messages: list[Message], options: Mapping[str, Any]) -> Marked:
+    """Tokenize messages in the model's format. If none is trained on, they are a prompt for the next turn."""
+    trained = list(filter(is_trained, messages))
+    if model.template and trained:
+        return model.template.marked(with_usual_roles(messages), **options)
+    if model.template:
+        return _as_context(model.template.whole(with_usual_roles(messages), add_generation_prompt=True, **options))
+    if model.chat_format == "bare":
+        pieces = zip(messages, model.encode([message["content"] for message in messages]), strict=True)
+        return [(token, is_trained(message)) for message, tokens in pieces for token in tokens]
+
+    if model.chat_format != "format_1":  # such a stored policy ignores tools and reasoning
+        check_plain(Row(messages, [], options=options, where="It"))
+        if any(key in message for message in trained for key in REASONING_KEYS):
+            raise WorkbookError("The User: format has no place for reasoning_content. Put it in content, or remove it.")
+    turns = transcript(messages) + ([] if trained else [Turn(AGENT_CUE)])
+    if not model.is_causal:  # the encoder reads all but the last turn
+        reply = [Turn(turns.pop().text[1:], is_agent=True, is_trained=True)] if trained else []
+        turns = [Turn("".join(turn.text for turn in turns)), *reply]
+    encoded = model.encode_prompts([turns[0].text]) + model.encode([turn.text for turn in turns[1:]])
+    marked = []
+    for turn, tokens in zip(turns, encoded, strict=True):
+        marked += [(token, turn.is_trained) for token in ([*tokens, model.eos_id] if turn.is_agent else tokens)]
+    return marked
+
+
+def _tokenize_texts(model: LanguageModel, rows: Sequence[Row]) -> list[Marked]:
+    if not model.is_causal and any(row.response for row in rows) and not any(row.prompt for row in rows):
+        raise WorkbookError("An encoder-decoder needs rows of one prompt and one response. Name both columns.")
+    prompts = [row.prompt for row in rows]
+    responses = encode_after(model, prompts, [row.gap + row.response for row in rows])
+    marked = []
+    for row, prompt, response in zip(rows, model.encode_prompts(prompts), responses, strict=True):
+        actions = [(token, True) for token in [*response, model.eos_id]] if row.response else []
+        written_out = _tokenize_written_out(model, row)
+        if written_out is None:
+            check_plain(row)
+        marked.append(written_out or _as_context(prompt) + actions)
+    return marked
+
+
+def _is_written_out(model: LanguageModel, row: Row) -> bool:
+    return bool(model.template and not row.is_chat and model.template.written_out(row.prompt or row.response))
+
+
+def _tokenize_written_out(model: LanguageModel, row: Row) -> Marked | None:
+    """Tokenize a text to which the chat template was already applied. Return None for any other text."""
+    formatted = model.template.written_out(row.prompt or row.response) if model.template else None
+    if model.template is None or formatted is None:
         return None
     if not row.prompt:
         return formatted if any(is_action for _, is_action in formatted) else None
-    prompt = [(token, False) for token, _ in formatted]
-    if not row.response:
-        return prompt
-    stop = template.stop_ids[0]
+    stop = model.template.stop_ids[0]
     text = row.response.rstrip().removesuffix(model.tokenizer.convert_ids_to_tokens(stop))
-    return prompt + [(token, True) for token in [*encode_after(model, ["\n"], [text])[0], stop]]
+    actions = [*encode_after(model, ["\n"], [text])[0], stop] if row.response else []
+    return _as_context([token for token, _ in formatted]) + [(token, True) for token in actions]
 
 
-def _tokenize_plain_chats(model: LanguageModel, rows: Sequence[Row]) -> list[Marked]:
-    """Tokenize conversations as "User: Hello\\nAssistant: Hi", with EOS after each assistant turn."""
-    conversations = []
-    for row in rows:
-        if model.chat_format != "format_1":  # such a stored policy ignores tools and reasoning
-            check_plain(row)
-        turns = transcript(through_last_reply(row.messages) if row.response else row.prompt)
-        turns += [] if row.response else [Turn(AGENT_CUE, False)]
-        if not model.is_causal:  # the encoder reads all but the last turn
-            reply = [Turn(turns.pop().text[1:], True)] if row.response else []
-            turns = [Turn("".join(turn.text for turn in turns), False), *reply]
-        conversations.append(turns)
-    first_turns = iter(model.encode_prompts([turns[0].text for turns in conversations]))
-    later_turns = iter(model.encode([turn.text for turns in conversations for turn in turns[1:]]))
-    marked: list[Marked] = []
-    for row, turns in zip(rows, conversations, strict=True):
-        n_prompt_turns = len(transcript(row.prompt)) if model.is_causal else 1
-        marked.append([])
-        for index, turn in enumerate(turns):
-            tokens = next(later_turns if index else first_turns) + ([model.eos_id] if turn.is_agent else [])
-            marked[-1] += [(token, turn.is_agent and index >= n_prompt_turns) for token in tokens]
-    return marked
+def _as_context(tokens: Tokens) -> Marked:
+    return [(token, False) for token in tokens]
 
 
-def _tokenize_bare_chats(model: LanguageModel, rows: Sequence[Row]) -> list[Marked]:
-    conversations = [through_last_reply(row.messages) if row.response else row.prompt for row in rows]
-    tokens = iter(model.encode([message["content"] for messages in conversations for message in messages]))
-    marked = []
-    for row, messages in zip(rows, conversations, strict=True):
-        is_action = [message["role"] == "assistant" and i >= len(row.prompt) for i, message in enumerate(messages)]
-        marked.append([(token, flag) for flag in is_action for token in next(tokens)])
-    return marked
+def _split(model: LanguageModel, sides: Sequence[Marked]) -> tuple[Marked, Marked, list[Marked]]:
+    """Split one row, or a pair, into its prompt, the opening that a pair's responses share, and each side's rest."""
+    first, last = sides[0], sides[-1]
+    n_prompt = next((i for i, (_, is_action) in enumerate(first) if is_action), len(first))
+    n_shared = next((i for i, (one, other) in enumerate(zip(first, last, strict=False)) if one != other), n_prompt)
+    n_prompt = min(n_prompt, n_shared)
+    if not model.is_causal:  # the opening is the decoder's to write
+        n_shared = n_prompt
+    opening = _as_context([token for token, _ in first[n_prompt:n_shared]])
+    return first[:n_prompt], opening, [side[n_shared:] for side in sides]
+
+
+def _prompt_budget(room: int, opening: Marked, rests: list[Marked]) -> int:
+    """Return how many of `room` tokens a prompt may keep: at least half, or a quarter beside a long opening."""
+    shared = max(room - max(map(len, rests)), room // 2)
+    return max(shared - len(opening), shared - shared // 2)
+
+
+def _fit(model: LanguageModel, rows: Sequence[Row], sides: list[Marked], limit: int | None) -> list[Marked]:
+    """Return the tokens of one row, or of a pair, with one prompt and within `limit`. `sides` are those in full."""
+    is_chat = all(row.is_chat for row in rows)
+    if limit is not None and max(map(len, sides)) > limit:
+        if _is_written_out(model, rows[0]):
+            raise WorkbookError("It has been through the chat template, so it cannot be truncated. Give its messages.")
+        sides = _shorten_history(model, rows, limit) if is_chat else sides
+    prompt, opening, rests = _split(model, sides)
+    if len(sides) > 1 and not prompt:  # the first action needs a state
+        prompt, opening = opening[:1] or [(model.eos_id, False)], opening[1:]
+    if limit is None:
+        return [prompt + opening + rest for rest in rests]
+
+    prompt = prompt if is_chat else shorten(prompt, _prompt_budget(limit, opening, rests))
+    room = max(limit - len(prompt), 0)
+    opening = shorten(opening, max(room - max(map(len, rests)), room // 3))
+    rests = [rest[: room - len(opening)] for rest in rests]
+    for rest in rests:
+        while rest and not rest[-1][1]:  # the cut fell between two of the assistant's turns
+            rest.pop()
+    if len(prompt) > limit or limit < 2 or (rows[0].response and not all(rests)):
+        raise WorkbookError(f"max_tokens={limit} leaves no room for a prompt, its chat format and a reply. Raise it.")
+    return [prompt + opening + rest for rest in rests]
+
+
+def _shorten_history(model: LanguageModel, rows: Sequence[Row], limit: int) -> list[Marked]:
+    """Tokenize conversations with the messages that they share cut down, to leave room in `limit` for the reply."""
+    chats = [_conversation(row) for row in rows]
+    befores = [chat[:-1] if rows[0].response else chat for chat in chats]
+    n_shared = next((i for i, pair in enumerate(zip(*befores, strict=False)) if pair[0] != pair[-1]), None)
+    shared = min(befores, key=len)[:n_shared]
+
+    def tokenize(history: list[Message]) -> list[Marked]:
+        return [_tokenize_chat(model, history + chat[len(shared) :], rows[0].options) for chat in chats]
+
+    histories = _shorter_histories(shared)
+    index = bisect_left(histories, True, key=lambda history: max(map(len, tokenize(history))) <= limit)
+    if index < len(histories):
+        return tokenize(histories[index])
+
+    def capped(n_chars: int) -> list[Marked]:
+        """Tokenize with no text over `n_chars`, so that the longest lose most. A cut turn is not trained on."""
+        texts = ("".join(shorten(message["content"], n_chars)) for message in histories[-1])
+        return tokenize([one | {"content": text, "weight": 0} for one, text in zip(histories[-1], texts, strict=True)])
+
+    frame, opening, rests = _split(model, capped(1))
+    budget = len(frame) + _prompt_budget(max(limit - len(frame), 0), opening, rests)
+    caps = range(2, max((len(message["content"]) for message in histories[-1]), default=0) + 1)
+    return capped(1 + bisect_left(caps, True, key=lambda cap: len(_split(model, capped(cap))[0]) > budget))
+
+
+def _shorter_histories(messages: list[Message]) -> list[list[Message]]:
+    """Return the messages with ever more old turns dropped. The system's and the last question always stay."""
+    starts = [i for i, message in enumerate(with_usual_roles(messages)) if message["role"] == "user"] or [0]
+    histories = [messages[: starts[0]] + messages[start:] for start in starts]
+    calls = [i for i, message in enumerate(messages) if i > starts[-1] and message["role"] == "assistant"]
+    question = histories[-1][: starts[0] + 1]
+    return histories + [question + messages[start:] for start in calls[1:]]
 
 
 def between_turns(model: LanguageModel, action: Tokens, text: str, options: Mapping[str, Any]) -> list[int]:
@@ -183,26 +279,9 @@ def turn_text(model: LanguageModel, action: Tokens) -> str:
 
 
 def check_plain(row: Row) -> None:
-    """Refuse tools and warn of reasoning: without a chat template, neither can be written."""
-    messages = row.messages if row.is_chat else []
-    if row.options.get("tools") or any("tool_calls" in message for message in messages):
+    """Refuse tools, which cannot be written without a chat template."""
+    if row.options.get("tools") or (row.is_chat and any("tool_calls" in message for message in row.messages)):
         raise WorkbookError(f"{row.where} has tools, which only a chat template can write. Use a model that has one.")
-    if any(key in message for message in messages for key in REASONING_KEYS):
-        warnings.warn("The User: format leaves out reasoning_content. To keep it, put it in content.", stacklevel=2)
-
-
-def _tokenize_texts(model: LanguageModel, rows: Sequence[Row]) -> list[Marked]:
-    if not model.is_causal and any(row.response for row in rows) and not any(row.prompt for row in rows):
-        raise WorkbookError("An encoder-decoder needs rows of one prompt and one response. Name both columns.")
-    for row in rows:
-        check_plain(row)
-    prompts = [row.prompt for row in rows]
-    texts = [row.gap + row.response for row in rows]
-    responses = encode_after(model, prompts, texts) if any(texts) else [[] for _ in rows]
-    return [
-        [(token, False) for token in prompt] + [(token, True) for token in [*response, model.eos_id] if text]
-        for prompt, response, text in zip(model.encode_prompts(prompts), responses, texts, strict=True)
-    ]
 
 
 def turn_episodes(model: LanguageModel, rows: Sequence[Marked], max_tokens: int) -> Episodes:
@@ -227,17 +306,20 @@ def marked_episodes(
 def with_turn_rewards(
     episodes: Episodes, marked: Sequence[Marked], rewards: Sequence[Sequence[float]], rows: Sequence[Row]
 ) -> Episodes:
-    """Put each turn's reward on its last action. Truncated turns add theirs to the last action kept."""
+    """Put each turn's reward on its last action. A turn that is not trained on adds its own to the action before."""
     action_rewards = []
     counts = episodes.action_mask.sum(1).tolist()
     for tokens, turn_rewards, row, n_kept in zip(marked, rewards, rows, counts, strict=True):
         lengths = [len(list(run)) for is_action, run in itertools.groupby(flag for _, flag in tokens) if is_action]
-        if len(lengths) != len(turn_rewards):
-            raise WorkbookError(
-                f"{row.where}: two of the assistant's turns run together. Join them, and their rewards."
-            )
-        last_actions = torch.tensor(lengths).cumsum(0).clamp(max=n_kept) - 1
-        action_rewards.append(torch.zeros(n_kept).index_add(0, last_actions, torch.tensor(turn_rewards).float()))
+        response = row.response if row.is_chat else [{"role": "assistant", "content": row.response}]
+        trained = [is_trained(message) for message in response if message["role"] == "assistant"]
+        spoken = [message for message in response if message["content"] or is_trained(message)]
+        if len(lengths) < sum(trained) and any(all(map(is_trained, pair)) for pair in itertools.pairwise(spoken)):
+            raise WorkbookError(f"{row.where}: two of the assistant's turns run together. Join them and their rewards.")
+        turns = torch.tensor(trained).cumsum(0) - 1 - (sum(trained) - len(lengths))  # truncation drops the oldest
+        last_actions = torch.tensor(lengths).cumsum(0).clamp(max=n_kept)[turns[turns >= 0]] - 1
+        kept_rewards = torch.tensor(turn_rewards).float()[turns >= 0]
+        action_rewards.append(torch.zeros(n_kept).index_add(0, last_actions, kept_rewards))
     return replace(episodes, rewards=episodes.at_positions(torch.cat(action_rewards)))
 
 

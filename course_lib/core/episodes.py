@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import compress
-from typing import Self
+from typing import Self, TypeVar
 
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
@@ -26,6 +26,7 @@ from course_lib.core import ranks
 from course_lib.core.errors import WorkbookError, unknown
 
 Tokens = Sequence[int]
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -209,11 +210,10 @@ def per_action(
     return ranks.shared(padded, episodes.lengths.argsort(stable=True).cpu() if order is None else order, size)
 
 
-def shorten(prompt: Tokens, limit: int) -> list[int]:
+def shorten(prompt: Sequence[Item], limit: int) -> list[Item]:
     """Truncate a prompt in the middle, to keep both its start and its final cue, such as "TL;DR:"."""
-    if len(prompt) <= limit:
-        return list(prompt)
-    return [*prompt[: limit // 2], *prompt[limit // 2 - limit :]]
+    n_cut = max(len(prompt) - limit, 0)
+    return [*prompt[: limit // 2], *prompt[limit // 2 + n_cut :]]
 
 
 def build_episodes(

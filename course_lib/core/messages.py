@@ -109,7 +109,8 @@ def _dialogue_turns(text: str) -> list[Message]:
 
 class Turn(NamedTuple):
     text: str
-    is_agent: bool
+    is_agent: bool = False
+    is_trained: bool = False
 
 
 def transcript(messages: Sequence[Message]) -> list[Turn]:
@@ -118,15 +119,19 @@ def transcript(messages: Sequence[Message]) -> list[Turn]:
     for message in messages:
         gap = "\n" if turns and turns[-1].is_agent else ""  # its EOS is no part of the text that a reward reads
         if message["role"] == "assistant":
-            turns += [Turn(gap + AGENT_CUE, False), Turn(f" {message['content']}", True)]
+            turns += [Turn(gap + AGENT_CUE), Turn(f" {message['content']}", True, is_trained(message))]
         else:
-            turns.append(Turn(f"{gap}{message['role'].capitalize()}: {message['content']}\n", False))
+            turns.append(Turn(f"{gap}{message['role'].capitalize()}: {message['content']}\n"))
     return turns
 
 
+def is_trained(message: Mapping[str, Any]) -> bool:
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
 def through_last_reply(messages: Sequence[Message]) -> list[Message]:
-    """Return the messages without whatever follows the assistant's last turn."""
-    return list(messages[: max((n for n, one in enumerate(messages, 1) if one["role"] == "assistant"), default=0)])
+    """Return the messages without whatever follows the last turn that is trained on."""
+    return list(messages[: max((n for n, message in enumerate(messages, 1) if is_trained(message)), default=0)])
 
 
 def with_usual_roles(messages: Sequence[Message]) -> list[Message]:
@@ -214,12 +219,12 @@ def _message(given: Mapping[str, Any], where: str) -> Message:
     message |= {key: extras[key] for key in EXTRAS if extras.get(key) and isinstance(extras[key], str)}
     if calls:
         message["tool_calls"] = _calls(calls, where)
-    if role == "assistant" and not _is_trained(given, where):
+    if role == "assistant" and not _read_weight(given, where):
         message["weight"] = 0
     return message
 
 
-def _is_trained(message: Mapping[str, Any], where: str) -> bool:
+def _read_weight(message: Mapping[str, Any], where: str) -> bool:
     marks = {key: str(message[key]).lower().removesuffix(".0") for key in WEIGHTS if message.get(key) is not None}
     for key, mark in marks.items():
         if mark not in ("0", "1", "false", "true"):

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from tokenizers import AddedToken, Tokenizer
 
 from course_lib.core.errors import WorkbookError, first_line
+from course_lib.core.messages import is_trained
 
 Messages = Sequence[Mapping[str, Any]]
 Marked = list[tuple[int, bool]]  # each token, and whether it is an action
@@ -75,14 +76,14 @@ class Template:
         self._check_lossless(messages, options, is_prompt=True)
         return [token for token, _ in self._escaper.encode(text, [])]
 
-    def marked(self, messages: Messages, n_prompt: int = 0, **options: Any) -> Marked:
-        """Tokenize through the last assistant turn. Assistant turns after the first `n_prompt` messages are actions."""
+    def marked(self, messages: Messages, **options: Any) -> Marked:
+        """Tokenize through the last assistant turn. Each is made of actions, unless its `weight` is 0."""
         messages, options = self._escaper.escape_inputs(messages, options)
         text = self._render(messages, **options)
         self._check_lossless(messages, options, is_prompt=False)
-        n_prompt_turns = sum(message["role"] == "assistant" for message in messages[:n_prompt])
+        trained = [is_trained(message) for message in messages if message["role"] == "assistant"]
         turns = self._assistant_spans(text, messages, options)
-        return self._encode(text, turns, n_prompt_turns, self._prefill(options), bool(messages[-1].get("tool_calls")))
+        return self._encode(text, turns, trained, self._prefill(options), bool(messages[-1].get("tool_calls")))
 
     def follow_up(self, words: str, is_closed: bool, **options: Any) -> list[int]:
         """Tokenize a user turn and the next generation prompt. Unless `is_closed`, close the assistant's turn first."""
@@ -106,13 +107,13 @@ class Template:
             words = re.sub(r"</?think>", "", text[turns[-1][0] :]).strip()
             if not words or any(stop in frame.tail for stop in frame.stops):
                 turns = []  # the last turn is unfinished, so the text is a prompt
-        return self._encode(text, turns, 0, self._prefill({}))
+        return self._encode(text, turns, [True] * len(turns), self._prefill({}))
 
-    def _encode(self, text: str, turns: Spans, n_prompt_turns: int, prefill: str, ends_in_call: bool = False) -> Marked:
+    def _encode(self, text: str, turns: Spans, trained: Any, prefill: str, ends_in_call: bool = False) -> Marked:
         """Tokenize through the last of `turns`. They are actions, except the first `n_prompt_turns` and `prefill`."""
         if not turns:
             return self._escaper.encode(text, [])
-        actions = turns[n_prompt_turns:]
+        actions = list(itertools.compress(turns, trained))
         actions = [(i + len(common_start(prefill, text[i : i + len(prefill) + 1])), end) for i, end in actions]
         marked = self._escaper.encode(text[: turns[-1][1]], actions)
         if text.endswith(tuple(self._frame.stops), *turns[-1]):

@@ -137,12 +137,6 @@ def test_stop_and_control_tokens_come_from_the_template(name):
     assert set(names(list(template.control_ids))) - {"<s>"} == set(FRAMES[name])
 
 
-def test_turns_of_the_prompt_are_no_actions():
-    template, messages = template_of("llama3"), [HI, say("assistant", "a"), HI, say("assistant", "b")]
-    for n_prompt, expected in enumerate(["ab", "ab", "b", "b", ""]):
-        assert actions(template, template.marked(messages, n_prompt)) == [f"{one}<|eot_id|>" for one in expected]
-
-
 def test_reasoning_is_dropped_from_earlier_turns_and_a_prefill_is_no_action():
     template, thinker = template_of("qwen3"), say("assistant", "<think>hm</think>Yo")
     expected = ["Yo<|im_end|>", "<think>\nhm\n</think>\n\nYo<|im_end|>"]
