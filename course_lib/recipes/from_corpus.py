@@ -18,7 +18,7 @@ from course_lib.policies.loading import ModelSource
 from course_lib.policies.text_policy import Sampling, TextPolicy
 from course_lib.recipes.calls import Call, Folder, TextRecipe, refuse_unused
 from course_lib.recipes.held_out import evaluate_likelihood
-from course_lib.recipes.reports import fitting_texts
+from course_lib.recipes.reports import episodes_and_report
 from course_lib.recipes.splits import unseen_rows
 from course_lib.runtime.digests import digest
 
@@ -71,7 +71,7 @@ def train_lhts(
             call.eval_texts = unseen_rows(call.eval_texts, Texts([one.row for one in prompt_tokens(base, prompts)]))
         if has_rows:
             limit = recipe.max_tokens or (config.context if "lhts.context" in call.given else None)
-            _, episodes, report = fitting_texts(base, call.texts, limit)
+            episodes, report, _ = episodes_and_report(base, call.texts, limit)
             config = config.updated(
                 {"context": min(limit or max(config.context, episodes.tokens.shape[1]), base.context)}
             )

@@ -23,8 +23,8 @@ from course_lib.policies.reward_function import RewardFunction, encode_for_scori
 from course_lib.policies.text_policy import Sampling, TextPolicy, save_model
 from course_lib.recipes.calls import Call, Folder, TextRecipe, is_stored, refuse_unused
 from course_lib.recipes.held_out import evaluate_dpo, evaluate_reward_model
-from course_lib.recipes.reports import describe_lengths, describe_rows, rows_that_fit
-from course_lib.recipes.splits import prompt_keys, shared_start, split_rows
+from course_lib.recipes.reports import describe_lengths, describe_rows, rows_that_fit, split_rows
+from course_lib.recipes.splits import prompt_keys, shared_start
 
 Comparisons = list[tuple[Row, Row]]  # the chosen side of each, and the rejected
 

@@ -28,8 +28,15 @@ from course_lib.policies.steering import ILQLPolicy, Steering
 from course_lib.policies.text_policy import Sampling, TextPolicy
 from course_lib.recipes.calls import Call, Folder, TextRecipe, is_stored, listed, refuse_unused
 from course_lib.recipes.held_out import HeldOut, evaluate_cloning, evaluate_ratings, evaluate_reward, opening_prompts
-from course_lib.recipes.reports import Report, describe_scores, describe_values, fitting_texts
-from course_lib.recipes.splits import prompt_keys, split_rows
+from course_lib.recipes.reports import (
+    Report,
+    check_varied,
+    describe_scores,
+    describe_values,
+    episodes_and_report,
+    split_rows,
+)
+from course_lib.recipes.splits import prompt_keys
 from course_lib.runtime.config import Positive
 from course_lib.runtime.run import Run
 from course_lib.runtime.storage import cache_folder, read_record
@@ -86,9 +93,9 @@ def train_bc(
             reason = "the model has no encoder"
             refuse_unused(reason, frozen_encoder_share=config.frozen_encoder_share, encoder_lr=config.encoder_lr)
         tokenize = _as_choices if actions else marked_tokens
-        texts, episodes, report = fitting_texts(base, call.texts, recipe.max_tokens, tokenize)
+        episodes, report, texts = episodes_and_report(base, call.texts, recipe.max_tokens, tokenize)
         if call.eval_texts:
-            call.eval_texts, eval_set, _ = fitting_texts(base, call.eval_texts, recipe.max_tokens, tokenize)
+            eval_set, _, call.eval_texts = episodes_and_report(base, call.eval_texts, recipe.max_tokens, tokenize)
         training, held_out = split_rows(prompt_keys(texts), 0.05, 256, recipe.seed)
         call.show(report | {"rows held out": len(held_out), "examples": shown(base, episodes[training[:3]])})
 
@@ -195,7 +202,7 @@ def train_ilql(
     with call.opened(len(texts), reward, reward_weights=reward_weights, has_beta=has_beta) as run:
         recipe, base = call.recipe, call.load_model()
         if call.eval_texts:
-            call.eval_texts, eval_set, _ = fitting_texts(base, call.eval_texts, recipe.max_tokens)
+            eval_set, _, call.eval_texts = episodes_and_report(base, call.eval_texts, recipe.max_tokens)
         will_cache = recipe.ilql.n_layers_unfrozen == 0 and not run.is_finished
         episodes, report = rewarded_episodes(base, call.texts, judge, recipe, run.num_processes if will_cache else 0)
         call.show(report)
@@ -227,7 +234,7 @@ def rewarded_episodes(
     model: LanguageModel, texts: Texts, reward: Any, recipe: ILQLRecipe, n_caches: int = 0
 ) -> tuple[Episodes, Report]:
     """Return scored episodes and a report. The disk must have room for `n_caches` caches of their hidden states."""
-    texts, episodes, report = fitting_texts(model, texts, recipe.max_tokens)
+    episodes, report, texts = episodes_and_report(model, texts, recipe.max_tokens)
     check_disk_space(model, episodes, n_caches, cache_folder())
     if isinstance(reward, str):
         return episodes, report
@@ -236,14 +243,6 @@ def rewarded_episodes(
         return episodes, report | {"rewards": describe_values(episodes.returns.tolist())}
     scores = scores_apart(reward, model, episodes, texts.rows)
     return episodes.with_scores(scores["reward"]), report | describe_scores(scores, "rewards")
-
-
-def check_varied(rewards: Sequence[float]) -> None:
-    if max(rewards) - min(rewards) <= 1e-6 * max(map(abs, rewards)):
-        raise WorkbookError(
-            f"All {len(rewards)} rewards are {rewards[0]:g}, so no text is better than another, and there is nothing "
-            "to learn. Check the column or the function; or, only to imitate the texts, use train_bc."
-        )
 
 
 def standardised(episodes: Episodes, is_centred: bool = True) -> Episodes:

@@ -1,6 +1,7 @@
-"""Tokenize a table's rows, and report what became of each: kept, dropped or cut."""
+"""Tokenize a table's rows, and report what became of each: kept, dropped, cut or held out."""
 
-from collections.abc import Callable, Mapping, Sequence
+import random
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,10 +32,10 @@ def rows_that_fit(
     return without(texts, is_long, f"being over {room} tokens"), kept
 
 
-def fitting_texts(
+def episodes_and_report(
     model: LanguageModel, texts: Texts, max_tokens: int | None, tokenize: Callable[..., list[Marked]] = marked_tokens
-) -> tuple[Texts, Episodes, Report]:
-    """Tokenize rows. Return those that fit the model, their episodes with any ratings as rewards, and a report."""
+) -> tuple[Episodes, Report, Texts]:
+    """Tokenize rows. Return episodes, with any ratings as their rewards; a report; and the rows that were kept."""
     whole = tokenize(model, texts.rows, None)
     lengths = list(map(len, whole))
     if max_tokens:
@@ -48,7 +49,23 @@ def fitting_texts(
     elif texts.ratings:
         episodes = episodes.with_scores(texts.ratings)
     report = describe_rows(texts) | describe_lengths(model, lengths, max_tokens)
-    return texts, episodes, report | {"examples": shown(model, episodes)}
+    return episodes, report | {"examples": shown(model, episodes)}, texts
+
+
+def check_varied(rewards: Sequence[float]) -> None:
+    if max(rewards) - min(rewards) <= 1e-6 * max(map(abs, rewards)):
+        raise WorkbookError(
+            f"All {len(rewards)} rewards are {rewards[0]:g}, so no text is better than another, and there is nothing "
+            "to learn. Check the column or the function; or, only to imitate the texts, use train_bc."
+        )
+
+
+def split_rows(keys: Sequence[Hashable], share: float, most: int, seed: int) -> tuple[list[int], list[int]]:
+    """Return the rows to train on, and those held out. Rows with one key stay together."""
+    distinct = list(dict.fromkeys(keys))
+    held_out = set(random.Random(seed).sample(distinct, min(int(share * len(distinct)), most)))
+    training = [row for row, key in enumerate(keys) if key not in held_out]
+    return training, [row for row, key in enumerate(keys) if key in held_out]
 
 
 def describe_lengths(model: LanguageModel, lengths: Sequence[int], max_tokens: int | None) -> Report:

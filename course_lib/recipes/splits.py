@@ -1,7 +1,6 @@
-"""Keep held-out rows apart from training rows. Two rows that share a prompt are never on different sides."""
+"""Tell which rows share a prompt, so that no held-out row has one that training saw."""
 
-import random
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
@@ -70,11 +69,3 @@ def without(texts: Texts, is_dropped: Sequence[bool], reason: str) -> Texts:
     places = [row.where for row, drop in zip(texts.rows, is_dropped, strict=True) if drop]
     kept = texts[[index for index, drop in enumerate(is_dropped) if not drop]]
     return replace(kept, dropped=texts.dropped | {reason: places}) if places else texts
-
-
-def split_rows(keys: Sequence[Hashable], share: float, most: int, seed: int) -> tuple[list[int], list[int]]:
-    """Return the rows to train on, and those held out. Rows with one key stay together."""
-    distinct = list(dict.fromkeys(keys))
-    held_out = set(random.Random(seed).sample(distinct, min(int(share * len(distinct)), most)))
-    training = [row for row, key in enumerate(keys) if key not in held_out]
-    return training, [row for row, key in enumerate(keys) if key in held_out]

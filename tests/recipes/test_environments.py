@@ -182,7 +182,7 @@ def test_each_turns_reward_is_on_its_last_token(kind, chat_folder, tmp_path):
     assert episodes.at_actions(episodes.rewards).tolist() == [0, 0, 1, -2.5, 0, 0, 0, 4]
     cut, _ = rewarded_episodes(model, texts, "rewards", GamesRecipe(max_tokens=42))
     assert shown(model, cut)[0].count("⟦") == 1
-    assert cut.returns.tolist() == [-1.5, 4]
+    assert cut.returns.tolist() == [0, 4]  # the oldest turns go, with their rewards
 
 
 @pytest.mark.parametrize(

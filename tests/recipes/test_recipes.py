@@ -18,7 +18,7 @@ from course_lib.core.fast import caches
 from course_lib.core.rewards import with_dense_rewards
 from course_lib.data.texts import Columns, read_texts
 from course_lib.policies.text_policy import TextPolicy
-from course_lib.recipes.reports import fitting_texts
+from course_lib.recipes.reports import episodes_and_report
 from course_lib.tasks.ratings import generated_ratings, rank_correlation
 
 TEXTS = ["x" + "".join(random.Random(n).choices("ab", k=6)) for n in range(100)]
@@ -58,7 +58,7 @@ def test_ilql_steers_both_ways_from_a_column_or_a_function(tiny, tmp_path, rewar
     assert load_policy(tmp_path).generate(["x"]) == policy.generate(["x"])
     assert json.loads((tmp_path / "results.json").read_text())["data"]["rows kept"] == 100
 
-    _, episodes, _ = fitting_texts(policy.model, read_texts(RATED, Columns()), 16)
+    episodes, _, _ = episodes_and_report(policy.model, read_texts(RATED, Columns()), 16)
     assert dense or rank_correlation(policy.predicted_scores(episodes), torch.tensor(RATED["stars"])) > 0.4
 
 
@@ -76,7 +76,9 @@ def test_states_on_disk_train_the_same_heads(tiny, tmp_path, monkeypatch):
 
 
 def test_only_the_agents_turns_are_actions_and_dense_rewards_add_up(model):
-    _, episodes, report = fitting_texts(model, read_texts([{"messages": CHAT}, {"messages": CHAT[:1]}], Columns()), 99)
+    episodes, report, _ = episodes_and_report(
+        model, read_texts([{"messages": CHAT}, {"messages": CHAT[:1]}], Columns()), 99
+    )
     assert model.tokenizer.decode(episodes.tokens[0]) == "User: a\nAssistant: bb<eos>\nUser: c\nAssistant: d<eos>"
     assert model.tokenizer.decode(episodes.actions) == " bb<eos> d<eos>"
     assert report["rows dropped for no text"] == "1 (first: Row 2 of the table)"
@@ -86,7 +88,7 @@ def test_only_the_agents_turns_are_actions_and_dense_rewards_add_up(model):
 
 def test_a_prompt_is_no_action_and_a_cut_is_counted(model):
     rows = {"Question": ["ab", "ab"], "answer": ["c", "d" * 20]}
-    _, episodes, report = fitting_texts(model, read_texts(rows, Columns(prompt="question", response="answer")), 8)
+    episodes, report, _ = episodes_and_report(model, read_texts(rows, Columns(prompt="question", response="answer")), 8)
     assert [model.tokenizer.decode(row) for row in episodes.responses] == [" c<eos>", " ddddd"]
     assert report["rows cut at 8 tokens"] == 1
 
