@@ -112,5 +112,5 @@ policy = course_lib.train_grpo(
 policy.export(folder / "export")
 chat = transformers.pipeline("text-generation", model=str(folder / "export"))
 for numbers in held_out[:3]:
-    *_, asked, answered = chat(question(*numbers), do_sample=False)[0]["generated_text"]
+    *_, asked, answered = chat(question(*numbers), do_sample=False, max_new_tokens=12)[0]["generated_text"]
     print(asked["content"], answered["content"])

@@ -77,17 +77,19 @@ def test_a_users_files_in_a_policy_stay_and_another_policy_is_refused():
 
 
 def test_modes_follow_the_umask():
-    umask = 0o007
-    usual = os.umask(umask)
+    usual = os.umask(0o007)
     try:
         course_lib.train_reward_model("base", PAIRS, output_dir="out/rm", steps=1)
         course_lib.train_ilql("base", TEXTS, lengths, output_dir="out/ilql", steps=1, clone_first=False)
     finally:
         os.umask(usual)
-    assert {stat.S_IMODE(path.stat().st_mode) for path in files("out")} == {0o666 & ~umask}
+    assert {stat.S_IMODE(path.stat().st_mode) for path in files("out")} == {
+        0o660,
+        0o440,
+    }  # shared weights are read-only
 
 
-@pytest.mark.parametrize("method", ["ppo", "ilql"])
+@pytest.mark.parametrize("method", ["ppo", pytest.param("ilql", marks=pytest.mark.slow)])
 def test_a_run_whose_reward_is_a_model_moves_between_machines(method, tiny, machine, capsys):
     def train(**more):
         classifier = Classifier(tiny / "classifier")

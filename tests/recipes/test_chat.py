@@ -288,7 +288,7 @@ def test_the_post_training_script(monkeypatch, capsys):
     for stage in ("cloning", "dpo"):
         shutil.rmtree(f"post/{stage}")
     asked = script["question"](10, 20, 30)
-    theirs = script["chat"](asked, do_sample=False)[0]["generated_text"][-1]["content"]
+    theirs = script["chat"](asked, do_sample=False, max_new_tokens=12)[0]["generated_text"][-1]["content"]
     assert load_policy("post/grpo").generate([asked], temperature=0) == [theirs]
 
 

@@ -60,7 +60,7 @@ def results(folder):
     return json.loads((folder / "results.json").read_text())
 
 
-@pytest.mark.parametrize("train", [train_ppo, train_grpo])
+@pytest.mark.parametrize("train", [pytest.param(train_ppo, marks=pytest.mark.slow), train_grpo])
 def test_it_learns_in_the_chat_template(train, chat_folder, tmp_path):
     settings = {"steps": 30, "batch_size": 32, "lr": 1e-2, "tuning": "full", "kl_coef": 0} | SHORT[train.__name__]
     unseen = [{"turns": 4}] * 16
@@ -207,9 +207,9 @@ def test_ilqls_defaults_pass_up_a_small_reward_for_a_larger_one_a_turn_later(tmp
 def test_games_are_evaluated_by_their_last_turn(tmp_path):
     rows = [{"messages": game(first, last), "rewards": [0, int(last == "y")]} for first in "abcdefgh" for last in "yn"]
     settings = {"steps": 100, "batch_size": 12, "clone_first": False, "max_new_tokens": 2, "lr": 0.01}
-    train_ilql("base", rows[:12], "rewards", eval_data=rows[10:], output_dir=tmp_path, **settings)
-    metrics = results(tmp_path)["metrics"]
-    assert results(tmp_path)["held_out"]["rows"] == 4
+    train_ilql("base", rows[:12], "rewards", eval_data=rows[10:], output_dir=tmp_path / "out", **settings)
+    metrics = results(tmp_path / "out")["metrics"]
+    assert results(tmp_path / "out")["held_out"]["rows"] == 4
     assert metrics["eval_last_reward_error_before"] == pytest.approx(11 / 12)  # 1/4 over a variance of 3/11
     assert metrics["eval_last_reward_error"] < 0.4
 

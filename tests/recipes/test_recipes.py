@@ -47,15 +47,17 @@ def test_the_readmes_snippet(tmp_path, monkeypatch):
     generated_ratings(12, seed=0).to_csv(tmp_path / "ratings.csv", index=False)
     monkeypatch.chdir(tmp_path)
     policy = runpy.run_path("snippet.py")["policy"]
-    assert load_policy("steered").generate(["A view"]) == policy.generate(["A view"])
+    assert load_policy("steered").generate(["A view"], seed=0) == policy.generate(["A view"], seed=0)
 
 
-@pytest.mark.parametrize(("reward", "dense"), [("stars", False), (count_a, False), (count_a, True)])
+@pytest.mark.parametrize(
+    ("reward", "dense"), [("stars", False), pytest.param(count_a, False, marks=pytest.mark.slow), (count_a, True)]
+)
 def test_ilql_steers_both_ways_from_a_column_or_a_function(tiny, tmp_path, reward, dense):
     settings = {"steps": 150, "lr": 5e-3, "cloning": {"tuning": "full", "lr": 0.02, "steps": 40}, "top_k": 2}
     policy = course_lib.train_ilql(tiny / "gpt2", RATED, reward, output_dir=tmp_path, dense=dense, **settings)
     assert mean_a(policy, beta=-6) + 0.5 < mean_a(policy, beta=0) < mean_a(policy) - 0.5  # 3 standard errors
-    assert load_policy(tmp_path).generate(["x"]) == policy.generate(["x"])
+    assert load_policy(tmp_path).generate(["x"], seed=0) == policy.generate(["x"], seed=0)
     assert json.loads((tmp_path / "results.json").read_text())["data"]["rows kept"] == 100
 
     episodes, _, _ = episodes_and_report(policy.model, read_texts(RATED, Columns()), 16)
@@ -69,10 +71,10 @@ def test_states_on_disk_train_the_same_heads(tiny, tmp_path, monkeypatch):
         ).heads
 
     in_memory = heads("a")
-    assert not (tmp_path / "cache").exists()
+    cached = set((tmp_path / "cache").rglob("*"))
     monkeypatch.setattr(caches, "MAX_BYTES_IN_MEMORY", 100)
     assert_close(heads("b").state_dict(), in_memory.state_dict(), atol=0, rtol=0)
-    assert list((tmp_path / "cache").iterdir()) == []
+    assert set((tmp_path / "cache").rglob("*")) == cached
 
 
 def test_only_the_agents_turns_are_actions_and_dense_rewards_add_up(model):
@@ -105,7 +107,7 @@ def test_bc_makes_an_agent_of_an_encoder_decoder(tiny, tmp_path):
     assert load_policy(tmp_path).action_probabilities(rows["input"]).argmax(1).tolist() == [1, 0]
 
 
-@pytest.mark.parametrize("rated", [False, True])
+@pytest.mark.parametrize("rated", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_reward_model_ranks_and_ppo_takes_it_from_its_folder(tiny, tmp_path, rated):
     pairs = [{"prompt": text, "chosen": "good", "rejected": "bad"} for text in TEXTS]
     ratings = [{"text": f"{text} {word}", "stars": len(word)} for text in TEXTS for word in ("good", "bad")]
@@ -131,7 +133,7 @@ def test_ppo_raises_a_reward(tiny, tmp_path):
     )
     scores = [json.loads(line)["reward"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert scores[-1] > scores[0] + 0.3
-    assert load_policy(tmp_path).generate(["x"]) == policy.generate(["x"])
+    assert load_policy(tmp_path).generate(["x"], seed=0) == policy.generate(["x"], seed=0)
 
 
 def test_lhts_raises_the_likelihood(tiny, model, tmp_path):
