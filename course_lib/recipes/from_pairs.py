@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic.dataclasses import dataclass
 
-from course_lib.core.chat import marked_episodes, marked_pairs, marked_tokens, shown
+from course_lib.core.chat import as_read, marked_episodes, marked_pairs, marked_tokens, shown
 from course_lib.core.episodes import Pairs
 from course_lib.core.errors import WorkbookError
 from course_lib.core.messages import Row
@@ -19,7 +19,7 @@ from course_lib.methods.cloning import DEFAULT_SAMPLING
 from course_lib.methods.dpo import DPO, DPOConfig
 from course_lib.methods.reward_model import BradleyTerry, RewardConfig
 from course_lib.policies.loading import ModelSource
-from course_lib.policies.reward_function import RewardFunction, encode_for_scoring
+from course_lib.policies.reward_function import RewardFunction, _tokens_of, encode_for_scoring
 from course_lib.policies.text_policy import Sampling, TextPolicy, save_model
 from course_lib.recipes.calls import Call, Folder, TextRecipe, is_stored, refuse_unused
 from course_lib.recipes.held_out import evaluate_dpo, evaluate_reward_model
@@ -63,7 +63,7 @@ def train_dpo(
 
     with call.opened(len(_split(texts, call.recipe.seed)[0])) as run:
         recipe, base = call.recipe, call.load_model()
-        pairs, held_out, eval_set = _prepare_pairs(call, base, tokenize_pairs)
+        pairs, held_out, eval_set = _prepare_pairs(call, base, tokenize_pairs, marked_tokens)
         policy = DPO(base, pairs, recipe.dpo, seed=recipe.seed, sampling=recipe.sampling, held_out=held_out).fit(run)
         return call.finish(policy, "dpo", lambda: evaluate_dpo(base, policy, eval_set or pairs, call.eval_texts.rows))
 
@@ -125,7 +125,7 @@ def train_reward_model(
 
     with call.opened(len(_split(texts, call.recipe.seed)[0]), reward) as run:
         recipe, base = call.recipe, call.load_model()
-        pairs, held_out, eval_set = _prepare_pairs(call, base, _tokenize_for_scoring)
+        pairs, held_out, eval_set = _prepare_pairs(call, base, _tokenize_for_scoring, _whole_for_scoring)
         trained = BradleyTerry(base, pairs, recipe.reward, seed=recipe.seed, held_out=held_out).fit(run)
         is_new = not is_stored(run, "sft", "reward")
         if is_new:
@@ -141,16 +141,22 @@ def _tokenize_for_scoring(model: LanguageModel, rows: Comparisons, max_tokens: i
     return Pairs(*(encode_for_scoring(model, side, max_tokens or model.context) for side in zip(*rows, strict=True)))
 
 
+def _whole_for_scoring(model: LanguageModel, rows: Sequence[Row]) -> list[list[int]]:
+    """Return each row's tokens, uncut. A reward model also reads what follows the assistant's last turn."""
+    return [_tokens_of(model, as_read(model, row)) for row in rows]
+
+
 def _prepare_pairs(
-    call: Call, model: LanguageModel, tokenize: Callable[..., Pairs]
+    call: Call, model: LanguageModel, tokenize: Callable[..., Pairs], tokenize_whole: Callable[..., list[Any]]
 ) -> tuple[Pairs, Pairs | None, Pairs | None]:
     """Print the report. Return the pairs to train on, the tenth that is held out, and those of `eval_data`."""
     max_tokens = call.recipe.max_tokens
 
     def fitting(texts: Texts) -> tuple[Texts, list[int]]:
-        sides = [marked_tokens(model, side) for side in texts.sides]
+        sides = [tokenize_whole(model, side) for side in texts.sides]
         lengths = [max(map(len, row)) for row in zip(*sides, strict=True)]
-        return texts if max_tokens else rows_that_fit(texts, lengths, model.context)[0], lengths
+        kept = texts if max_tokens else rows_that_fit(texts, lengths, model.context)[0]
+        return kept, lengths
 
     def distinct(rows: Comparisons) -> Pairs | None:
         return tokenize(model, rows, max_tokens and min(max_tokens, model.context)).distinct() if rows else None

@@ -68,4 +68,4 @@ def without(texts: Texts, is_dropped: Sequence[bool], reason: str) -> Texts:
     """Return the other rows, with the places of these listed in `dropped`."""
     places = [row.where for row, drop in zip(texts.rows, is_dropped, strict=True) if drop]
     kept = texts[[index for index, drop in enumerate(is_dropped) if not drop]]
-    return replace(kept, dropped=texts.dropped | {reason: places}) if places else texts
+    return replace(kept, dropped=texts.dropped | {reason: texts.dropped.get(reason, []) + places}) if places else texts

@@ -139,7 +139,7 @@ def test_a_failed_write_of_the_policy_loses_no_training(monkeypatch, capsys):
         raise OSError(28, "No space left on device")
 
     bc(output_dir="out", lr=0.01)
-    with monkeypatch.context() as patch, pytest.raises(WorkbookError, match=r"(?s)Cannot save out/policy.*make room"):
+    with monkeypatch.context() as patch, pytest.raises(WorkbookError, match=r"(?s)Cannot save .*out/policy.*make room"):
         patch.setattr(transformers.PreTrainedModel, "save_pretrained", on_a_full_disk)
         bc(output_dir="out", steps=4, lr=0.01, resume=True)
     stale = greedy(load_policy("out"))

@@ -179,6 +179,12 @@ def test_a_named_limit_keeps_the_marks_and_the_report_shows_the_cut(name, traine
     assert all(re.search(r"user\nu+</s>\n<s>assistant\n", text) for text in texts)
 
 
+def test_a_reward_models_row_is_measured_through_its_last_turn():
+    rows = [{"messages": [*CHAT[:2], say("user", letter * 600)], "stars": n} for n, letter in enumerate("ab")]
+    with pytest.raises(WorkbookError, match="2 of 2 rows are longer"):
+        train("reward_model", "chat", rows, reward="stars")
+
+
 def test_pairs_that_are_equal_once_cut_are_dropped_and_counted():
     alike = [{"chosen": f"{n}{'a' * 40}b{'a' * 40}", "rejected": f"{n}{'a' * 81}"} for n in range(4)]
     with pytest.raises(WorkbookError, match="Raise max_tokens"):
