@@ -15,6 +15,7 @@ from course_lib.core.errors import WorkbookError
 from course_lib.core.joining import encode_after
 from course_lib.core.messages import (
     AGENT_CUE,
+    REASONING_KEYS,
     Message,
     Row,
     Turn,
@@ -26,7 +27,7 @@ from course_lib.core.messages import (
     with_usual_roles,
 )
 from course_lib.core.models import LanguageModel
-from course_lib.core.templates import REASONING_KEYS, Marked, tokenizing
+from course_lib.core.templates import Marked, tokenizing
 
 BAD_PROMPTS = 'prompts must be a list of strings, such as ["The film was"], or of conversations.'
 
@@ -272,10 +273,11 @@ def unforged(model: LanguageModel, text: str) -> str:
     return text if model.template else re.sub(r"\n(?=(User|Assistant|System|Tool):)", "\n ", text)
 
 
-def turn_text(model: LanguageModel, action: Tokens) -> str:
-    """Decode an assistant turn, without its stop token or the space after "Assistant:"."""
+def read_reply(model: LanguageModel, prompt: Tokens, action: Tokens) -> Message:
+    """Decode the assistant's turn that follows `prompt` into a message, without its stop token."""
     (text,) = model.decode([action])
-    return text if model.template else text.removeprefix(" ")
+    parts = model.template.read_reply(prompt, action, text) if model.template else {"content": text.removeprefix(" ")}
+    return {"role": "assistant", **parts}
 
 
 def check_plain(row: Row) -> None:
@@ -353,7 +355,11 @@ def continuations(model: LanguageModel, episodes: Episodes) -> list[str]:
     if not model.is_causal:  # the decoder starts a new text
         return model.decode(episodes.responses)
     texts = zip(whole_texts(model, episodes), prompt_texts(model, episodes), strict=True)
-    return [whole[len(prompt) :] for whole, prompt in texts]
+    responses = [whole[len(prompt) :] for whole, prompt in texts]
+    if model.template is None or episodes.n_actions < (episodes.lengths - episodes.prompt_lengths).sum():
+        return responses  # plain text, or several turns
+    replies = zip(openings(episodes, len(episodes)), episodes.responses, responses, strict=True)
+    return [model.template.read_reply(*reply)["content"] for reply in replies]
 
 
 def openings(episodes: Episodes, count: int = 8) -> list[list[int]]:

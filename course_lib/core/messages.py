@@ -12,7 +12,8 @@ from course_lib.core.errors import WorkbookError
 
 Message = dict[str, Any]  # "role" and "content", and perhaps "tool_calls", "weight": 0, or some of `EXTRAS`
 
-EXTRAS = ("reasoning_content", "thinking", "name", "tool_call_id")  # which templates read; any other key is ignored
+REASONING_KEYS = ("reasoning_content", "thinking")
+EXTRAS = (*REASONING_KEYS, "name", "tool_call_id")  # which templates read; any other key is ignored
 WEIGHTS = ("weight", "loss", "loss_mask", "train")  # keys whose 0 or false marks a turn as context only
 AGENT_ROLES = ("assistant", "agent", "model", "gpt", "bot", "chatgpt", "ai", "function_call")
 OTHER_ROLES = {"human": "user", "prompter": "user", "observation": "tool", "function": "tool", "ipython": "tool"}
@@ -135,7 +136,18 @@ def through_last_reply(messages: Sequence[Message]) -> list[Message]:
 
 
 def with_usual_roles(messages: Sequence[Message]) -> list[Message]:
-    return [{**message, "role": OTHER_ROLES.get(message["role"], message["role"])} for message in messages]
+    """Return copies that any template can read: the usual roles, both keys for reasoning, and each result's `name`."""
+    copies = [{**message, "role": OTHER_ROLES.get(message["role"], message["role"])} for message in messages]
+    unanswered: list[dict[str, Any]] = []
+    for copy in copies:
+        for key in copy.keys() & REASONING_KEYS:
+            copy |= dict.fromkeys(REASONING_KEYS, copy[key])
+        unanswered = list(copy.get("tool_calls") or unanswered)
+        if copy["role"] == "tool" and unanswered:
+            call = next((one for one in unanswered if one.get("id") == copy.get("tool_call_id")), unanswered[0])
+            unanswered.remove(call)
+            copy.setdefault("name", call.get("function", call)["name"])
+    return copies
 
 
 def parsed(cell: Any) -> Any:

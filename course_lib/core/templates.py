@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from tokenizers import AddedToken, Tokenizer
 
 from course_lib.core.errors import WorkbookError, first_line
-from course_lib.core.messages import is_trained
+from course_lib.core.messages import REASONING_KEYS, is_trained
 
 Messages = Sequence[Mapping[str, Any]]
 Marked = list[tuple[int, bool]]  # each token, and whether it is an action
@@ -27,7 +27,7 @@ tokenizing = threading.Lock()  # a tokenizer stores each call's options, so thre
 
 OR_PLAIN = 'or set chat_format="plain" to do without the template.'
 FIRST_TURN_OPTIONS = ("tools", "documents")  # options rendered only at the start of a conversation
-REASONING_KEYS = ("reasoning_content", "thinking")
+UNMERGED = "\ue000"  # a private character, which no token joins to its neighbour
 PIECE = re.compile(r"<[^<>]*>|\[[^][]*\]|\w+|.", re.DOTALL)  # a tag, a word or a character
 CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 OPEN_TAG = r"[<\[](?=[^\s>\]]{0,40}\s*\Z)"  # an unclosed tag at a text's end, which the template might close
@@ -37,6 +37,15 @@ ASSISTANT = {"role": "assistant", "content": "ANSWER"}
 CALL = {"type": "function", "id": "call00000", "function": {"name": "QUERY", "arguments": {"x": 1}}}
 TOOL_CALL = {"role": "assistant", "content": "", "tool_calls": [CALL]}
 TOOL_RESULT = {"role": "tool", "content": "RESULT", "name": "QUERY", "tool_call_id": "call00000"}
+
+HARMONY = {  # gpt-oss's channels, for `parse_response` where the tokenizer does not describe them
+    "start_anchor": "<|start|>assistant",
+    "fields": {
+        "thinking": {"open": "<|channel|>analysis<|message|>", "close": "<|end|>", "content": "text"},
+        "content": {"open": "<|channel|>final<|message|>", "close": ["<|return|>", "<|end|>"], "content": "text"},
+        "tool_calls": {"open": "to=functions.", "close": "<|call|>", "content": "text"},
+    },
+}
 
 
 class Frame(NamedTuple):
@@ -77,13 +86,23 @@ class Template:
         return [token for token, _ in self._escaper.encode(text, [])]
 
     def marked(self, messages: Messages, **options: Any) -> Marked:
-        """Tokenize through the last assistant turn. Each is made of actions, unless its `weight` is 0."""
+        """Tokenize messages that end with the assistant's turn. Its turns are actions, except those of `weight` 0.
+
+        The last turn follows the very tokens that `whole` gives as its prompt, so training and sampling agree.
+        """
         messages, options = self._escaper.escape_inputs(messages, options)
-        text = self._render(messages, **options)
+        text, turns = self._training_text(messages, options)
         self._check_lossless(messages, options, is_prompt=False)
-        trained = [is_trained(message) for message in messages if message["role"] == "assistant"]
-        turns = self._assistant_spans(text, messages, options)
-        return self._encode(text, turns, trained, self._prefill(options), bool(messages[-1].get("tool_calls")))
+        start = turns[-1][0]
+        trained = [is_trained(message) for message in messages[:-1] if message["role"] == "assistant"]
+        prompt = self._encode(text[:start], itertools.compress(turns, trained), options)
+        joint = self._escaper.encode(text, [])
+        reply = [token for token, _ in joint[len(prompt) :]]
+        if any(ours[0] != theirs[0] for ours, theirs in zip(prompt, joint, strict=False)):  # a token spans the join
+            apart = self._escaper.encode(UNMERGED + text[start:], [(1, len(text))])
+            reply = [token for token, is_reply in apart if is_reply]
+        stop = self._missing_stop(text, is_call=bool(messages[-1].get("tool_calls")))
+        return prompt + [(token, True) for token in reply + stop]
 
     def follow_up(self, words: str, is_closed: bool, **options: Any) -> list[int]:
         """Tokenize a user turn and the next generation prompt. Unless `is_closed`, close the assistant's turn first."""
@@ -107,20 +126,65 @@ class Template:
             words = re.sub(r"</?think>", "", text[turns[-1][0] :]).strip()
             if not words or any(stop in frame.tail for stop in frame.stops):
                 turns = []  # the last turn is unfinished, so the text is a prompt
-        return self._encode(text, turns, [True] * len(turns), self._prefill({}))
-
-    def _encode(self, text: str, turns: Spans, trained: Any, prefill: str, ends_in_call: bool = False) -> Marked:
-        """Tokenize through the last of `turns`. They are actions, except the first `n_prompt_turns` and `prefill`."""
         if not turns:
             return self._escaper.encode(text, [])
-        actions = list(itertools.compress(turns, trained))
-        actions = [(i + len(common_start(prefill, text[i : i + len(prefill) + 1])), end) for i, end in actions]
-        marked = self._escaper.encode(text[: turns[-1][1]], actions)
-        if text.endswith(tuple(self._frame.stops), *turns[-1]):
-            return marked
+        text = text[: turns[-1][1]]
+        return self._encode(text, turns, {}) + [(token, True) for token in self._missing_stop(text)]
+
+    def read_reply(self, prompt: Sequence[int], action: Sequence[int], text: str) -> dict[str, str]:
+        """Return the `content` of a sampled turn, whose decoded `text` is given, and any `reasoning_content`.
+
+        Reasoning in <think> tags stays in the content, where rewards look for it. Channels are parsed.
+        """
+        with tokenizing:
+            cue = self.tokenizer.decode(prompt[-32:])
+            has_channels = self._schema and not set(self._special_ids.values()).isdisjoint(action[:-1])
+            try:
+                parts = self.tokenizer.parse_response(action, self._schema, prefix=prompt) if has_channels else {}
+            except ValueError:  # a model in training writes malformed turns
+                parts = {}
+        if parts.keys() & {"content", *REASONING_KEYS} and "tool_calls" not in parts:
+            reasoning = {"reasoning_content": reasoning_of(parts)} if reasoning_of(parts) else {}
+            return {"content": parts.get("content", ""), **reasoning}
+        opened = re.search(rf"{re.escape(self._frame.header)}\s*(<think>\s*)\Z", cue)
+        return {"content": opened[1] + text if opened else text}
+
+    @cached_property
+    def _schema(self) -> dict[str, Any] | None:
+        if "<think>" in str(self.tokenizer.chat_template):
+            return None
+        own = getattr(self.tokenizer, "response_template", None)
+        return own or (HARMONY if "<|channel|>" in self._special_ids else None)
+
+    def _training_text(self, messages: Messages, options: Mapping[str, Any]) -> tuple[str, Spans]:
+        """Return the last turn's generation prompt followed by that turn, and the spans of the assistant's turns."""
+        whole = self._render(messages, **options)
+        turn = whole[slice(*self._assistant_spans(whole, messages, options)[-1])]
+        prompt = self._render(messages[:-1], add_generation_prompt=True, **options)
+        prefill = self._prefill(options) if prompt.endswith(self._prefill(options)) else ""
+        _, opened, gap = prefill.rpartition("<think>")
+        is_thinking = bool(opened) and not gap.strip()
+        if is_thinking and "think>" not in turn:  # R1's prompt opens a tag that its finished turns lack
+            turn = f"{prefill}{reasoning_of(messages[-1])}{gap}</think>{gap}{gap}{turn}"
+        if reasoning_of(messages[-1]) and prefill.strip() and not is_thinking and not turn.startswith(prefill):
+            raise WorkbookError(
+                "The last turn has reasoning, but the chat template's prompt turns reasoning off. Remove it, or give "
+                'the row the chat_template_kwargs {"enable_thinking": true}.'
+            )
+        text = prompt + turn.removeprefix(common_start(prefill, turn))
+        return text, [*self._assistant_spans(prompt, messages, options)[:-1], (len(prompt), len(text))]
+
+    def _encode(self, text: str, turns: Iterable[tuple[int, int]], options: Mapping[str, Any]) -> Marked:
+        """Tokenize a text in which `turns` are the actions, less what their generation prompts hold."""
+        prefill = self._prefill(options)
+        actions = [(start + len(common_start(prefill, text[start:end])), end) for start, end in turns]
+        return self._escaper.encode(text, actions)
+
+    def _missing_stop(self, text: str, is_call: bool = False) -> list[int]:
+        """Return the stop token, if the turn that ends `text` lacks one."""
         if not self.stop_ids:
             raise WorkbookError(f"The chat template has no token to end a turn. Give the tokenizer an EOS, {OR_PLAIN}")
-        return [*marked, (self.stop_ids[-1 if ends_in_call else 0], bool(actions))]
+        return [] if text.endswith(tuple(self._frame.stops)) else [self.stop_ids[-1 if is_call else 0]]
 
     def _render(self, messages: Messages, today: str | None = None, **options: Any) -> str:
         try:
@@ -209,23 +273,31 @@ class Template:
         return spans
 
     def _assistant_spans(self, text: str, messages: Messages, options: Mapping[str, Any]) -> Spans:
+        """Return the span in `text` of each of the assistant's turns."""
+        header = self._frame.header
+        if not header:
+            raise WorkbookError(f"The chat template hides where a turn begins. Choose another model, {OR_PLAIN}")
+        turns: Spans = []
+        for start, end in self._spans(text, self._header_ends(text)):
+            is_adjacent = bool(turns) and turns[-1][1] + len(header) == start
+            if is_adjacent and not text.endswith(tuple(self._frame.stops), *turns[-1]):
+                start = turns.pop()[0]  # gpt-oss writes a second header after its reasoning
+            turns.append((start, end))
         indices = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
-        starts = self._header_ends(text)
-        if len(starts) != len(indices):  # some templates write no header after a tool's result
-            prompts = [self._render(messages[:i], add_generation_prompt=True, **options) for i in indices]
-            if not self._frame.header or not all(map(text.startswith, prompts)):
-                raise WorkbookError(f"The chat template hides where a turn begins. End the row sooner, {OR_PLAIN}")
-            starts = [len(prompt) for prompt in prompts]
-        turns = self._spans(text, starts)
-        if turns and not text.endswith(tuple(self._frame.stops), *turns[-1]):  # gpt-oss goes on after its reasoning
-            stop = re.compile(any_of(self._frame.stops)).search(text, turns[-1][1])
-            turns[-1] = (starts[-1], stop.end()) if stop else turns[-1]
-        return turns
+        if len(turns) == len(indices):
+            return turns
+        # Gemma 4 writes no header after a tool's result, so a turn begins where its prompt ends.
+        prompts = [self._render(messages[:i], add_generation_prompt=True, **options) for i in indices]
+        prefill = self._prefill(options)
+        return self._spans(text, [len(common_start(prompt.removesuffix(prefill), text)) for prompt in prompts])
 
     def _check_lossless(self, messages: Messages, options: Mapping[str, Any], is_prompt: bool) -> None:
         """Raise if the template drops a text or moves it to another turn. Unique labels stand in for the texts."""
         copies, options, labels = with_labels(messages, options, is_prompt)
-        text = self._render(copies, add_generation_prompt=is_prompt, **options)
+        if is_prompt:
+            text, turns = self._render(copies, add_generation_prompt=True, **options), []
+        else:
+            text, turns = self._training_text(copies, options)
         spans: dict[str, tuple[int, int]] = {}
         for found in re.finditer(r"label_\d+_", text):
             spans.setdefault(found[0], found.span())
@@ -235,11 +307,16 @@ class Template:
                 f"The chat template would leave out {' and '.join(lost[:3])}. Take that out of the data, choose a "
                 f"model whose template writes it, {OR_PLAIN}"
             )
-        if not is_prompt:
-            turns = overlapping(self._assistant_spans(text, copies, options), [spans[label] for label in labels])
-            for (what, expected), turn in zip(labels.values(), turns, strict=True):
-                if turn != expected:
-                    raise WorkbookError(f"The chat template puts {what} in another's turn. Take it out, {OR_PLAIN}")
+        places = overlapping(turns, [spans[label] for label in labels])
+        for (what, expected), turn in zip(labels.values(), places, strict=True):
+            if turns and turn != expected:
+                raise WorkbookError(f"The chat template puts {what} in another's turn. Take it out, {OR_PLAIN}")
+
+
+def reasoning_of(message: Mapping[str, Any]) -> str:
+    """Return a turn's reasoning, from a key of its own or from the <think> tags in its content."""
+    tagged = message.get("content", "").rpartition("</think>")[0].replace("<think>", "")
+    return next((message[key] for key in REASONING_KEYS if message.get(key)), tagged).strip()
 
 
 def with_labels(
@@ -260,19 +337,17 @@ def with_labels(
 
     copies = [dict(message) for message in messages]
     turns = itertools.count()
-    for number, copy in enumerate(copies, 1):
+    for number, (message, copy) in enumerate(zip(messages, copies, strict=True), 1):
         where = f"message {number} ({copy['role']})"
         turn = next(turns) if copy["role"] == "assistant" else None
-        reasoning, _, words = ("", "", copy["content"]) if turn is None else copy["content"].rpartition("</think>")
+        words = copy["content"] if turn is None else copy["content"].rpartition("</think>")[2]
         copy["content"] = label(f"the text of {where}", turn) if words.strip() else words
         if copy.get("tool_calls"):
             copy["tool_calls"] = [renamed(call, f"the tool calls of {where}", turn) for call in copy["tool_calls"]]
-        if number == len(copies) and not is_prompt:  # templates may drop earlier reasoning on purpose
+        if number == len(copies) and not is_prompt and reasoning_of(message):  # earlier reasoning may be dropped
+            name = label(f"the reasoning of {where}", turn)
             keys = [key for key in REASONING_KEYS if copy.get(key)]
-            if keys:
-                copy |= dict.fromkeys(keys, label(f"the reasoning of {where}", turn))
-            elif reasoning.replace("<think>", "").strip():
-                copy["content"] = f"<think>{label(f'the reasoning of {where}', turn)}</think>{copy['content']}"
+            copy |= dict.fromkeys(keys, name) or {"content": f"<think>{name}</think>{copy['content']}"}
     tools = options.get("tools") and [renamed(tool, "the list of tools", None) for tool in options["tools"]]
     return copies, {**options, "tools": tools}, labels
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from course_lib.core import ranks
-from course_lib.core.chat import between_turns, naming_row, prompt_tokens, turn_episodes, turn_text, unforged
+from course_lib.core.chat import between_turns, naming_row, prompt_tokens, read_reply, turn_episodes, unforged
 from course_lib.core.environments import LiveEpisode, MakeEnvironment, Start
 from course_lib.core.episodes import Episodes
 from course_lib.core.errors import WorkbookError
@@ -77,7 +77,7 @@ def play(
             notes = {name: written.note(name).split(counts) for name in written.notes}
             for index, (row, response) in enumerate(zip(list(contexts), written.responses, strict=False)):
                 game, record, context, action = games[row], played[row], contexts[row], response[: limits[row]]
-                text = game.step(turn_text(model, action))
+                text = game.step(read_reply(model, context, action)["content"])
                 record.marked += [(token, True) for token in action]
                 record.turn_lengths.append(len(action))
                 record.ended = game.is_over

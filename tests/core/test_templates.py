@@ -11,9 +11,10 @@ from pathlib import Path
 
 import pytest
 import transformers
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from course_lib.core.errors import WorkbookError
+from course_lib.core.messages import with_usual_roles
 from course_lib.core.templates import Template
 
 CHATML, GEMMA = ["<|im_end|>", "<|im_start|>"], ["<end_of_turn>", "<start_of_turn>"]
@@ -22,6 +23,9 @@ FRAMES = {"smollm2": CHATML, "qwen3": CHATML, "gemma": GEMMA, "gemma3": GEMMA}  
 FRAMES |= dict.fromkeys(["llama3", "llama3_1", "llama3_2"], LLAMA)
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 KINDS = ["bytes", "metaspace", "prepend"]
+FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
+SHIPPED = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
+NOT_TEXT = ("idefics2", "idefics3", "llava_next", "smolvlm", "smolvlm_v2")  # they take content only in parts
 
 
 def say(role, content, **more):
@@ -44,16 +48,16 @@ DIALOGUES = [
 
 
 def source(name):
-    if (trl := find_spec("trl")) is None:
-        pytest.skip("TRL is not installed")
-    return (Path(trl.origin).parent / "chat_templates" / f"{name}.jinja").read_text()
+    return (FOLDER / f"{name}.jinja").read_text()
 
 
 def tokenizer_for(template, special, kind="bytes"):
     """A small BPE: byte-level, or with SentencePiece's dummy space in either of the two ways in which it is made."""
     backend, alphabet = Tokenizer(models.BPE()), [*map(chr, range(33, 127)), *"\né你好"]
     if kind == "bytes":
-        backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+        words = pre_tokenizers.Split(Regex(r" ?\p{L}+| ?[^\s\p{L}]+|\s*\n+|\s+"), "isolated")  # as Llama 3 and Qwen do
+        backend.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
+        backend.decoder = decoders.ByteLevel()
         alphabet = pre_tokenizers.ByteLevel.alphabet()
     elif kind == "metaspace":
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
@@ -274,10 +278,60 @@ def test_what_is_refused_or_would_be_lost_is_named(name, messages, options, mess
 
 
 def test_the_last_turns_reasoning_is_not_lost_in_silence():
-    cases = {"smollm2": {**YO, "reasoning_content": "hm"}, "deepseek_r1_distill": say("assistant", "<think>a</think>b")}
-    for name, turn in cases.items():
-        with pytest.raises(WorkbookError, match="leave out the reasoning of message 2"):
-            template_of(name).marked([HI, turn])
+    thinker = {**YO, "reasoning_content": "hm"}
+    with pytest.raises(WorkbookError, match="leave out the reasoning of message 2"):
+        template_of("smollm2").marked([HI, thinker])
+    for name in ("qwen3_5_nothink", "gemma4_v10"):
+        with pytest.raises(WorkbookError, match="enable_thinking"):
+            template_of(name).marked([HI, thinker])
+        assert "hm\n" in actions(template_of(name), template_of(name).marked([HI, thinker], enable_thinking=True))[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "turn", "expected"),
+    [
+        ("deepseek_r1_distill", YO, "\n</think>\n\nYo there<｜end▁of▁sentence｜>"),
+        ("deepseek_r1_distill", say("assistant", "<think>\nhm\n</think>Yo"), "hm\n</think>\n\nYo<｜end▁of▁sentence｜>"),
+        ("deepseek_r1_distill", {**YO, "thinking": "hm"}, "hm\n</think>\n\nYo there<｜end▁of▁sentence｜>"),
+        ("qwen3_5_think", YO, "\n</think>\n\nYo there<|im_end|>"),
+        ("glm5", YO, "</think>Yo there<|user|>"),
+        ("gemma4_v10", YO, "Yo there<turn|>"),
+    ],
+)
+def test_a_reply_closes_the_reasoning_that_its_prompt_opened(name, turn, expected):
+    assert actions(template_of(name), template_of(name).marked([HI, turn])) == [expected]
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_training_and_sampling_give_a_turn_the_same_prompt(name):
+    template, thinker = template_of(name), say("assistant", "\nYo there", reasoning_content="pondering")
+    plain = [([HI, YO], {}), ([HI, YO], {"enable_thinking": False}), ([HI, YO, HI, YO], {})]
+    optional = [([HI, thinker], {"enable_thinking": True}), (WITH_TOOLS, {"tools": TOOLS})]
+    for messages, options in plain + optional:
+        messages = with_usual_roles([{**message, "weight": 0} for message in messages[:-1]] + messages[-1:])
+        try:
+            marked = template.marked(messages, **options)
+        except WorkbookError:
+            assert name in NOT_TEXT or options in [options for _, options in optional]
+            continue
+        prompt = template.tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True, **options).input_ids
+        assert marked[: len(prompt)] == [(token, False) for token in prompt]
+        assert prompt_ids(template, messages[:-1], **options) == prompt
+        assert all(is_action for _, is_action in marked[len(prompt) :]) and marked[-1][0] in template.stop_ids
+        (reply,) = actions(template, marked)
+        assert (reply.count("Yo there"), reply.count("pondering")) == (1, "reasoning_content" in messages[-1])
+
+
+@pytest.mark.parametrize("reasoning", [{}, {"reasoning_content": "pondering"}])
+@pytest.mark.parametrize("name", [name for name in SHIPPED if name.startswith(("gemma4", "gptoss"))])
+def test_a_call_its_result_and_an_answer(name, reasoning):
+    template = template_of(name)
+    last = reasoning if name in ("gemma4_v10", "gptoss") else {}  # older ones write it only before a call
+    messages = [HI, calling(a=1) | reasoning, say("tool", "the sum"), YO | last]
+    for options in ({}, {"enable_thinking": True}):
+        call, answer = actions(template, template.marked(with_usual_roles(messages), tools=TOOLS, **options))
+        assert "add" in call and "Yo there" in answer and "the sum" not in call + answer
+        assert answer.count("pondering") == len(last)
 
 
 @pytest.mark.parametrize("name", FRAMES)
