@@ -16,10 +16,11 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from course_lib.core import ranks
-from course_lib.core.chat import as_read, continuations, openings, prompt_texts, whole_texts
+from course_lib.core.chat import as_read, continuations, openings, prompt_texts, read_reply, whole_texts
 from course_lib.core.episodes import Episodes
 from course_lib.core.errors import WorkbookError
-from course_lib.core.messages import Row
+from course_lib.core.joining import space_between
+from course_lib.core.messages import Row, is_trained
 from course_lib.core.models import LanguageModel
 from course_lib.core.reward_calls import Scores, Written, call_in_pieces, is_by_name, takes_two
 
@@ -103,35 +104,46 @@ def _with_gaps_filled(scores: Float[Tensor, "batch"], episodes: Episodes) -> Flo
 def _written(model: LanguageModel, episodes: Episodes, rows: Sequence[Any]) -> list[Written]:
     decoded = (read(model, episodes) for read in (whole_texts, prompt_texts, continuations))
     given, written = [getattr(row, "row", row) for row in rows] or [None] * len(episodes), []
+    contexts = openings(episodes, len(episodes))
     for index, (row, text, prompt, response, tokens) in enumerate(
         zip(given, *decoded, episodes.responses, strict=True)
     ):
-        row = as_read(model, row) if isinstance(row, Row) else Row(prompt)
-        if row.is_chat:  # as a transcript, whatever the model's format
-            row = _as_acted(model, row, _turns(episodes, index))
-            if model.chat_format != "format_1":
+        if isinstance(row, Row) and as_read(model, row).is_chat:
+            row = _as_acted(model, row, _turns(model, episodes, index, row), contexts[index])
+            if not row.is_chat:
+                text, prompt, response = row.text, row.prompt, row.response
+            elif model.chat_format != "format_1":  # as a transcript, whatever the model's format
                 text, prompt = row.text, replace(row, response=[{"role": "assistant", "content": ""}]).text[:-1]
                 response = text[len(prompt) + bool(model.template) :]
         else:
+            response = text[len(prompt) :] if model.template else response  # text to continue is not parsed
+            row = row.as_text() if isinstance(row, Row) else Row(prompt)
             row = replace(row, prompt=row.prompt or prompt, response=response, gap="")
         written.append(Written(text, prompt, response, row, tokens))
     return written
 
 
-def _turns(episodes: Episodes, index: int) -> list[list[int]]:
-    """The tokens of each of the agent's turns in one episode."""
+def _turns(model: LanguageModel, episodes: Episodes, index: int, row: Row) -> list[list[int]]:
+    """Return the tokens of each trained turn of one episode. The oldest have none, if truncation dropped them."""
     marked = zip(episodes.tokens[index, 1:].tolist(), episodes.action_mask[index].tolist(), strict=True)
-    return [[token for token, _ in run] for is_action, run in itertools.groupby(marked, itemgetter(1)) if is_action]
+    turns = [[token for token, _ in run] for is_action, run in itertools.groupby(marked, itemgetter(1)) if is_action]
+    n_dropped = sum(map(is_trained, as_read(model, row).response)) - len(turns)
+    return [[] for _ in range(n_dropped)] + turns
 
 
-def _as_acted(model: LanguageModel, row: Row, turns: list[list[int]]) -> Row:
-    """A conversation as far as these turns go. If they are all of it, it keeps what others say after the last."""
-    places = [place for place, message in enumerate(row.response) if message["role"] == "assistant"]
+def _as_acted(model: LanguageModel, row: Row, turns: list[list[int]], prompt: Sequence[int] = ()) -> Row:
+    """Return a conversation as far as `turns` go, and all of it if they are whole. A row of strings stays strings."""
+    chat = as_read(model, row)
+    wants_messages = row.is_chat or getattr(model, "rewards_get_messages", False)
+    places = [place for place, message in enumerate(chat.response) if is_trained(message)]
     if len(turns) == len(places) and turns[-1][-1:] and turns[-1][-1] in model.stop_ids:
-        return row
-    (last,) = model.decode(turns[-1:])
-    reply = {"role": "assistant", "content": last if model.template else last.removeprefix(" ")}
-    return replace(row, response=[*row.response[: places[min(len(turns), len(places)) - 1] if places else 0], reply])
+        return chat if wants_messages else row.as_text()
+    reply = read_reply(model, prompt, turns[-1])
+    if not wants_messages and row.prompt and len(turns) == 1:
+        return replace(row.as_text(), response=reply["content"], gap=space_between(row.prompt, reply["content"]))
+    earlier = chat.response[: places[min(len(turns), len(places)) - 1]] if places else []
+    acted = replace(chat, response=[*earlier, reply])
+    return acted if wants_messages else replace(row, prompt="", response=acted.text, gap="", lead=())
 
 
 def differences(
@@ -157,10 +169,10 @@ def with_dense_rewards(
     tokens = episodes.tokens.tolist()
     texts = model.decode([tokens[row][: last + 1] for row, last in needed.nonzero().tolist()])
     for index, (given, end) in enumerate(zip(rows, needed.sum(1).cumsum(0).tolist(), strict=False)):
-        if (row := as_read(model, given)).is_chat and model.chat_format != "format_1":
-            turns = _turns(episodes, index)
+        if as_read(model, given).is_chat and model.chat_format != "format_1":
+            turns = _turns(model, episodes, index, given)
             so_far = [[*turns[:n], turn[:length]] for n, turn in enumerate(turns) for length in range(len(turn))]
-            texts[end - len(so_far) - 1 : end] = [_as_acted(model, row, some).text for some in [*so_far, turns]]
+            texts[end - len(so_far) - 1 : end] = [_as_acted(model, given, some).text for some in [*so_far, turns]]
     distinct = sorted(dict.fromkeys(texts), key=len)
     values = call_in_pieces(reward, [Written(text) for text in distinct])["reward"]
     scored = dict(zip(distinct, values.tolist(), strict=True))

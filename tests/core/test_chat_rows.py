@@ -1,14 +1,26 @@
 """Rows as tokens: limits, pairs, turns that are only context, and replies read back."""
 
 import re
+from pathlib import Path
 
 import pytest
+import trl.rewards
+from trl.chat_template_utils import gemma4_template
 
-from course_lib.core.chat import marked_pairs, marked_tokens, prompt_tokens, shown, turn_episodes, with_turn_rewards
+from course_lib.core.chat import (
+    continuations,
+    marked_pairs,
+    marked_tokens,
+    prompt_tokens,
+    shown,
+    turn_episodes,
+    with_turn_rewards,
+)
 from course_lib.core.episodes import build_episodes, unpadded
 from course_lib.core.errors import WorkbookError
 from course_lib.core.messages import Row
 from course_lib.core.pretrained import load_language_model
+from course_lib.core.rewards import score
 
 WELL_FORMED = {
     "template": r"(<s>system\n[a-z]+</s>\n)(<s>user\n[a-z]+</s>\n<s>assistant\n[A-Z]+(</s>\n?)?)+",
@@ -137,3 +149,75 @@ def test_what_a_format_would_misread_is_refused(chat):
 def test_a_stored_policy_that_did_not_expect_strings_reads_them_as_text(chat, chat_format):
     chat.chat_format, chat.string_prompt = chat_format, "unexpected"
     assert prompt_tokens(chat, ["Hi"]) == [chat.tokenizer("Hi").input_ids]
+
+
+def with_template(folder, name, special):
+    model = load_language_model(folder, "fp32")
+    model.tokenizer.add_special_tokens({"extra_special_tokens": special})
+    model.tokenizer.chat_template = Path(trl.__file__).with_name("chat_templates").joinpath(f"{name}.jinja").read_text()
+    return model
+
+
+def answered(model, reply, prompt=None, **options):
+    prompts = prompt_tokens(model, [Row(prompt or [user("Hi")], options=options)])
+    return build_episodes(prompts, model.tokenizer([reply]).input_ids, model.eos_id), prompts
+
+
+def given(model, episodes, rows):
+    """The prompt and the completion that a reward gets."""
+    got = []
+    score(lambda prompts, completions, **_: got.extend([*prompts, *completions]) or [0], model, episodes, rows)
+    return got
+
+
+def test_a_reward_sees_the_think_tag_that_the_template_wrote(chat_folder):
+    model = with_template(chat_folder, "qwen3_5_think", ["<|im_start|>", "<|im_end|>"])
+    episodes, prompts = answered(model, "add\n</think>\n\n4<|im_end|>")
+    assert score(trl.rewards.think_format_reward, model, episodes, prompts).tolist() == [1]
+    assert continuations(model, episodes) == ["<think>\nadd\n</think>\n\n4"]
+    assert given(model, *answered(model, "4<|im_end|>", enable_thinking=False))[1] == [assistant("4")]
+    assert continuations(model, answered(model, "add", "Go on: <think>")[0]) == ["add"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [
+        (
+            "<|channel|>analysis<|message|>not 5<|end|><|start|>assistant<|channel|>final<|message|>4<|return|>",
+            assistant("4", reasoning_content="not 5"),
+        ),
+        ("<|channel|>final<|message|>4<|return|>", assistant("4")),
+        ("<|channel|>analysis<|message|>not", assistant("", reasoning_content="not")),
+        ("no<|end|> channel<|return|>", assistant("no channel")),
+        (" to=functions.f<|channel|>commentary<|message|> {}<|call|>", assistant(" to=functions.fcommentary {}")),
+    ],
+)
+def test_channels_give_the_answer_with_the_reasoning_apart(chat_folder, reply, message):
+    special = [f"<|{name}|>" for name in ("start", "end", "message", "channel", "return", "call")]
+    model = with_template(chat_folder, "gptoss", special)
+    episodes, prompts = answered(model, reply)
+    assert given(model, episodes, prompts)[1] == [message]
+    assert continuations(model, episodes) == [message["content"]]
+
+
+def test_a_tokenizers_own_response_template_is_used(chat_folder):
+    model = with_template(chat_folder, "gemma4", ["<|turn>", "<turn|>", "<|channel>", "<channel|>"])
+    model.tokenizer.response_template = gemma4_template
+    model.tokenizer.bos_token = "<s>"
+    written = answered(model, "<|channel>thought\nhm\n<channel|>4<turn|>")
+    assert given(model, *written)[1] == [assistant("4", reasoning_content="hm")]
+
+
+def test_a_reward_gets_strings_for_strings_unless_messages_were_asked_for(chat):
+    chat.string_prompt = "user_turn"
+    written = answered(chat, "Yo</s>", "Hi")
+    assert given(chat, *written) == ["Hi", "Yo"]
+    chat.rewards_get_messages = True
+    assert given(chat, *written) == [[user("Hi")], [assistant("Yo")]]
+
+
+def test_a_reward_gets_a_truncated_row_as_far_as_it_was_kept(chat):
+    earlier = [assistant("A" * 50), user("u"), assistant("X", weight=0), user("u")]
+    rows = [Row([user("q")], [*earlier, assistant("Z" * 50)])]
+    episodes = turn_episodes(chat, marked_tokens(chat, rows, 25), 512)
+    assert given(chat, episodes, rows)[1] == [*earlier, assistant("Z" * 5)]
