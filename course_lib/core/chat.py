@@ -351,7 +351,7 @@ def prompt_texts(model: LanguageModel, episodes: Episodes) -> list[str]:
 
 
 def continuations(model: LanguageModel, episodes: Episodes) -> list[str]:
-    """Decode the responses. They are cut from the whole texts, because decoded alone they may lose a space."""
+    """Decode the responses: a chat model's as `read_reply` does. Decoded alone, a response may lose its space."""
     if not model.is_causal:  # the decoder starts a new text
         return model.decode(episodes.responses)
     texts = zip(whole_texts(model, episodes), prompt_texts(model, episodes), strict=True)

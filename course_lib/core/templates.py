@@ -122,12 +122,12 @@ class Template:
         if frame.openers[0] == self.tokenizer.bos_token and not text.lstrip().startswith(frame.openers[0]):
             text = frame.openers[0] + text  # users strip BOS, expecting the tokenizer to add it
         turns = self._spans(text, self._header_ends(text))
-        if turns and not text.endswith(tuple(frame.stops), *turns[-1]):
-            words = re.sub(r"</?think>", "", text[turns[-1][0] :]).strip()
-            if not words or any(stop in frame.tail for stop in frame.stops):
-                turns = []  # the last turn is unfinished, so the text is a prompt
         if not turns:
             return self._escaper.encode(text, [])
+        is_empty = not re.sub(r"</?think>", "", text[turns[-1][0] :]).strip()
+        needs_stop = any(stop in frame.tail for stop in frame.stops)
+        if (is_empty or needs_stop) and not text.endswith(tuple(frame.stops), *turns[-1]):
+            return self._escaper.encode(text, [])  # the last turn is unfinished, so the text is a prompt
         text = text[: turns[-1][1]]
         return self._encode(text, turns, {}) + [(token, True) for token in self._missing_stop(text)]
 
@@ -151,6 +151,7 @@ class Template:
 
     @cached_property
     def _schema(self) -> dict[str, Any] | None:
+        """The schema for `parse_response`, or None if turns are read as they are."""
         if "<think>" in str(self.tokenizer.chat_template):
             return None
         own = getattr(self.tokenizer, "response_template", None)
@@ -193,9 +194,7 @@ class Template:
                 source = CLOCK.sub(lambda call: repr(date.fromisoformat(today).strftime(call[2])), source)
             return self.tokenizer.apply_chat_template(list(messages), chat_template=source, tokenize=False, **options)
         except Exception as error:  # a Jinja template may raise anything
-            reason = first_line(error)
-            fix = "Move the system's text into the user's turn" if "system role" in reason.lower() else "Change them"
-            raise WorkbookError(f'The chat template refuses these messages: "{reason}". {fix}, {OR_PLAIN}') from error
+            raise WorkbookError(f'The chat template says "{first_line(error)}". Change the row, {OR_PLAIN}') from error
 
     def _try_render(self, *messages: Mapping[str, Any], **options: Any) -> str:
         try:
@@ -294,8 +293,9 @@ class Template:
     def _check_lossless(self, messages: Messages, options: Mapping[str, Any], is_prompt: bool) -> None:
         """Raise if the template drops a text or moves it to another turn. Unique labels stand in for the texts."""
         copies, options, labels = with_labels(messages, options, is_prompt)
+        turns: Spans = []
         if is_prompt:
-            text, turns = self._render(copies, add_generation_prompt=True, **options), []
+            text = self._render(copies, add_generation_prompt=True, **options)
         else:
             text, turns = self._training_text(copies, options)
         spans: dict[str, tuple[int, int]] = {}

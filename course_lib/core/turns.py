@@ -1,4 +1,4 @@
-"""A model plays many games side by side, turn by turn.
+"""Play many episodes side by side, turn by turn.
 
 An episode's tokens only ever grow: what the model sampled, then the environment's text in the model's chat format, and
 so on. Nothing is encoded again, so training sees the very tokens that were sampled.
@@ -49,13 +49,16 @@ def play(
     seeds: Sequence[int],
     label: str | None = None,
 ) -> list[Transcript]:
-    """An episode is cut after `max_turns`, or when another turn might not fit. `limits` bounds each one's turns."""
+    """Play an episode from each start, with turns of up to `limits` tokens, until it ends or hits `max_turns`.
+
+    It is also truncated when another turn might not fit in the model's context. Return the transcripts.
+    """
     if not model.is_causal:
         raise WorkbookError("An encoder-decoder cannot play turn by turn. Choose a causal model.")
     longest = max(limits)
 
     def play_share(rows: ranks.Indices) -> list[Transcript]:
-        """A game stays on one process, with its environment and its keys and values."""
+        """Play this rank's games. Each stays on one rank, with its environment and its KV cache."""
         games, contexts, played = {}, {}, {}
         for row in rows.tolist():
             games[row] = game = LiveEpisode(environment, starts[row], [*seeds, row])
@@ -66,9 +69,7 @@ def play(
             contexts[row] = Context(first or [model.eos_id], row)
             played[row] = Transcript([(token, False) for token in contexts[row]], game.messages, game.rewards)
         if len({id(game.environment) for game in games.values()}) < len(games):
-            raise WorkbookError(
-                "environment gave the same object twice. Episodes go on side by side, so make a new one."
-            )
+            raise WorkbookError("environment gave the same object twice. Each episode needs a new one.")
 
         # Sharded weights need every process in every pass, so one whose games are over writes turns that nobody reads.
         while ranks.anyone(bool(contexts)) if model.is_sharded else contexts:
@@ -101,13 +102,13 @@ def play(
 
 
 def n_cut_turns(model: LanguageModel, episodes: Episodes) -> int:
-    """Those that reached their limit of tokens before a stop token. A bare language has no such token."""
+    """Count the turns that hit their token limit before a stop token, which the bare format does not have."""
     n_stopped = int(torch.isin(episodes.actions.cpu(), torch.tensor(model.stop_ids)).sum())
     return 0 if model.chat_format == "bare" else int(episodes.notes["turn"].amax(1).sum()) - n_stopped
 
 
 def transcript_episodes(model: LanguageModel, played: Sequence[Transcript]) -> Episodes:
-    """A turn's reward is on its last action. The note `turn` counts the agent's turns from 1."""
+    """Return episodes with each turn's reward on its last action. The note `turn` counts the turns from 1."""
     episodes = turn_episodes(model, [one.marked for one in played], model.context)
     lengths = torch.tensor([length for one in played for length in one.turn_lengths])
     rewards = torch.zeros(episodes.n_actions)

@@ -261,7 +261,7 @@ def test_the_assistant_may_write_tags_that_are_special():
 @pytest.mark.parametrize(
     ("name", "messages", "options", "message"),
     [
-        ("gemma", DIALOGUES[1], {}, '"System role not supported". Move'),
+        ("gemma", DIALOGUES[1], {}, "System role not supported"),
         ("gemma3", [HI, HI, YO], {}, "must alternate"),
         ("smollm2", WITH_TOOLS, {}, "leave out the tool calls of message 2"),
         ("smollm2", [say("user", "add"), YO], {"tools": TOOLS}, "leave out the list of tools"),
