@@ -131,7 +131,8 @@ def _load_reward(reward: Any, precision: Precision) -> Any:
 def _prompts_that_fit(model: LanguageModel, texts: Texts, room: int, setting: str) -> tuple[Texts, list[Prompt]]:
     """Return the rows that leave room for a response as long as `setting` allows, and their tokens."""
     prompts = prompt_tokens(model, texts.rows)
-    texts, kept = rows_that_fit(texts, list(map(len, prompts)), max(room, 0), f"Shorten them, lower {setting}")
+    fix = f"That leaves room for the response. Shorten them, lower {setting}"
+    texts, kept = rows_that_fit(texts, list(map(len, prompts)), max(room, 0), fix)
     return texts, [prompts[row] for row in kept]
 
 

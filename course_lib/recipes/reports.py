@@ -25,7 +25,7 @@ def rows_that_fit(
     is_long = [length > room for length in lengths]
     if sum(is_long) > len(texts) / 10:
         raise WorkbookError(
-            f"{sum(is_long)} of {len(texts)} rows are longer than the {room} tokens that the model has room for "
+            f"{sum(is_long)} of {len(texts)} rows are longer than the model's limit of {room} tokens "
             f"(first: {texts.rows[is_long.index(True)].where}). {fix}, or use a model with a longer context."
         )
     kept = [index for index, length in enumerate(lengths) if length <= room]
