@@ -12,7 +12,8 @@ from course_lib.core.errors import WorkbookError
 
 Message = dict[str, Any]  # "role" and "content", and perhaps "tool_calls", "weight": 0, or some of `EXTRAS`
 
-EXTRAS = ("reasoning_content", "thinking", "name", "tool_call_id")  # which templates read; any other key is ignored
+REASONING_KEYS = ("reasoning_content", "thinking")
+EXTRAS = (*REASONING_KEYS, "name", "tool_call_id")  # which templates read; any other key is ignored
 WEIGHTS = ("weight", "loss", "loss_mask", "train")  # keys whose 0 or false marks a turn as context only
 AGENT_ROLES = ("assistant", "agent", "model", "gpt", "bot", "chatgpt", "ai", "function_call")
 OTHER_ROLES = {"human": "user", "prompter": "user", "observation": "tool", "function": "tool", "ipython": "tool"}
@@ -109,7 +110,8 @@ def _dialogue_turns(text: str) -> list[Message]:
 
 class Turn(NamedTuple):
     text: str
-    is_agent: bool
+    is_agent: bool = False
+    is_trained: bool = False
 
 
 def transcript(messages: Sequence[Message]) -> list[Turn]:
@@ -118,19 +120,34 @@ def transcript(messages: Sequence[Message]) -> list[Turn]:
     for message in messages:
         gap = "\n" if turns and turns[-1].is_agent else ""  # its EOS is no part of the text that a reward reads
         if message["role"] == "assistant":
-            turns += [Turn(gap + AGENT_CUE, False), Turn(f" {message['content']}", True)]
+            turns += [Turn(gap + AGENT_CUE), Turn(f" {message['content']}", True, is_trained(message))]
         else:
-            turns.append(Turn(f"{gap}{message['role'].capitalize()}: {message['content']}\n", False))
+            turns.append(Turn(f"{gap}{message['role'].capitalize()}: {message['content']}\n"))
     return turns
 
 
+def is_trained(message: Mapping[str, Any]) -> bool:
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
 def through_last_reply(messages: Sequence[Message]) -> list[Message]:
-    """Return the messages without whatever follows the assistant's last turn."""
-    return list(messages[: max((n for n, one in enumerate(messages, 1) if one["role"] == "assistant"), default=0)])
+    """Return the messages without whatever follows the last turn that is trained on."""
+    return list(messages[: max((n for n, message in enumerate(messages, 1) if is_trained(message)), default=0)])
 
 
 def with_usual_roles(messages: Sequence[Message]) -> list[Message]:
-    return [{**message, "role": OTHER_ROLES.get(message["role"], message["role"])} for message in messages]
+    """Return copies that any template can read: the usual roles, both keys for reasoning, and each result's `name`."""
+    copies = [{**message, "role": OTHER_ROLES.get(message["role"], message["role"])} for message in messages]
+    unanswered: list[dict[str, Any]] = []
+    for copy in copies:
+        for key in copy.keys() & REASONING_KEYS:
+            copy |= dict.fromkeys(REASONING_KEYS, copy[key])
+        unanswered = list(copy.get("tool_calls") or unanswered)
+        if copy["role"] == "tool" and unanswered:
+            call = next((one for one in unanswered if one.get("id") == copy.get("tool_call_id")), unanswered[0])
+            unanswered.remove(call)
+            copy.setdefault("name", call.get("function", call)["name"])
+    return copies
 
 
 def parsed(cell: Any) -> Any:
@@ -214,12 +231,12 @@ def _message(given: Mapping[str, Any], where: str) -> Message:
     message |= {key: extras[key] for key in EXTRAS if extras.get(key) and isinstance(extras[key], str)}
     if calls:
         message["tool_calls"] = _calls(calls, where)
-    if role == "assistant" and not _is_trained(given, where):
+    if role == "assistant" and not _read_weight(given, where):
         message["weight"] = 0
     return message
 
 
-def _is_trained(message: Mapping[str, Any], where: str) -> bool:
+def _read_weight(message: Mapping[str, Any], where: str) -> bool:
     marks = {key: str(message[key]).lower().removesuffix(".0") for key in WEIGHTS if message.get(key) is not None}
     for key, mark in marks.items():
         if mark not in ("0", "1", "false", "true"):

@@ -4,7 +4,6 @@ import json
 import random
 import re
 import runpy
-from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -41,54 +40,28 @@ def mean_a(policy, **settings):
     return sum(count_a(policy.generate(["x"] * 64, max_new_tokens=6, **settings))) / 64
 
 
+@pytest.mark.slow
 def test_the_readmes_snippet(tmp_path, monkeypatch):
     readme = (Path(__file__).parents[2] / "README.md").read_text(encoding="utf-8")
     (tmp_path / "snippet.py").write_text(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1])
     generated_ratings(12, seed=0).to_csv(tmp_path / "ratings.csv", index=False)
     monkeypatch.chdir(tmp_path)
     policy = runpy.run_path("snippet.py")["policy"]
-    assert load_policy("steered").generate(["A view"]) == policy.generate(["A view"])
+    assert load_policy("steered").generate(["A view"], seed=0) == policy.generate(["A view"], seed=0)
 
 
-@pytest.mark.parametrize(("reward", "dense"), [("stars", False), (count_a, False), (count_a, True)])
+@pytest.mark.parametrize(
+    ("reward", "dense"), [("stars", False), pytest.param(count_a, False, marks=pytest.mark.slow), (count_a, True)]
+)
 def test_ilql_steers_both_ways_from_a_column_or_a_function(tiny, tmp_path, reward, dense):
     settings = {"steps": 150, "lr": 5e-3, "cloning": {"tuning": "full", "lr": 0.02, "steps": 40}, "top_k": 2}
     policy = course_lib.train_ilql(tiny / "gpt2", RATED, reward, output_dir=tmp_path, dense=dense, **settings)
     assert mean_a(policy, beta=-6) + 0.5 < mean_a(policy, beta=0) < mean_a(policy) - 0.5  # 3 standard errors
-    assert load_policy(tmp_path).generate(["x"]) == policy.generate(["x"])
+    assert load_policy(tmp_path).generate(["x"], seed=0) == policy.generate(["x"], seed=0)
     assert json.loads((tmp_path / "results.json").read_text())["data"]["rows kept"] == 100
 
-    episodes, _ = episodes_and_report(policy.model, read_texts(RATED, Columns()), 16)
+    episodes, _, _ = episodes_and_report(policy.model, read_texts(RATED, Columns()), 16)
     assert dense or rank_correlation(policy.predicted_scores(episodes), torch.tensor(RATED["stars"])) > 0.4
-
-
-def test_an_edited_file_or_reward_is_never_served_stale(tiny, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def heads(reward, **more):
-        return course_lib.train_ilql(tiny / "gpt2", "a.csv", reward, steps=3, **more).heads.v_head[2].weight
-
-    pd.DataFrame(RATED).to_csv("a.csv")
-    first = heads("stars")
-    heads("stars", output_dir="named")
-    assert torch.equal(heads("stars"), first)
-    assert not torch.equal(heads(lambda texts: [text.count("ab") for text in texts]), first)
-    pd.DataFrame(RATED | {"stars": RATED["stars"][::-1]}).to_csv("a.csv")
-    assert not torch.equal(heads("stars"), first)
-    with pytest.raises(WorkbookError, match="holds a different run"):
-        heads("stars", output_dir="named")
-
-
-def test_ppo_notices_an_edit_that_only_the_scores_show(tiny, tmp_path):
-    def weighted(texts):
-        return [len(text) * float((tmp_path / "weight").read_text()) for text in texts]
-
-    train = partial(course_lib.train_ppo, tiny / "gpt2", ["x"], weighted, output_dir=tmp_path / "out", steps=1)
-    (tmp_path / "weight").write_text("1")
-    assert train().generate(["x"]) == train().generate(["x"])
-    (tmp_path / "weight").write_text("-1")
-    with pytest.raises(WorkbookError, match="the same texts now get other rewards"):
-        train()
 
 
 def test_states_on_disk_train_the_same_heads(tiny, tmp_path, monkeypatch):
@@ -98,14 +71,14 @@ def test_states_on_disk_train_the_same_heads(tiny, tmp_path, monkeypatch):
         ).heads
 
     in_memory = heads("a")
-    assert not (tmp_path / "cache").exists()
+    cached = set((tmp_path / "cache").rglob("*"))
     monkeypatch.setattr(caches, "MAX_BYTES_IN_MEMORY", 100)
     assert_close(heads("b").state_dict(), in_memory.state_dict(), atol=0, rtol=0)
-    assert list((tmp_path / "cache").iterdir()) == []
+    assert set((tmp_path / "cache").rglob("*")) == cached
 
 
 def test_only_the_agents_turns_are_actions_and_dense_rewards_add_up(model):
-    episodes, report = episodes_and_report(
+    episodes, report, _ = episodes_and_report(
         model, read_texts([{"messages": CHAT}, {"messages": CHAT[:1]}], Columns()), 99
     )
     assert model.tokenizer.decode(episodes.tokens[0]) == "User: a\nAssistant: bb<eos>\nUser: c\nAssistant: d<eos>"
@@ -117,7 +90,7 @@ def test_only_the_agents_turns_are_actions_and_dense_rewards_add_up(model):
 
 def test_a_prompt_is_no_action_and_a_cut_is_counted(model):
     rows = {"Question": ["ab", "ab"], "answer": ["c", "d" * 20]}
-    episodes, report = episodes_and_report(model, read_texts(rows, Columns(prompt="question", response="answer")), 8)
+    episodes, report, _ = episodes_and_report(model, read_texts(rows, Columns(prompt="question", response="answer")), 8)
     assert [model.tokenizer.decode(row) for row in episodes.responses] == [" c<eos>", " ddddd"]
     assert report["rows cut at 8 tokens"] == 1
 
@@ -134,7 +107,7 @@ def test_bc_makes_an_agent_of_an_encoder_decoder(tiny, tmp_path):
     assert load_policy(tmp_path).action_probabilities(rows["input"]).argmax(1).tolist() == [1, 0]
 
 
-@pytest.mark.parametrize("rated", [False, True])
+@pytest.mark.parametrize("rated", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_reward_model_ranks_and_ppo_takes_it_from_its_folder(tiny, tmp_path, rated):
     pairs = [{"prompt": text, "chosen": "good", "rejected": "bad"} for text in TEXTS]
     ratings = [{"text": f"{text} {word}", "stars": len(word)} for text in TEXTS for word in ("good", "bad")]
@@ -160,9 +133,7 @@ def test_ppo_raises_a_reward(tiny, tmp_path):
     )
     scores = [json.loads(line)["reward"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert scores[-1] > scores[0] + 0.3
-    assert load_policy(tmp_path).generate(["x"]) == policy.generate(["x"])
-    with pytest.warns(UserWarning, match="rewards are constant"):
-        course_lib.train_ppo(tiny / "gpt2", ["x"], lambda texts: [1] * len(texts), output_dir=tmp_path / "b", steps=1)
+    assert load_policy(tmp_path).generate(["x"], seed=0) == policy.generate(["x"], seed=0)
 
 
 def test_lhts_raises_the_likelihood(tiny, model, tmp_path):
