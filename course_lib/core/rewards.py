@@ -1,4 +1,4 @@
-"""Scoring episodes with a reward model, a classifier, a function of text, or several of these."""
+"""Score episodes with a reward model, a classifier, a function of text, or several of these."""
 
 import itertools
 import math
@@ -21,7 +21,7 @@ from course_lib.core.episodes import Episodes
 from course_lib.core.errors import WorkbookError
 from course_lib.core.messages import Row
 from course_lib.core.models import LanguageModel
-from course_lib.core.reward_calls import Scores, Written, call_in_pieces, is_by_name, takes_two
+from course_lib.core.reward_calls import Scores, Written, call_in_pieces, check_arguments
 
 
 class EpisodeReward(nn.Module):
@@ -29,13 +29,13 @@ class EpisodeReward(nn.Module):
 
     @torch.no_grad()
     def score(self, episodes: Episodes) -> Float[Tensor, "batch"]:
-        """`forward` for any number of episodes, a few at a time."""
+        """Return `forward` of any number of episodes, computed a few at a time."""
         return ranks.shared(lambda rows: self(episodes[rows]), episodes.lengths.argsort(stable=True).cpu(), 32)
 
 
 @dataclass(frozen=True)
 class Rewards:
-    """Several, by name, whose weighted sum is the reward."""
+    """Several named rewards, whose weighted sum is the reward."""
 
     parts: dict[str, Any]
     weights: tuple[float, ...]
@@ -45,12 +45,12 @@ Reward = EpisodeReward | Rewards | Callable[..., Any]
 
 
 def combined(reward: Any, weights: Sequence[float] | None = None) -> Reward:
-    """A list of rewards as one."""
+    """Return a list of rewards as one `Rewards`, and a single reward as it is."""
+    parts = list(reward) if isinstance(reward, list | tuple) else [reward]
+    if not isinstance(reward, Rewards) and not (parts and all(map(callable, parts))):
+        raise WorkbookError(f"A reward must be a function, a reward model, or a list of those, not {reward!r:.60}.")
     if not isinstance(reward, list | tuple) and weights is None:
         return reward
-    parts = list(reward) if isinstance(reward, list | tuple) else [reward]
-    if not parts or not all(map(callable, parts)):
-        raise WorkbookError(f"A list of rewards must hold functions or reward models, not {reward!r:.60}.")
     try:
         numbers = tuple(map(float, [1] * len(parts) if weights is None else weights))
     except (TypeError, ValueError):
@@ -63,41 +63,50 @@ def combined(reward: Any, weights: Sequence[float] | None = None) -> Reward:
 
 
 def score(reward: Reward, model: LanguageModel, episodes: Episodes, rows: Sequence[Any] = ()) -> Float[Tensor, "batch"]:
-    """`rows` holds each episode's `Row` or `Prompt`. Without them a reward gets no messages, and no other columns."""
+    """Return each episode's reward. `rows`, a `Row` or `Prompt` for each, give it messages and other columns."""
     return scores_apart(reward, model, episodes, rows)["reward"]
 
 
 @torch.no_grad()
 def scores_apart(reward: Reward, model: LanguageModel, episodes: Episodes, rows: Sequence[Any] = ()) -> Scores:
-    """Only a reward model on the same base is shown tokens. Any other may have another tokenizer, so it gets text."""
-    if isinstance(reward := combined(reward), EpisodeReward):
+    """Like `score`, but return a dict, which also has each part of the reward and the metrics that it logged."""
+    reward = combined(reward)
+    if isinstance(reward, EpisodeReward):  # any other may have another tokenizer, so it gets text
         return {"reward": reward.score(episodes)}
-    if not callable(reward) and not isinstance(reward, Rewards):
-        raise WorkbookError(f"A reward must be a function of texts, a Classifier or a RewardModel, not {reward!r:.60}.")
     written = _written(model, episodes, rows)
-    if not isinstance(reward, Rewards):
-        scores = call_in_pieces(reward, written)
+    if isinstance(reward, Rewards):
+        scores = _weighted_sum(reward, episodes, written)
     else:
-        scores, parts = {}, {}
-        for name, part in reward.parts.items():
-            own = {"reward": part.score(episodes)} if isinstance(part, EpisodeReward) else {}
-            scores |= own or call_in_pieces(part, written, may_pass=True)
-            parts[f"reward/{name}"] = scores.pop("reward")
-        each, scores = torch.stack(list(parts.values()), dim=1), scores | parts
-        scores["reward"] = (each * torch.tensor(reward.weights)).nansum(1).masked_fill(each.isnan().all(1), torch.nan)
-    return scores | {"reward": _with_gaps_filled(scores["reward"], episodes)}
+        scores = call_in_pieces(reward, written)
+    return scores | {"reward": _fill_missing(scores["reward"], episodes)}
 
 
-def _with_gaps_filled(scores: Float[Tensor, "batch"], episodes: Episodes) -> Float[Tensor, "batch"]:
-    """An episode that no reward applies to gets the mean of its prompt's others, or of all, and so no advantage."""
+def _weighted_sum(rewards: Rewards, episodes: Episodes, written: list[Written]) -> Scores:
+    logged: Scores = {}
+    parts: Scores = {}
+    for name, part in rewards.parts.items():
+        if isinstance(part, EpisodeReward):
+            parts[f"reward/{name}"] = part.score(episodes)
+        else:
+            logged |= call_in_pieces(part, written, allow_none=True)
+            parts[f"reward/{name}"] = logged.pop("reward")
+    weighted = torch.stack(list(parts.values()), dim=1) * torch.tensor(rewards.weights)
+    return logged | parts | {"reward": weighted.nansum(1).masked_fill(weighted.isnan().all(1), torch.nan)}
+
+
+def _fill_missing(scores: Float[Tensor, "batch"], episodes: Episodes) -> Float[Tensor, "batch"]:
+    """Replace each NaN by the mean score of its prompt, or else of the batch, so that it has no advantage."""
     if not scores.isnan().any():
         return scores
     warnings.warn("For some responses, every reward gave None. Those count as average.", stacklevel=2)
-    prompts, scored = list(map(tuple, openings(episodes, len(episodes)))), defaultdict[Any, list[float]](list)
+    prompts = list(map(tuple, openings(episodes, len(episodes))))
+    by_prompt = defaultdict(list)
     for prompt, value in zip(prompts, scores.tolist(), strict=True):
-        scored[prompt] += [] if math.isnan(value) else [value]
-    usual = float(scores.nanmean().nan_to_num())
-    return torch.where(scores.isnan(), torch.tensor([fmean(scored[prompt] or [usual]) for prompt in prompts]), scores)
+        if not math.isnan(value):
+            by_prompt[prompt].append(value)
+    batch_mean = float(scores.nanmean().nan_to_num())
+    means = torch.tensor([fmean(by_prompt[prompt] or [batch_mean]) for prompt in prompts])
+    return torch.where(scores.isnan(), means, scores)
 
 
 def _written(model: LanguageModel, episodes: Episodes, rows: Sequence[Any]) -> list[Written]:
@@ -119,7 +128,7 @@ def _written(model: LanguageModel, episodes: Episodes, rows: Sequence[Any]) -> l
 
 
 def _turns(episodes: Episodes, index: int) -> list[list[int]]:
-    """The tokens of each of the agent's turns in one episode."""
+    """Return the tokens of each of the agent's turns in one episode."""
     marked = zip(episodes.tokens[index, 1:].tolist(), episodes.action_mask[index].tolist(), strict=True)
     return [[token for token, _ in run] for is_action, run in itertools.groupby(marked, itemgetter(1)) if is_action]
 
@@ -137,7 +146,7 @@ def _as_acted(model: LanguageModel, row: Row, turns: list[list[int]]) -> Row:
 def differences(
     prefix_scores: Float[Tensor, "batch time"], action_mask: Bool[Tensor, "batch time-1"]
 ) -> Float[Tensor, "batch time-1"]:
-    """Each action's reward is the change in the score that its token made. Column t scores the text up to token t."""
+    """Return the change in the score that each action made. Column t scores the text up to token t."""
     return torch.where(action_mask, prefix_scores[:, 1:] - prefix_scores[:, :-1], 0.0)
 
 
@@ -149,15 +158,16 @@ def with_dense_rewards(
     differences: Callable[..., Tensor] = differences,
     rows: Sequence[Row] = (),
 ) -> Episodes:
-    """`reward` scores every beginning of every text, so it reads as many texts as there are actions."""
-    if isinstance(reward, EpisodeReward) or not callable(reward) or takes_two(reward) or is_by_name(reward):
-        raise WorkbookError("Dense rewards need a function of one list of texts.")
+    """Return the episodes with a reward for each action. `reward` scores every prefix: one text for each action."""
+    if isinstance(reward, EpisodeReward) or not callable(reward) or check_arguments(reward, ()) != (["texts"], []):
+        raise WorkbookError("Dense rewards need a function of one list of texts, and of nothing else.")
     # The state before each action, and the last. What others say in between is put down to the action before it.
     needed = F.pad(episodes.action_mask, (0, 1)).scatter(1, episodes.lengths[:, None] - 1, True)
     tokens = episodes.tokens.tolist()
     texts = model.decode([tokens[row][: last + 1] for row, last in needed.nonzero().tolist()])
     for index, (given, end) in enumerate(zip(rows, needed.sum(1).cumsum(0).tolist(), strict=False)):
-        if (row := as_read(model, given)).is_chat and model.chat_format != "format_1":
+        row = as_read(model, given)
+        if row.is_chat:
             turns = _turns(episodes, index)
             so_far = [[*turns[:n], turn[:length]] for n, turn in enumerate(turns) for length in range(len(turn))]
             texts[end - len(so_far) - 1 : end] = [_as_acted(model, row, some).text for some in [*so_far, turns]]

@@ -51,8 +51,6 @@ def rollout(
         raise WorkbookError("A rollout needs a list of prompts, or of rows for its environment, and at least one turn.")
     if reward is not None and environment is not None:
         raise WorkbookError("An environment gives its own rewards. Give reward or environment, not both.")
-    if not isinstance(critic, Critic | None):
-        raise WorkbookError("critic must be a course_lib.core.heads.Critic. Apply a head of your own in forward.")
     limits = torch.as_tensor(max_new_tokens).expand(len(starts))
     seeds = np.atleast_1d(int(torch.randint(2**31, ())) if seed is None else seed).tolist()
     # The first importance ratio is 1 only if the sampler's log-probs equal those of a training pass.

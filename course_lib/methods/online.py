@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import field
+from dataclasses import field, replace
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,12 +14,11 @@ from course_lib.core.environments import MAX_TURNS, MakeEnvironment, as_starts, 
 from course_lib.core.episodes import Episodes
 from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
-from course_lib.core.reward_calls import with_progress
 from course_lib.core.rewards import Reward, combined, score
 from course_lib.core.rollouts import rollout
 from course_lib.core.turns import n_cut_turns
 from course_lib.methods.learner import Learner, shuffled_rows
-from course_lib.methods.symptoms import online_symptoms, truncation_symptoms
+from course_lib.methods.symptoms import online_symptoms
 from course_lib.policies.text_policy import N_SAMPLES, Sampling
 from course_lib.runtime.config import Count, TrainingConfig, parse
 from course_lib.runtime.metrics import Record
@@ -69,8 +69,12 @@ class OnlineLearner(Learner):
         self.reward: Any = None if environment else combined(reward)
 
     def next_prompts(self, count: int, number: int) -> list[Any]:
+        """Return the prompts of step `number`. Each carries the `trainer_state` that a reward may ask for."""
         prompts = [self.prompts[row] for row in shuffled_rows(len(self.prompts), count, number, self.seed)]
-        return with_progress(prompts, number - 1, self.config.steps)
+        if self.environment:
+            return prompts
+        state = {"trainer_state": SimpleNamespace(global_step=number - 1, max_steps=self.config.steps)}
+        return [Prompt(one, replace(one.row, columns={**one.row.columns, **state})) for one in prompts]
 
     def minibatches(self, episodes: Episodes, number: int) -> Iterator[Episodes]:
         """Yield a minibatch for each update of step `number`: `epochs` shuffled passes over its episodes."""
@@ -84,24 +88,18 @@ class OnlineLearner(Learner):
         limits = {"max_new_tokens": self.sampling.max_new_tokens, "max_turns": self.config.max_turns}
         return rollout(model or self.model, starts, environment=self.environment, seed=seed, exact=False, **limits)
 
-    def turn_metrics(self, episodes: Episodes, starts: Sequence[Any]) -> dict[str, float]:
-        """Return the mean number of turns, and the share of episodes cut short, with the first one's row and turn."""
+    def turn_metrics(self, episodes: Episodes, *_: Any) -> dict[str, float]:
+        """Return the mean number of turns, and the shares of turns and of episodes that were cut short."""
         if self.environment is None:
             return {}
         turns = episodes.notes["turn"].amax(1)
-        metrics = {
+        at_limit = turns == self.config.max_turns
+        return {
             "turns": float(turns.float().mean()),
             "cut_turns_share": n_cut_turns(self.model, episodes) / int(turns.sum()),
+            "cut_by_max_turns": float((~episodes.ended & at_limit).float().mean()),
+            "cut_by_context": float((~episodes.ended & ~at_limit).float().mean()),
         }
-        at_limit = turns == self.config.max_turns
-        for name, has_reason in (("cut_by_max_turns", at_limit), ("cut_by_context", ~at_limit)):
-            is_cut = ~episodes.ended & has_reason
-            metrics[name] = float(is_cut.float().mean())
-            if is_cut.any() and self.config.log_every == 1:  # the log averages, and a mean of rows is no row
-                first = int(is_cut.int().argmax())
-                metrics[f"{name}_row"] = next(row for row, start in enumerate(self.prompts) if start is starts[first])
-                metrics[f"{name}_turn"] = int(turns[first])
-        return metrics
 
     def samples(self) -> dict[str, list[Any]]:
         prompts = self.prompts[:N_SAMPLES]
@@ -116,7 +114,21 @@ class OnlineLearner(Learner):
         }
 
     def symptoms(self, log: list[Record]) -> list[str]:
-        return online_symptoms(log) + truncation_symptoms(log, self.prompts, self.limit)
+        return online_symptoms(log)
+
+    def check_result(self, log: list[Record]) -> None:
+        """Refuse a finished stage in which no reward was ever better than one that it was compared with."""
+        lines = [line for line in log if "reward_std" in line]
+        if not lines:  # a subclass may log other things
+            return
+        first = lines[0]["reward"]
+        spread = max(line["reward_std"] + abs(line["reward"] - first) for line in lines)
+        if spread <= 1e-6 * abs(first) or all(line.get("tied_share") == 1 for line in lines):
+            raise WorkbookError(
+                f"In all {self.config.steps} steps, the responses to a prompt got the same reward, or None. Nothing "
+                "was learned, so no policy is saved. Check the reward, give part of it for coming close, or first "
+                "teach the form of an answer with train_bc."
+            )
 
     def training_data(self) -> tuple[Any, ...]:
         return (self.prompts,)
@@ -168,7 +180,7 @@ def sampled_kl(episodes: Episodes) -> float:
 
 def rollout_metrics(episodes: Episodes) -> dict[str, float]:
     """Return the numbers to log of a batch, as it was sampled."""
-    metrics = {"reward": float(episodes.returns.mean())}
+    metrics = {"reward": float(episodes.returns.mean()), "reward_std": float(episodes.returns.std(correction=0))}
     if "reference_log_prob" in episodes.notes:
         metrics["kl"] = sampled_kl(episodes)
     metrics["entropy"] = -float(episodes.note("log_prob").mean())

@@ -1,8 +1,6 @@
 """Signs of a broken run, in plain words. Each message is the same whenever it applies, so that it is said once."""
 
-from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
 
 from course_lib.core.episodes import Episodes
 from course_lib.runtime.metrics import Record
@@ -52,6 +50,8 @@ def online_symptoms(log: list[Record]) -> list[str]:
                 "The reward is rising, but far fewer responses come to an end than at first. The policy may be gaming "
                 "the reward: read some samples."
             )
+    if any(_series(log, "cut_by_context")):
+        found.append("Some episodes outgrew the model's context, and were cut short. Shorten the turns or the texts.")
     return found
 
 
@@ -66,22 +66,6 @@ def group_symptoms(log: list[Record], masks_truncated: bool) -> list[str]:
     if masks_truncated and len(ended) >= WINDOW and fmean(ended[-WINDOW:]) < 0.25:
         limit = "max_turns" if _series(log, "turns") else "max_new_tokens"
         found.append(f"Most responses are cut off, and mask_truncated leaves those out. Raise {limit}.")
-    return found
-
-
-def truncation_symptoms(log: list[Record], starts: Sequence[Any], limit: str) -> list[str]:
-    """Report the first episode that was cut short for each reason, with the row of `starts` that it began from."""
-    found = []
-    for reason, fix in (("max_turns", "Raise max_turns"), ("context", f"Shorten the texts, or lower {limit}")):
-        name = f"cut_by_{reason}"
-        first = next((record for record in log if record.get(name)), None)
-        if first:
-            row, turn = first.get(f"{name}_row"), first.get(f"{name}_turn", 0)
-            example = "" if row is None else f" (first: {starts[int(row)].where}, after turn {turn:.0f})"
-            found.append(
-                f"At step {first['step']}, {first[name]:.0%} of episodes were cut short by {reason}{example}. They "
-                f"keep their rewards so far, and the log counts them as {name}. {fix}, unless that is meant."
-            )
     return found
 
 
