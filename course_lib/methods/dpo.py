@@ -3,7 +3,6 @@
 It departs from the paper only in training a LoRA adapter by default.
 """
 
-from dataclasses import field
 from typing import Any
 
 import torch.nn.functional as F
@@ -11,20 +10,19 @@ from jaxtyping import Float
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
-from course_lib.core.chat import openings
 from course_lib.core.episodes import Episodes, Pairs
 from course_lib.core.models import LanguageModel
 from course_lib.methods.cloning import DEFAULT_SAMPLING
+from course_lib.methods.learner import TuningConfig
 from course_lib.methods.offline_learner import OfflineLearner, steps_for
 from course_lib.methods.reward_model import accuracy
-from course_lib.policies.adapters import Lora, Tuning, adapter_dropout
-from course_lib.policies.text_policy import Sampling, sample_table
-from course_lib.runtime.config import Count, Positive, TrainingConfig
+from course_lib.policies.adapters import adapter_dropout
+from course_lib.runtime.config import Count, Positive
 from course_lib.runtime.trainee import Terms, Update
 
 
 @dataclass(frozen=True)
-class DPOConfig(TrainingConfig):
+class DPOConfig(TuningConfig):
     """`batch_size` counts pairs."""
 
     batch_size: Count = 16
@@ -33,17 +31,9 @@ class DPOConfig(TrainingConfig):
     lr: Positive = 3e-4
 
     kl_coef: Positive = 0.1  # the paper's β
-    tuning: Tuning = "lora"
-    lora: Lora = field(default_factory=Lora)
 
     def default_steps(self, n_rows: int) -> int:
         return steps_for(n_rows, self.batch_size, epochs=1, fewest=30, most=5000)
-
-    def unused_settings(self) -> dict[str, str]:
-        unused = super().unused_settings()
-        if self.tuning == "full":
-            unused["lora"] = "tuning is 'full'"
-        return unused
 
 
 def dpo_loss(
@@ -58,6 +48,7 @@ class DPO(OfflineLearner):
 
     name = "dpo"
     defaults = DPOConfig()
+    default_sampling = DEFAULT_SAMPLING
     data_type = Pairs
     table_call = "train_dpo"
     average = "episode"
@@ -66,21 +57,11 @@ class DPO(OfflineLearner):
     loss = staticmethod(dpo_loss)
 
     def __init__(
-        self,
-        base: LanguageModel,
-        pairs: Pairs,
-        config: Any = None,
-        *,
-        held_out: Pairs | None = None,
-        sampling: Sampling | None = None,
-        **options: Any,
+        self, base: LanguageModel, pairs: Pairs, config: Any = None, *, held_out: Pairs | None = None, **options: Any
     ) -> None:
         super().__init__(base, pairs, config, **options)
-        if held_out is not None:
-            self.check_data(held_out)
         self.pairs = pairs
         self.held_out = held_out
-        self.sampling = sampling or self.fitted_sampling(DEFAULT_SAMPLING)
 
     def start(self) -> None:
         """Compute the reference's log-probabilities once, since it never changes."""
@@ -121,9 +102,3 @@ class DPO(OfflineLearner):
         chosen = (chosen_log_probs - self.held_out.chosen.notes["reference_log_prob"]).sum(1)
         rejected = (rejected_log_probs - self.held_out.rejected.notes["reference_log_prob"]).sum(1)
         return super().evaluate() | {"held_out_accuracy": float(accuracy(chosen, rejected).mean())}
-
-    def samples(self) -> dict[str, list[Any]]:
-        return sample_table(self.policy, openings(self.pairs.chosen))
-
-    def training_data(self) -> tuple[Any, ...]:
-        return (self.pairs,)

@@ -1,35 +1,20 @@
-"""Judging a policy on held-out prompts or data: its scores, its KL from a reference, its likelihood and variety."""
+"""Measures of a policy and its samples: KL from a reference, likelihood and variety."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from course_lib.core.chat import continuations, openings
+from course_lib.core.chat import openings
 from course_lib.core.episodes import Episodes, Tokens, per_action, shorten
 from course_lib.core.fast.frozen_blocks import sharing_blocks
 from course_lib.core.fast.gradients import cloning_and_kl, rows_at_once
 from course_lib.core.models import LanguageModel
-from course_lib.core.rewards import Reward, score
 from course_lib.policies.steering import ILQLPolicy
 from course_lib.policies.text_policy import TextPolicy
-
-
-@dataclass(frozen=True)
-class Judged:
-    episodes: Episodes  # whose notes hold each action's `kl`, and its `log_prob` under the reference
-    responses: list[str]
-    scores: dict[str, Float[Tensor, "prompts"]]  # each judge's, and "kl"
-
-    @property
-    def metrics(self) -> dict[str, float]:
-        means = {name: float(values.mean()) for name, values in self.scores.items()}
-        return means | {f"{name}_stderr": standard_error(values) for name, values in self.scores.items()}
 
 
 def standard_error(values: Float[Tensor, "n"]) -> float:
@@ -40,19 +25,6 @@ def distinct2(texts: Sequence[str]) -> float:
     """Return the share of word bigrams that are distinct, over all the texts together."""
     pairs = [pair for text in texts for pair in pairwise(text.lower().split())]
     return len(set(pairs)) / max(len(pairs), 1)
-
-
-def judge(
-    policy: TextPolicy,
-    reference: LanguageModel,
-    prompts: Sequence[str],
-    judges: Mapping[str, Reward],
-    **sampling: Any,
-) -> Judged:
-    """Sample one response for each prompt. Return them, with each judge's scores and their KL."""
-    episodes = with_kl(policy.sample(prompts, **sampling), policy.model, reference)
-    scores = {name: score(reward, policy.model, episodes) for name, reward in judges.items()}
-    return Judged(episodes, continuations(policy.model, episodes), scores | {"kl": episodes.notes["kl"].sum(1)})
 
 
 @torch.no_grad()

@@ -11,7 +11,6 @@ Departures from the papers:
 
 import itertools
 from collections.abc import Callable, Mapping
-from dataclasses import field
 from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
@@ -24,10 +23,10 @@ from course_lib.core import fast
 from course_lib.core.episodes import Episodes
 from course_lib.core.errors import WorkbookError
 from course_lib.core.rollouts import rollout
+from course_lib.methods.learner import TuningConfig
 from course_lib.methods.online import OnlineConfig, OnlineLearner, fitting_sizes, rollout_metrics, sampled_kl
 from course_lib.methods.ppo import kl_estimate, policy_loss
 from course_lib.methods.symptoms import group_symptoms
-from course_lib.policies.adapters import Lora, Tuning
 from course_lib.runtime.config import Count, NonNegative, Positive, Schedule
 from course_lib.runtime.metrics import Record
 from course_lib.runtime.trainee import Terms, Update
@@ -37,7 +36,7 @@ KLEstimator = Literal["k1", "k2", "k3", "weighted_k3"]
 
 
 @dataclass(frozen=True)
-class GRPOConfig(OnlineConfig):
+class GRPOConfig(OnlineConfig, TuningConfig):
     group_size: Annotated[int, Field(ge=2)] = 8  # episodes for each prompt
     minibatch_size: Count | None = 32  # None is the whole batch
     epochs: Count = 1
@@ -48,8 +47,6 @@ class GRPOConfig(OnlineConfig):
     scale_rewards: Literal["group", "none"] = "group"  # whether to divide by each group's deviation
     kl_coef: NonNegative = 0.15  # it keeps an easy reward from ruining the text
     clip: Positive = 0.2
-    tuning: Tuning = "lora"
-    lora: Lora = field(default_factory=Lora)
 
     loss_type: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo"] = "dapo"
     clip_high: Positive | None = None  # how far the ratio may rise above 1; None is `clip`
@@ -82,14 +79,14 @@ class GRPOConfig(OnlineConfig):
         return 1
 
     def unused_settings(self) -> dict[str, str]:
-        unused = {"lora": "tuning is 'full'"} if self.tuning == "full" else {}
+        unused = super().unused_settings()
         if VARIANTS[self.loss_type].advantage != "standardised":
             unused["scale_rewards"] = f"{self.loss_type} never scales them"
         if self.kl_coef == 0 or self.loss_type == "rloo":
             unused["kl_estimator"] = "the loss has no KL term"
         if self.updates_once:
             unused["clip_high"] = "with one update a step the ratio is always 1"
-        return super().unused_settings() | unused
+        return unused
 
 
 def is_tied(scores: Float[Tensor, "prompts group"]) -> Bool[Tensor, "prompts 1"]:

@@ -18,7 +18,6 @@ from pydantic import Field
 from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 
-from course_lib.core.chat import openings
 from course_lib.core.episodes import Episodes, returns_to_go
 from course_lib.core.fast.caches import FrozenStates
 from course_lib.core.models import LanguageModel
@@ -28,7 +27,6 @@ from course_lib.methods.offline_learner import OfflineLearner, steps_for
 from course_lib.methods.symptoms import episode_symptoms, value_symptoms
 from course_lib.policies.adapters import full_copy
 from course_lib.policies.steering import ILQLPolicy, Steering, ValueHeads
-from course_lib.policies.text_policy import sample_table
 from course_lib.runtime.config import Count, NonNegative, OpenShare, Positive, Share, TrainingConfig, Whole
 from course_lib.runtime.metrics import Record
 from course_lib.runtime.storage import cache_folder
@@ -100,6 +98,7 @@ class ILQL(OfflineLearner):
 
     name = "ilql"
     defaults = ILQLConfig()
+    default_sampling = DEFAULT_STEERING
     data_type = Episodes
     table_call = "train_ilql"
     config: ILQLConfig
@@ -117,9 +116,8 @@ class ILQL(OfflineLearner):
         steering: Steering | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(base, episodes, config, **options)
+        super().__init__(base, episodes, config, sampling=steering, **options)
         self.episodes = episodes
-        self.sampling = steering or self.fitted_sampling(DEFAULT_STEERING)
         self.frozen_states: FrozenStates | None = None
         self.data_symptoms = episode_symptoms(episodes)
         self.returns = episodes.at_actions(returns_to_go(episodes.rewards))
@@ -187,9 +185,3 @@ class ILQL(OfflineLearner):
         lowest = min(float(self.returns.min()), 0)  # γ pulls values toward 0
         highest = max(float(self.returns.max()), 0)
         return self.data_symptoms + value_symptoms(log, lowest, highest)
-
-    def samples(self) -> dict[str, list[Any]]:
-        return sample_table(self.policy, openings(self.episodes))
-
-    def training_data(self) -> tuple[Any, ...]:
-        return (self.episodes,)

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import field
 from functools import lru_cache
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -17,7 +16,7 @@ from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
 from course_lib.core.seeding import seeded
 from course_lib.policies.adapters import Lora, Tuning, trainable_copy, with_one_adapter
-from course_lib.policies.text_policy import Sampling, TextPolicy, tuned_policy
+from course_lib.policies.text_policy import Sampling, TextPolicy
 from course_lib.runtime.config import Count, TrainingConfig, Whole, parse
 from course_lib.runtime.digests import summarize_weights
 from course_lib.runtime.run import Run
@@ -29,15 +28,25 @@ B = TypeVar("B", Episodes, Pairs)
 
 
 @dataclass(frozen=True)
-class LearnerConfig(TrainingConfig):
+class TuningConfig(TrainingConfig):
+    """The settings of a method that trains either a LoRA adapter or the weights themselves."""
+
+    tuning: Tuning = "lora"
+    lora: Lora = Lora()
+
+    def unused_settings(self) -> dict[str, str]:
+        unused = {"lora": "tuning is 'full'"} if self.tuning == "full" else {}
+        return super().unused_settings() | unused
+
+
+@dataclass(frozen=True)
+class LearnerConfig(TuningConfig):
     """The settings of a method that has none of its own. It logs and saves as often as an online method."""
 
     steps: Count = 100
     log_every: Count = 1
     eval_every: Count = 10
     checkpoint_every: Count = 10
-    tuning: Tuning = "lora"
-    lora: Lora = field(default_factory=Lora)
 
 
 class Learner(Trainee):
@@ -49,6 +58,7 @@ class Learner(Trainee):
 
     name: ClassVar[str] = "training"  # of its stage in a run
     defaults: ClassVar[TrainingConfig] = LearnerConfig()
+    default_sampling: ClassVar[Sampling] = Sampling()  # of the saved policy
 
     def __new__(cls, *positional: Any, **keywords: Any) -> Self:
         learner = super().__new__(cls)
@@ -62,8 +72,10 @@ class Learner(Trainee):
         if not isinstance(base, LanguageModel):
             raise WorkbookError(f"A learner starts from a model, such as load_model returns, not from {base!r:.60}.")
         self.config = parse(config or self.defaults, type(self.defaults), "config").updated(settings)
-        self.seed, self.evaluator = parse(seed, Whole, "seed"), evaluate
-        self.sampling: Any = Sampling(max_new_tokens=min(20, base.context - 1), seed=self.seed)  # of the saved policy
+        self.seed = parse(seed, Whole, "seed")
+        self.evaluator = evaluate
+        max_new_tokens = min(self.default_sampling.max_new_tokens, base.context - 1)
+        self.sampling: Any = self.default_sampling.updated({"max_new_tokens": max_new_tokens, "seed": self.seed})
         self._setting_names = {"config", "seed", "evaluate", *settings}
         self.starting_weights = summarize_weights(base)
         with seeded(self.seed):
@@ -89,7 +101,7 @@ class Learner(Trainee):
     @property
     def policy(self) -> TextPolicy:
         """The policy as it is now."""
-        return tuned_policy(self.model, self.reference, self.config.tuning, self.sampling)
+        return TextPolicy(self.model, self.sampling)
 
     def evaluate(self) -> dict[str, float]:
         return self.evaluator(self.policy) if self.evaluator else {}
@@ -107,8 +119,9 @@ class Learner(Trainee):
 
     def next_batch(self, data: B, number: int, rows: Int[Tensor, "rows"] | None = None) -> B:
         """Return the batch of step `number`, from shuffled epochs over `data`, or over these `rows` of it."""
-        config, rows = self.config, torch.arange(len(data)) if rows is None else rows
-        return data[rows[similar_rows(data.lengths[rows], config.batch_size, config.sort_batches, number, self.seed)]]
+        rows = torch.arange(len(data)) if rows is None else rows
+        chosen = similar_rows(data.lengths[rows], self.config.batch_size, self.config.sort_batches, number, self.seed)
+        return data[rows[chosen]]
 
 
 def shuffled_rows(n_rows: int, batch_size: int, step: int, seed: int) -> Int[Tensor, "batch"]:

@@ -10,7 +10,6 @@ Departures from the paper:
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import field
 from typing import Annotated, Any, Literal
 
 import torch
@@ -29,17 +28,17 @@ from course_lib.core.models import LanguageModel
 from course_lib.core.sampler import sample
 from course_lib.data.corpus import Corpus, Passages
 from course_lib.methods.cloning import cloning_loss
-from course_lib.methods.learner import Learner, shuffled_rows
-from course_lib.policies.adapters import Lora, Tuning, adapter_dropout
+from course_lib.methods.learner import Learner, TuningConfig, shuffled_rows
+from course_lib.policies.adapters import adapter_dropout
 from course_lib.policies.text_policy import N_SAMPLES, Sampling, sample_table
-from course_lib.runtime.config import Count, NonNegative, Positive, Share, TrainingConfig
+from course_lib.runtime.config import Count, NonNegative, Positive, Share
 from course_lib.runtime.trainee import Terms, Update
 
 Baseline = Literal["position", "per_token", "none"]
 
 
 @dataclass(frozen=True)
-class LHTSConfig(TrainingConfig):
+class LHTSConfig(TuningConfig):
     steps: Count = 60
 
     temperature: Positive = 0.9  # of whole texts; 1 is plain cloning
@@ -52,13 +51,9 @@ class LHTSConfig(TrainingConfig):
     sample_from: Literal["scorer", "model"] = "scorer"  # the moving "model" compounds toward its likeliest text
     sample_every: Annotated[int, Field(ge=2)] = 5  # in the mix, one batch in so many is sampled
     context: Annotated[int, Field(ge=2)] = 32  # the most tokens in an episode, its prompt included
-    tuning: Tuning = "lora"
-    lora: Lora = field(default_factory=Lora)
 
     def unused_settings(self) -> dict[str, str]:
         unused = super().unused_settings() | {"sort_batches": "each batch is made anew"}
-        if self.tuning == "full":
-            unused["lora"] = "tuning is 'full'"
         if self.source != "mix":
             unused["sample_every"] = "source is not 'mix'"
         if self.source == "corpus":

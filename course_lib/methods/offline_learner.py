@@ -2,11 +2,12 @@
 
 from typing import Any, ClassVar
 
+from course_lib.core.chat import openings
 from course_lib.core.episodes import Episodes, Pairs
 from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
 from course_lib.methods.learner import Evaluate, Learner
-from course_lib.policies.text_policy import Sampling
+from course_lib.policies.text_policy import Sampling, sample_table
 
 
 def steps_for(n_rows: int, batch_size: int, epochs: float, fewest: int, most: int) -> int:
@@ -15,7 +16,7 @@ def steps_for(n_rows: int, batch_size: int, epochs: float, fewest: int, most: in
 
 
 class OfflineLearner(Learner):
-    """A method that learns from fixed data. Unless `steps` or a config is given, the steps grow with the data."""
+    """A method that learns from fixed data. Unless `steps` or a config is given, the steps grow with it."""
 
     defaults: ClassVar[Any]  # a config that has `default_steps`
     data_type: ClassVar[type[Episodes | Pairs]]
@@ -24,26 +25,28 @@ class OfflineLearner(Learner):
     def __init__(
         self,
         base: LanguageModel,
-        data: Episodes | Pairs,
+        dataset: Any,
         config: Any = None,
+        *,
+        sampling: Sampling | None = None,
         seed: int = 0,
         evaluate: Evaluate | None = None,
         **settings: Any,
     ) -> None:
-        self.check_data(data)
-        if config is None:
-            steps = self.defaults.updated(settings).default_steps(len(data))
-            settings = {"steps": steps} | settings
-        super().__init__(base, config, seed, evaluate, **settings)
-
-    def check_data(self, data: Any) -> None:
-        if not isinstance(data, self.data_type):
+        if not isinstance(dataset, self.data_type):
             raise WorkbookError(
                 f"{type(self).__name__} takes {self.data_type.__name__}, which hold tokens, but was given "
-                f"{type(data).__name__}. For a table, a file or a list of rows, use course_lib.{self.table_call}."
+                f"{type(dataset).__name__}. For a table, a file or a list of rows, use course_lib.{self.table_call}."
             )
+        if config is None:
+            settings.setdefault("steps", self.defaults.updated(settings).default_steps(len(dataset)))
+        super().__init__(base, config, seed, evaluate, **settings)
+        self.sampling = sampling or self.sampling
+        self._dataset = dataset
 
-    def fitted_sampling(self, default: Sampling) -> Sampling:
-        """Return `default` with this learner's seed, and with no more new tokens than the model has room for."""
-        max_new_tokens = min(default.max_new_tokens, self.model.context - 1)
-        return default.updated({"max_new_tokens": max_new_tokens, "seed": self.seed})
+    def samples(self) -> dict[str, list[Any]]:
+        episodes = self._dataset.chosen if isinstance(self._dataset, Pairs) else self._dataset
+        return sample_table(self.policy, openings(episodes))
+
+    def training_data(self) -> tuple[Any, ...]:
+        return (self._dataset,)

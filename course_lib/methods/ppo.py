@@ -11,7 +11,6 @@ A tensor with a time axis is aligned as in `Episodes`, and is 0 where there is n
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import field
 from typing import Any, Literal
 
 import numpy as np
@@ -27,15 +26,16 @@ from course_lib.core.models import LanguageModel
 from course_lib.core.rewards import Reward, score
 from course_lib.core.rollouts import rollout
 from course_lib.core.sampler import sample
+from course_lib.methods.learner import TuningConfig
 from course_lib.methods.online import OnlineConfig, OnlineLearner, fitting_sizes, rollout_metrics, sampled_kl
-from course_lib.policies.adapters import Lora, Tuning, add_adapter, copy_adapter
+from course_lib.policies.adapters import add_adapter, copy_adapter
 from course_lib.policies.reward_function import RewardModel
 from course_lib.runtime.config import Count, NonNegative, Positive, Schedule, Share
 from course_lib.runtime.trainee import Terms, Update
 
 
 @dataclass(frozen=True)
-class PPOConfig(OnlineConfig):
+class PPOConfig(OnlineConfig, TuningConfig):
     minibatch_size: Count | None = 32  # None is the whole batch
     epochs: Count = 2
     lr: Positive = 5e-4
@@ -59,9 +59,7 @@ class PPOConfig(OnlineConfig):
     value_clip: Positive = 0.2
     value_coef: NonNegative = 0.1  # weight of the value loss
 
-    tuning: Tuning = "lora"
     value: Literal["head", "adapter"] = "head"  # on the policy's own states, or on an adapter of its own
-    lora: Lora = field(default_factory=Lora)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -84,8 +82,8 @@ class PPOConfig(OnlineConfig):
             unused["kl_goal"] = "kl_control is 'fixed'"
         if self.kl_control != "adaptive":
             unused["kl_horizon"] = f"kl_control is {self.kl_control!r}"
-        if self.tuning == "full" and self.value == "head":
-            unused["lora"] = "tuning is 'full'"
+        if self.value == "adapter":  # which has LoRA's settings, whatever the tuning
+            unused.pop("lora", None)
         return unused
 
 

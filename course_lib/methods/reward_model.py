@@ -5,7 +5,6 @@ Departures from Stiennon et al.:
 - Its head reads standardised hidden states, and its zero is the mean of the compared texts.
 """
 
-from dataclasses import field
 from typing import Any
 
 import torch.nn.functional as F
@@ -36,7 +35,7 @@ class RewardConfig(TrainingConfig):
     microbatch_size: Count | None = 4
     sort_batches: Count = 8
     lr: Positive = 3e-4
-    lora: Lora = field(default_factory=Lora)
+    lora: Lora = Lora()
 
     def default_steps(self, n_rows: int) -> int:
         return steps_for(n_rows, self.batch_size, epochs=1, fewest=30, most=5000)
@@ -72,8 +71,6 @@ class BradleyTerry(OfflineLearner):
         self, base: LanguageModel, pairs: Pairs, config: Any = None, *, held_out: Pairs | None = None, **options: Any
     ) -> None:
         super().__init__(base, pairs, config, **options)
-        if held_out is not None:
-            self.check_data(held_out)
         distinct = pairs.distinct()
         if distinct is None:
             raise WorkbookError("In every pair, both texts are the same once they are cut. Allow them more tokens.")
@@ -123,6 +120,3 @@ class BradleyTerry(OfflineLearner):
             table[name] = whole_texts(self.model, side)
             table[f"{name} reward"] = self.reward.score(side).tolist()
         return table
-
-    def training_data(self) -> tuple[Any, ...]:
-        return (self.pairs,)

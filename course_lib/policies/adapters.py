@@ -35,6 +35,10 @@ from course_lib.runtime.digests import digest
 
 Tuning = Literal["lora", "full"]
 PREFIX = "base_model.model."  # of every name in one of peft's files
+ONLY_PLAIN_LORA = (
+    "Only plain LoRA on the blocks, in safetensors, is read. Merge any other with peft's merge_and_unload(), "
+    "and give the folder in which you save that model and its tokenizer."
+)
 
 
 @dataclass(frozen=True)
@@ -58,14 +62,11 @@ def add_adapter(base: LanguageModel, lora: Lora) -> LanguageModel:
     chosen = [name for name in layers if lora.layers == "all" or re.search("attn|attention", name.lower())]
     if not chosen:
         raise WorkbookError("This model has no attention layers to adapt. Set lora.layers to 'all'.")
-    short_names = {re.sub(r".*\.\d+\.", "", name) for name in chosen}
-    suffixes = tuple(f".{name}" for name in short_names)
-    matched = [name for name, _ in bare.network.named_modules() if f".{name}".endswith(suffixes)]
     config = LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
-        target_modules=sorted(short_names if matched == chosen else chosen),  # short ones may match a vision tower
+        target_modules=chosen,  # by their full names, since short ones may match a vision tower
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
     )
     model = _inject(bare, config)
@@ -236,5 +237,10 @@ def load_adapter(base: LanguageModel, folder: Path) -> tuple[LanguageModel, Tens
         head = stored.pop(f"{PREFIX}score.weight", None)
         fill_weights(adapter_weights(model), stored, "It")
     except (OSError, SafetensorError, ValueError, TypeError) as error:
-        raise WorkbookError(f"The adapter in {folder} is damaged, or for another base. {first_line(error)}") from error
+        raise WorkbookError(
+            f"The adapter in {folder} is damaged, or for another base: {first_line(error)} {ONLY_PLAIN_LORA}"
+        ) from error
+    embeddings = (model.network.get_input_embeddings(), model.network.get_output_embeddings())
+    if any(hasattr(layer, "base_layer") for layer in embeddings):
+        raise WorkbookError(f"The adapter in {folder} adapts the embeddings or lm_head. {ONLY_PLAIN_LORA}")
     return model.requires_grad_(False), head

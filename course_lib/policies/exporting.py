@@ -1,7 +1,6 @@
 """Export a policy as a plain `transformers` folder, which needs neither this package nor `peft`."""
 
 import copy
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +9,11 @@ import transformers
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from course_lib.core.chat import prompt_tokens
 from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
 from course_lib.core.pretrained import quieten_transformers
 from course_lib.core.templates import tokenizing
 from course_lib.policies.adapters import adapted_layers, factors, without_adapter
-from course_lib.runtime.saved_folders import check_destination, saved_folder
 from course_lib.runtime.storage import write_record
 
 # "User: Hi\nAssistant: yo<eos>\nUser: ...", as core/chat.py writes it. {end} follows each of the assistant's turns.
@@ -29,23 +26,15 @@ PLAIN_TEMPLATE = r"""{%- for message in messages -%}
     {%- endif -%}
 {%- endfor -%}
 {%- if add_generation_prompt -%}{{- 'Assistant:' -}}{%- endif -%}"""
-PROBE = [
-    {"role": "system", "content": "Be brief."},
-    {"role": "user", "content": "Hi there"},
-    {"role": "assistant", "content": "Hello."},
-    {"role": "user", "content": "How are you?"},
-]
 
 
-def export_model(model: LanguageModel, path: Path, temperature: float, top_k: int | None) -> None:
+def export_model(model: LanguageModel, temperature: float, top_k: int | None, folder: Path) -> None:
+    """Write the merged model, its tokenizer and its generation config in the empty `folder`."""
     if model.allowed is not None:
         raise WorkbookError(
             "This policy has a mask of the tokens that are allowed after each other, which transformers has no place "
             "for: exported, it would make illegal moves. Keep it with save(), and open it with load_policy."
         )
-    check_destination(path, "export.json", "an export")
-    if model.bits == 8:
-        warnings.warn("An 8-bit model rounds its activations too, so the export's text may differ.", stacklevel=2)
     quieten_transformers()
     tokenizer = _tokenizer(model)
     network = _merged_network(model)
@@ -60,10 +49,9 @@ def export_model(model: LanguageModel, path: Path, temperature: float, top_k: in
         pad_token_id=model.eos_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
         decoder_start_token_id=None if model.is_causal else model.start_id,
     )
-    with saved_folder(path, link_weights=False) as folder:
-        network.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-        write_record(folder / "export.json", {})  # marks a folder that a later export may replace
+    network.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    write_record(folder / "export.json", {})  # marks a folder that a later export may replace
 
 
 @torch.no_grad()
@@ -114,11 +102,4 @@ def _tokenizer(model: LanguageModel) -> Any:
         tokenizer.chat_template = start + PLAIN_TEMPLATE.replace("{end}", "eos_token")
     else:  # its encoder reads one text, with one EOS
         tokenizer.chat_template = PLAIN_TEMPLATE.replace(" + {end}", "") + "\n{{- eos_token -}}"
-    theirs = tokenizer.apply_chat_template(PROBE, add_generation_prompt=True).input_ids
-    if theirs != prompt_tokens(model, [PROBE])[0]:
-        warnings.warn(
-            "This tokenizer splits a whole conversation into other tokens than it does turn by turn, as in training. "
-            "So the export's replies to messages may differ a little from the policy's.",
-            stacklevel=2,
-        )
     return tokenizer

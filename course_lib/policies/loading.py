@@ -1,42 +1,43 @@
 """Open a policy or a model, to use it or to train on from it."""
 
 import copy
-import difflib
 import json
 import os
 import tempfile
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import transformers
-from safetensors import SafetensorError, safe_open
 
 from course_lib.core.errors import WorkbookError, first_line, unknown
 from course_lib.core.models import LanguageModel
 from course_lib.core.pretrained import DTYPES, Precision, load_language_model
 from course_lib.core.templates import Template
-from course_lib.policies.adapters import has_adapter, load_adapter, merged, weights_checksum
+from course_lib.policies.adapters import ONLY_PLAIN_LORA, has_adapter, load_adapter, merged, weights_checksum
 from course_lib.policies.agent import Agent
 from course_lib.policies.reward_function import RewardFunction, RewardModel, holds_reward_function, load_reward_function
 from course_lib.policies.steering import ILQLPolicy
-from course_lib.policies.text_policy import AdapterPolicy, TextPolicy, load_saved_model, restore_settings
+from course_lib.policies.text_policy import TextPolicy, load_saved_model
 from course_lib.runtime.digests import digest
 from course_lib.runtime.storage import last_version, read_record, saving
 
-KINDS = {policy.kind: policy for policy in (TextPolicy, ILQLPolicy, AdapterPolicy, Agent)}
+KINDS = {"text": TextPolicy, "adapter": TextPolicy, "ilql": ILQLPolicy, "agent": Agent}
 ModelSource = str | Path | TextPolicy | LanguageModel
+HOW_TO_FINISH = "To finish a run, make the same call with resume=True."
 
 # The entries of an adapter_config.json that plain LoRA may set. Any other changes what the adapter computes.
 PLAIN_LORA = {
-    *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "inference_mode"),
+    *("peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "inference_mode"),
     *("r", "lora_alpha", "lora_dropout", "rank_pattern", "alpha_pattern", "use_rslora", "fan_in_fan_out"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
     *("megatron_core", "qalora_group_size", "runtime_config", "eva_config"),
 }
-PLAIN_VALUES = {"bias": ("none",), "revision": ("main",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
+PLAIN_VALUES = {
+    "peft_type": ("LORA",),
+    "bias": ("none",),
+    "revision": ("main",),
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
+}
 
 
 def load_policy(path: str | Path) -> Any:
@@ -45,13 +46,13 @@ def load_policy(path: str | Path) -> Any:
     The folder of a `train_reward_model` run gives its reward function.
     """
     folder = Path(path).expanduser()
-    if policy_folder := _find_policy(folder):
-        with _reading(policy_folder) as record:
-            return KINDS[record["kind"]].load(policy_folder, record)
+    policy_folder = _find_policy(folder)
+    if policy_folder:
+        record = read_record(policy_folder / "policy.json")
+        return KINDS[record["kind"]].load(policy_folder, record)
     if holds_reward_function(folder):
         return load_reward_function(folder)
-    advice = _how_to_finish(folder) if (folder / "run.json").exists() else "Give the folder of a finished run."
-    raise WorkbookError(f"There is no policy in {path}. {advice}")
+    raise WorkbookError(f"There is no policy in {path}. Give the folder of a finished run. {HOW_TO_FINISH}")
 
 
 def load_model(name: str | Path, precision: Precision = "auto") -> LanguageModel:
@@ -70,8 +71,7 @@ def starting_model(
     bits unless others are named.
     """
     if isinstance(source, str | os.PathLike):
-        folder = Path(os.path.expanduser(source))
-        load = _from_folder if os.path.isdir(last_version(folder)) else _from_hub
+        load = _from_folder if os.path.isdir(last_version(Path(source).expanduser())) else _from_name
         model = load(source, precision, bits, seq2seq)
     else:
         model = _from_model(_model_of(source), precision, bits)
@@ -103,24 +103,6 @@ def _find_policy(folder: Path) -> Path | None:
     return next((place for place in places if (place / "policy.json").exists()), None)
 
 
-@contextmanager
-def _reading(folder: Path) -> Iterator[dict[str, Any]]:
-    """Yield a policy's record. A key that it lacks is reported as damage."""
-    record = read_record(folder / "policy.json")
-    try:
-        if record["kind"] not in KINDS:
-            raise unknown("kind of policy", record["kind"], KINDS, f" in {folder}")
-        yield record
-    except KeyError as error:
-        raise WorkbookError(f"{folder / 'policy.json'} is damaged: it has no {error}.") from error
-
-
-def _how_to_finish(run: Path) -> str:
-    if read_record(run / "run.json")["format"] == 1:
-        return "An earlier release began this run, so it cannot be resumed. Train it again."
-    return "Make the same call with resume=True: it goes on from the last checkpoint, and saves the result."
-
-
 def _model_of(source: object) -> LanguageModel:
     if isinstance(source, ILQLPolicy):
         raise _ilql_refusal("its .model")
@@ -135,7 +117,7 @@ def _model_of(source: object) -> LanguageModel:
 def _from_model(model: LanguageModel, precision: Precision, bits: int | None) -> LanguageModel:
     if bits in (None, model.bits):
         is_trainable = any(weight.requires_grad for weight in model.parameters())
-        return _computing_in(copy.deepcopy(model) if is_trainable else model.sharing_weights(), precision)
+        return _in_precision(copy.deepcopy(model) if is_trainable else model.sharing_weights(), precision)
     # Weights are quantised only as they are read from a file.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, saving(Path(scratch)):
         TextPolicy(model).write_files(Path(scratch), Path(scratch))
@@ -144,66 +126,47 @@ def _from_model(model: LanguageModel, precision: Precision, bits: int | None) ->
 
 def _from_folder(name: str | Path, precision: Precision, bits: int | None, seq2seq: bool) -> LanguageModel:
     folder = Path(name).expanduser().resolve()
-    is_run = (folder / "run.json").exists()
-    is_in_policy = (folder.parent / "policy.json").exists()
-    if policy_folder := _find_policy(folder.parent if is_in_policy and folder.name == "adapter" else folder):
-        if is_run and not read_record(folder / "run.json")["finished"]:
-            message = f"The run in {name} is unfinished, so its policy may lack the latest steps."
-            warnings.warn(f"{message} {_how_to_finish(folder)}", stacklevel=3)
-        return _from_policy(policy_folder, precision, bits)
+    if folder.name in ("model", "adapter") and (folder.parent / "policy.json").exists():
+        if folder.name == "model" and read_record(folder.parent / "policy.json")["has_adapter"]:
+            raise WorkbookError(
+                f"{name} is the base without the trained adapter. Give {folder.parent} for the policy, "
+                "or load_policy(...).base for its base."
+            )
+        return _from_policy(folder.parent, precision, bits)
     if holds_reward_function(folder) or (folder / "reward.json").exists():
         raise _reward_refusal(str(name))
+    if (folder / "run.json").exists() and not read_record(folder / "run.json")["finished"]:
+        raise WorkbookError(f"The run in {name} is unfinished. {HOW_TO_FINISH} Or give its policy/, if it has one.")
+    policy_folder = _find_policy(folder)
+    if policy_folder:
+        return _from_policy(policy_folder, precision, bits)
     if (folder / "adapter_config.json").exists():
         return _from_adapter(folder, precision, bits, seq2seq)
-    if is_run and not (folder / "config.json").exists():
-        raise WorkbookError(f"The run in {name} is unfinished, or has lost its policy. {_how_to_finish(folder)}")
-    model = load_language_model(Path(name).expanduser(), precision, bits, seq2seq=seq2seq)
-    if is_in_policy and folder.name == "model":
-        with _reading(folder.parent) as record:
-            restore_settings(model, record)
-            if record["kind"] == "ilql":
-                warnings.warn(f"{name} is the base without the ILQL heads that steer it.", stacklevel=3)
-            elif record["has_adapter"]:
-                message = f"{name} is the base without the trained adapter. For the policy, give {folder.parent}."
-                warnings.warn(message, stacklevel=3)
+    return _from_name(name, precision, bits, seq2seq)
+
+
+def _from_name(name: str | Path, precision: Precision, bits: int | None, seq2seq: bool) -> LanguageModel:
+    """Load a `transformers` model. Note a Hub id, for the adapters that are saved on it."""
+    model = load_language_model(name, precision, bits, seq2seq=seq2seq)
+    if not Path(name).expanduser().is_dir():
+        model.network.hub_source = {"id": os.fspath(name), "checksum": weights_checksum(model)}
     return model
-
-
-def _from_hub(name: str | Path, precision: Precision, bits: int | None, seq2seq: bool) -> LanguageModel:
-    """Load a model, and note its Hub id for the adapters that are saved on it."""
-    try:
-        model = load_language_model(name, precision, bits, seq2seq=seq2seq)
-    except WorkbookError as error:
-        if not isinstance(error.__cause__, OSError | ValueError):  # it was found
-            raise
-        raise WorkbookError(f"{error}\n{_no_such_folder(name)}") from error
-    model.network.hub_source = {"id": os.fspath(name), "checksum": weights_checksum(model)}
-    return model
-
-
-def _no_such_folder(name: str | Path) -> str:
-    """Return a hint for a name such as "runs/dpo", which may be a misspelt folder."""
-    path = Path(os.path.abspath(os.path.expanduser(name)))
-    missing = next((part for part in (path, *path.parents) if os.path.isdir(part.parent)), path)
-    nearest = difflib.get_close_matches(missing.name, [folder.name for folder in missing.parent.glob("*/")], 1)
-    guess = f" Did you mean {missing.with_name(nearest[0]) / path.relative_to(missing)}?" if nearest else ""
-    return f"There is no folder {path}.{guess}"
 
 
 def _from_policy(folder: Path, precision: Precision, bits: int | None) -> LanguageModel:
-    with _reading(folder) as record:
-        if record["kind"] == "ilql":
-            raise _ilql_refusal(f"load_policy({str(folder)!r}).model")
-        is_quantised = record["bits"] in (4, 8)
-        if is_quantised and bits not in (None, record["bits"]):
-            raise WorkbookError(
-                f"The policy's weights are in {record['bits']} bits, and cannot be read in {bits}. Leave "
-                "frozen_weights out, or start from its export()."
-            )
-        return _computing_in(load_saved_model(folder, record, None if is_quantised else bits), precision)
+    record = read_record(folder / "policy.json")
+    if record["kind"] == "ilql":
+        raise _ilql_refusal(f"load_policy({str(folder)!r}).model")
+    is_quantised = record["bits"] in (4, 8)
+    if is_quantised and bits not in (None, record["bits"]):
+        raise WorkbookError(
+            f"The policy's weights are in {record['bits']} bits, and cannot be read in {bits}. Leave "
+            "frozen_weights out, or start from its export()."
+        )
+    return _in_precision(load_saved_model(folder, record, None if is_quantised else bits), precision)
 
 
-def _computing_in(model: LanguageModel, precision: Precision) -> LanguageModel:
+def _in_precision(model: LanguageModel, precision: Precision) -> LanguageModel:
     if precision != "auto":
         model.dtype = model.output_dtype = DTYPES[precision]
         model.uses_tf32 = False
@@ -212,12 +175,9 @@ def _computing_in(model: LanguageModel, precision: Precision) -> LanguageModel:
 
 def _from_adapter(folder: Path, precision: Precision, bits: int | None, seq2seq: bool) -> LanguageModel:
     """Load a `peft` adapter onto the base that it names, with any tokenizer beside it."""
-    name = os.path.expanduser(_checked_base(folder))
+    name = _checked_base(folder)
     try:
-        if os.path.isdir(name):
-            base = load_language_model(name, precision, bits, seq2seq=seq2seq)
-        else:
-            base = _from_hub(name, precision, bits, seq2seq)
+        base = _from_name(name, precision, bits, seq2seq)
     except WorkbookError as error:
         raise WorkbookError(f"The adapter in {folder} needs the base that its config names. {error}") from error
     if (folder / "tokenizer_config.json").exists():
@@ -227,43 +187,23 @@ def _from_adapter(folder: Path, precision: Precision, bits: int | None, seq2seq:
             raise WorkbookError(f"The tokenizer in {folder} is damaged: {first_line(error)}") from error
         base._template = Template(base.tokenizer)
         base.chat_format = "template" if base.is_causal and base.tokenizer.chat_template else "plain"
-    model = load_adapter(base, folder)[0]
-    embeddings = (model.network.get_input_embeddings(), model.network.get_output_embeddings())
-    if any(hasattr(layer, "base_layer") for layer in embeddings):
-        raise _adapter_refusal(folder, "adapts the embeddings or the output matrix")
-    return model
+    return load_adapter(base, folder)[0]
 
 
 def _checked_base(folder: Path) -> str:
     """Return the name of the adapter's base. Refuse any adapter but plain LoRA."""
     try:
         config = json.loads((folder / "adapter_config.json").read_bytes())
-        names = safe_open(folder / "adapter_model.safetensors", "pt").keys()
-    except (OSError, ValueError, SafetensorError) as error:
-        raise WorkbookError(
-            f"{folder} needs a whole adapter_config.json and adapter_model.safetensors ({first_line(error)}). "
-            "A .bin file can run code, and is not read."
-        ) from error
-    if config.get("peft_type") != "LORA":
-        raise _adapter_refusal(folder, f"is {config.get('peft_type')}, not LoRA")
+    except ValueError as error:
+        raise WorkbookError(f"{folder / 'adapter_config.json'} is damaged: {first_line(error)}") from error
     if config.get("task_type") == "SEQ_CLS":
         raise _reward_refusal(str(folder))
     for key, value in config.items():
         if value and key not in PLAIN_LORA and value not in PLAIN_VALUES.get(key, ()):
-            raise _adapter_refusal(folder, f"has {key}={value!r}")
-    for name in names:
-        if ".lora_A." not in name and ".lora_B." not in name:
-            raise _adapter_refusal(folder, f"also holds {name}")
+            raise WorkbookError(f"The adapter in {folder} has {key}={value!r}. {ONLY_PLAIN_LORA}")
     if not config.get("base_model_name_or_path"):
         raise WorkbookError(f"{folder / 'adapter_config.json'} names no base. Fill in its base_model_name_or_path.")
     return config["base_model_name_or_path"]
-
-
-def _adapter_refusal(folder: Path, reason: str) -> WorkbookError:
-    return WorkbookError(
-        f"The adapter in {folder} {reason}, which is not supported. Merge it with peft's merge_and_unload(), save the "
-        "model and its tokenizer, and give that folder."
-    )
 
 
 def _ilql_refusal(way_on: str) -> WorkbookError:

@@ -1,8 +1,10 @@
 """A reward model (an adapter and a scalar head on a frozen base), and scoring texts with it."""
 
+import bisect
 import json
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,10 +21,10 @@ from course_lib.core.messages import Row, read_messages, with_usual_roles
 from course_lib.core.models import LanguageModel
 from course_lib.core.pretrained import load_language_model
 from course_lib.core.rewards import EpisodeReward
-from course_lib.core.torchrun import on_rank_zero
+from course_lib.core.templates import REASONING_KEYS
 from course_lib.policies.adapters import hub_source, load_adapter, save_adapter
 from course_lib.runtime.digests import digest
-from course_lib.runtime.saved_folders import saved_folder
+from course_lib.runtime.saved_folders import save_folder
 from course_lib.runtime.storage import read_record, write_record
 
 
@@ -49,27 +51,23 @@ class RewardModel(EpisodeReward):
 
     def save(self, folder: Path, base_name: str) -> None:
         """Save a `peft` classifier's adapter. Its base is the Hub id if true, else `base_name`."""
-        on_rank_zero(f"save {folder.resolve()}", lambda: self._save(folder, base_name))
+        save_folder(folder, lambda scratch: self._write_files(scratch, base_name))
 
     @torch.no_grad()
-    def _save(self, folder: Path, base_name: str) -> None:
+    def _write_files(self, folder: Path, base_name: str) -> None:
         model = self.model
         source = hub_source(model)
         weight = self.head.weight / self.head.scale.std
+        digests = {part: _base_digest(model, part) for part in ("whole", "output")}
         record = {
             "offset": float(self.head.bias - weight @ self.head.scale.mean),  # peft's head has no bias
-            "base": {
-                "bits": model.bits,
-                "whole": _base_digest(model, "whole"),
-                "output": _base_digest(model, "output"),
-            },
+            "base": {"bits": model.bits, **digests},
             "hub_source": source,
             "chat_format": model.chat_format,
             "string_prompt": model.string_prompt,
         }
-        with saved_folder(folder) as scratch:
-            save_adapter(model, scratch, source["id"] if source else base_name, head=weight[None])
-            write_record(scratch / "reward.json", record)
+        save_adapter(model, folder, source["id"] if source else base_name, head=weight[None])
+        write_record(folder / "reward.json", record)
 
     @classmethod
     @torch.no_grad()
@@ -111,10 +109,10 @@ def _base_digest(model: LanguageModel, part: str) -> str:
 class RewardFunction(Judge):
     """A function that scores a list of whole texts (prompts included) or of conversations."""
 
-    def __init__(self, reward: RewardModel, max_tokens: int) -> None:
+    def __init__(self, reward: RewardModel, max_tokens: int | None) -> None:
         super().__init__()
         self.reward = reward
-        self.max_tokens = max_tokens
+        self.max_tokens = max_tokens  # None is the model's context
 
     def forward(self, texts: Sequence[Any]) -> list[float]:
         if isinstance(texts, str) or not all(isinstance(text, str | list) for text in texts):
@@ -142,15 +140,44 @@ def load_reward_function(output_dir: str | Path) -> RewardFunction:
     saved_bits = read_record(folder / "reward" / "reward.json")["base"]["bits"]
     bits = 16 if saved_bits == 16 else None  # quantised weights have their bits in config.json
     base = load_language_model(folder / "sft", config.get("precision", "auto"), bits, use_safetensors=True)
-    return RewardFunction(RewardModel.load(folder / "reward", base), config.get("max_tokens", base.context))
+    return RewardFunction(RewardModel.load(folder / "reward", base), config.get("max_tokens"))
 
 
-def encode_for_scoring(model: LanguageModel, rows: Sequence[Row | str], max_tokens: int) -> Episodes:
-    """Return the rows as episodes. A long text loses its middle: responses differ at the end."""
-    limit = max(min(max_tokens, model.context), 2)
-    encoded = [_tokens_of(model, as_read(model, row) if isinstance(row, Row) else Row("", row)) for row in rows]
-    cut = [[*shorten(tokens[:-1] or [model.eos_id], limit - 1), tokens[-1]] for tokens in encoded]
-    return build_episodes([row[:1] for row in cut], [row[1:] for row in cut], model.eos_id)
+def encode_for_scoring(model: LanguageModel, rows: Sequence[Row | str], max_tokens: int | None) -> Episodes:
+    """Return the rows as episodes of at most `max_tokens`, or of the model's context."""
+    limit = max(min(max_tokens or model.context, model.context), 2)
+    read = [as_read(model, row) if isinstance(row, Row) else Row("", row) for row in rows]
+    encoded = [_truncated(model, row, limit) for row in read]
+    # A row of one token gets an empty prompt, which becomes an EOS.
+    return build_episodes([row[:-1][:1] for row in encoded], [row[1:] or row for row in encoded], model.eos_id)
+
+
+def _truncated(model: LanguageModel, row: Row, limit: int) -> list[int]:
+    """Return at most `limit` tokens. A text loses its middle, and a conversation those of its longest messages."""
+    tokens = _tokens_of(model, row)
+    if len(tokens) <= limit:
+        return tokens
+    if not row.is_chat:
+        if model.template and model.template.written_out(row.text) is not None:
+            raise WorkbookError(f"{row.where} is over {limit} tokens. Give it as messages, which can be shortened.")
+        return [*shorten(tokens[:-1], limit - 1), tokens[-1]]
+
+    def capped(n_chars: int) -> list[int]:
+        messages = [{key: _cut(key, value, n_chars) for key, value in one.items()} for one in row.messages]
+        return _tokens_of(model, replace(row, prompt=messages, response=[]))
+
+    caps = range(1, len(str(row.messages)))
+    n_chars = bisect.bisect(caps, limit, key=lambda cap: len(capped(cap)))  # the largest cap that fits
+    if n_chars == 0:
+        raise WorkbookError(f"{row.where} has too many turns to fit in the reward model's {limit} tokens.")
+    return capped(n_chars)
+
+
+def _cut(key: str, value: Any, n_chars: int) -> Any:
+    """Return an entry of a message. If it is text of more than `n_chars`, it loses its middle."""
+    if key not in ("content", *REASONING_KEYS) or not isinstance(value, str) or len(value) <= n_chars:
+        return value
+    return value[: n_chars // 2] + value[n_chars // 2 - n_chars :]
 
 
 def _tokens_of(model: LanguageModel, row: Row) -> list[int]:

@@ -84,10 +84,12 @@ class ValueHeads(nn.Module):
 
     def __init__(self, vocab: int, width: int, kind: Literal["dense", "factored"], n_q_heads: int, rank: int) -> None:
         super().__init__()
-        self.kind, self.rank = kind, rank
+        self.kind = kind
+        self.rank = rank
         # Inputs and values are standardised, so that one learning rate suits all models and rewards:
         # a few features of a pretrained model are a hundred times larger than the rest.
-        self.state_scale, self.embedding_scale = Standardise(width), Standardise(width)
+        self.state_scale = Standardise(width)
+        self.embedding_scale = Standardise(width)
         self.value_scale = Standardise(1)
         self.v_head = perceptron(width, 2 * (width if kind == "dense" else rank), 1)
         self.q_heads = nn.ModuleList(

@@ -1,7 +1,8 @@
-"""A trained model as its users meet it: text in, text out, and a folder to keep it in."""
+"""A trained model as users meet it: it generates text, and is saved, loaded and exported."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -14,11 +15,10 @@ from course_lib.core.errors import WorkbookError
 from course_lib.core.models import LanguageModel
 from course_lib.core.pretrained import load_language_model, precision_record, restore_precision, save_language_model
 from course_lib.core.sampler import sample
-from course_lib.core.torchrun import on_rank_zero
-from course_lib.policies.adapters import Tuning, has_adapter, hub_source, load_adapter, save_adapter, without_adapter
+from course_lib.policies.adapters import has_adapter, hub_source, load_adapter, save_adapter, without_adapter
 from course_lib.policies.exporting import export_model
 from course_lib.runtime.config import Config, Count, NonNegative, Whole
-from course_lib.runtime.saved_folders import check_destination, saved_folder
+from course_lib.runtime.saved_folders import save_folder
 from course_lib.runtime.storage import write_record
 
 N_SAMPLES = 8  # in a tracker's table
@@ -41,7 +41,11 @@ class TextPolicy:
     def __init__(self, model: LanguageModel, sampling: Sampling | None = None) -> None:
         self.model = model
         self.sampling = sampling or Sampling()
-        self.base = model  # what is stored as model/, less any adapter
+
+    @property
+    def base(self) -> LanguageModel:
+        """The model without its adapter, if it has one."""
+        return without_adapter(self.model)
 
     def generate(
         self,
@@ -64,24 +68,17 @@ class TextPolicy:
         return sample(self.model, prompts, **asdict(self.sampling.updated(changes)), label=label)
 
     def save(self, path: str | Path) -> None:
-        """Write a self-contained folder, whose `model/` also opens in `transformers`."""
-        folder = Path(path).expanduser()
-
-        def check_and_write() -> None:
-            check_destination(folder, "policy.json", "a policy")
-            self._write(folder)
-
-        on_rank_zero(f"save {folder.resolve()}", check_and_write)
+        """Write a self-contained folder: `model/` for `transformers`, and any `adapter/` for `peft`."""
+        save_folder(path, partial(self.write_files, destination=Path(path)), marker="policy.json")
 
     def write(self, folder: Path) -> None:
         """Save without checking whose folder it is. This is how a run writes its own `policy/`."""
-        on_rank_zero(f"save {folder.resolve()}", lambda: self._write(folder))
+        save_folder(folder, partial(self.write_files, destination=folder))
 
     def export(self, folder: str | Path) -> None:
         """Write merged fp32 weights, the tokenizer and stop tokens, for plain `transformers`."""
-        path = Path(folder).expanduser()
-        temperature, top_k = self.sampling.temperature, self.sampling.top_k
-        on_rank_zero(f"export {path.resolve()}", lambda: export_model(self.model, path, temperature, top_k))
+        write = partial(export_model, self.model, self.sampling.temperature, self.sampling.top_k)
+        save_folder(folder, write, marker="export.json", link_weights=False)
 
     @classmethod
     def load(cls, folder: Path, record: dict[str, Any]) -> Self:
@@ -90,15 +87,12 @@ class TextPolicy:
     def write_files(self, scratch: Path, destination: Path) -> None:
         """Write the policy's files in `scratch`, which will be renamed to `destination`."""
         record = self._record()
-        save_language_model(without_adapter(self.base), scratch / "model")
+        save_language_model(self.base, scratch / "model")
         if record["has_adapter"]:
             source = record["hub_source"]
-            save_adapter(self.model, scratch / "adapter", source["id"] if source else str(destination / "model"))
+            base_name = source["id"] if source else str(destination.expanduser().resolve() / "model")
+            save_adapter(self.model, scratch / "adapter", base_name)
         write_record(scratch / "policy.json", record)
-
-    def _write(self, folder: Path) -> None:
-        with saved_folder(folder) as scratch:
-            self.write_files(scratch, folder.resolve())
 
     def _record(self) -> dict[str, Any]:
         """Return what `load` needs to know. A subclass adds to it."""
@@ -107,7 +101,7 @@ class TextPolicy:
             "kind": self.kind,
             "sampling": asdict(self.sampling),
             "has_adapter": has_adapter(model),
-            "hub_source": hub_source(self.base),
+            "hub_source": hub_source(model),
             "bits": model.bits,
             "chat_format": model.chat_format,
             "string_prompt": model.string_prompt,
@@ -137,12 +131,7 @@ def sample_table(policy: TextPolicy, prompts: Sequence[Tokens]) -> dict[str, lis
 
 def save_model(model: LanguageModel, folder: Path) -> None:
     """Save a model without its adapter, as a policy saves its base. A run's `sft/` is one."""
-
-    def write() -> None:
-        with saved_folder(folder) as scratch:
-            save_language_model(without_adapter(model), scratch)
-
-    on_rank_zero(f"save {folder.resolve()}", write)
+    save_folder(folder, partial(save_language_model, without_adapter(model)))
 
 
 def load_saved_model(folder: Path, record: dict[str, Any], bits: int | None = None) -> LanguageModel:
@@ -155,35 +144,11 @@ def load_saved_model(folder: Path, record: dict[str, Any], bits: int | None = No
         folder / "model", "auto" if needs_probe else "fp32", bits, seq2seq=True, use_safetensors=True
     )
     restore_precision(model, record)
-    restore_settings(model, record)
+    model.chat_format = record["chat_format"]
+    model.string_prompt = record["string_prompt"]
+    model.network.hub_source = record["hub_source"]
     if record["allowed_pairs"] is not None:
         vocab = len(model.embeddings)
         model.allowed = torch.zeros(vocab, vocab, dtype=torch.bool, device=model.device)
         model.allowed[tuple(torch.tensor(record["allowed_pairs"]).T)] = True
     return load_adapter(model, folder / "adapter")[0] if record["has_adapter"] else model
-
-
-def restore_settings(model: LanguageModel, record: dict[str, Any]) -> None:
-    """Give a loaded model what its policy's record holds and `transformers` does not save."""
-    model.chat_format = record["chat_format"]
-    model.string_prompt = record["string_prompt"]
-    model.network.hub_source = record["hub_source"]
-
-
-class AdapterPolicy(TextPolicy):
-    """A policy that is saved as its base, in `model/`, and an `adapter/` for plain `peft`."""
-
-    kind = "adapter"
-
-    def __init__(self, model: LanguageModel, base: LanguageModel, sampling: Sampling | None = None) -> None:
-        super().__init__(model, sampling)
-        self.base = base
-
-    @classmethod
-    def load(cls, folder: Path, record: dict[str, Any]) -> Self:
-        model = load_saved_model(folder, record)
-        return cls(model, without_adapter(model), Sampling(**record["sampling"]))
-
-
-def tuned_policy(model: LanguageModel, base: LanguageModel, tuning: Tuning, sampling: Sampling | None) -> TextPolicy:
-    return AdapterPolicy(model, base, sampling) if tuning == "lora" else TextPolicy(model, sampling)

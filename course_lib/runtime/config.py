@@ -1,4 +1,4 @@
-"""Frozen settings, on pydantic's dataclasses. A wrong name, type or range fails when the config is made."""
+"""Frozen settings, on pydantic's dataclasses. A wrong name, type or range fails at once."""
 
 import json
 import re
@@ -26,23 +26,6 @@ Schedule = Literal["cosine", "linear", "constant"]
 # Strict, since pydantic would otherwise take True for 1.
 RULES = ConfigDict(strict=True, allow_inf_nan=False, validate_default=True)
 
-# What a setting must be, for each type of pydantic's errors.
-EXPECTED = {
-    "int_type": "a whole number",
-    "float_type": "a number",
-    "finite_number": "a number",
-    "bool_type": "true or false",
-    "string_type": "text",
-    "tuple_type": "a list of numbers",
-    "missing": "a longer list",
-    "too_long": "a list of {max_length} numbers",
-    "greater_than": "above {gt:g}",
-    "greater_than_equal": "at least {ge:g}",
-    "less_than": "below {lt:g}",
-    "less_than_equal": "at most {le:g}",
-    "dataclass_exact_type": "a {class_name}",
-}
-
 
 def parse(value: Any, kind: Any, name: str) -> Any:
     """Check `value` against the annotation `kind`, as a config would, and return it as that type."""
@@ -59,12 +42,9 @@ def _validate(value: Any, validator: Callable[[Any], Any], name: str) -> Any:
     if isinstance(value, str):
         with suppress(ValidationError):
             return validator(value)  # "none" or "2024" may really be meant as text
-
-    context = problem.get("ctx", {})
     if problem["type"] == "literal_error":
-        raise unknown(name, value, re.findall(r"[^', ]+", context["expected"].replace(" or ", " ")))
-    if problem["type"] in EXPECTED:
-        raise WorkbookError(f"{name} must be {EXPECTED[problem['type']].format(**context)}, not {value!r}.")
+        choices = problem["ctx"]["expected"].replace(" or ", " ")
+        raise unknown(name, value, re.findall(r"[^', ]+", choices))
     raise WorkbookError(f"{name} cannot be {value!r}. {problem['msg']}.")
 
 
@@ -97,7 +77,7 @@ def _from_text(text: str) -> Any:
 
 
 class _ConfigType(type):
-    """Wraps a config's constructor, to fill in dependent defaults and to raise our errors in place of pydantic's."""
+    """Wraps a config's constructor, to fill in dependent defaults and to raise `WorkbookError`."""
 
     def __call__(cls: Any, *args: Any, **given: Any) -> Any:
         if not is_pydantic_dataclass(cls):
@@ -106,11 +86,8 @@ class _ConfigType(type):
         for name in given:
             if name not in names:
                 raise unknown("setting", name, names)
-        positional = [field.name for field in fields(cls) if not field.kw_only]
-        named = dict(zip(positional, args, strict=False)) | given
-        if named:
-            dependent = cls().dependent_defaults(named)
-            given |= {name: value for name, value in dependent.items() if name not in named}
+        if given and not args:
+            given = cls().dependent_defaults(given) | given
         try:
             return type.__call__(cls, *args, **given)
         except ValidationError as error:
@@ -144,7 +121,7 @@ class Config(metaclass=_ConfigType):
         return flat
 
     def resolved(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
-        """Return `overrides` by their full names. A short name means the first in `flat` that ends with it."""
+        """Return `overrides` by their full names. A short name means its first match in `flat`."""
         full_names = {name: name for name in self.flat()}
         for name in self.flat():
             for n_dropped in range(1, name.count(".") + 1):
@@ -153,9 +130,8 @@ class Config(metaclass=_ConfigType):
         resolved: dict[str, Any] = {}
         for name, value in _dotted(overrides).items():
             if name not in full_names:
-                inner = [known for known in full_names if known.startswith(f"{name}.")]
-                if inner:
-                    raise WorkbookError(f"{name} is a section. Give a dict of its settings, such as {inner[0]}.")
+                if any(known.startswith(f"{name}.") for known in full_names):
+                    raise WorkbookError(f"{name} is a section. Give a dict of its settings.")
                 raise unknown("setting", name, sorted({known.rpartition(".")[2] for known in full_names}))
             resolved[full_names[name]] = value
         return resolved
@@ -249,10 +225,8 @@ class TrainingConfig(Config):
             zero_settings(self)
 
     def unused_settings(self) -> dict[str, str]:
-        unused = super().unused_settings()
-        if self.optimizer == "adafactor":
-            unused["adam_betas"] = "optimizer is 'adafactor'"
-        return unused
+        unused = {"adam_betas": "optimizer is 'adafactor'"} if self.optimizer == "adafactor" else {}
+        return super().unused_settings() | unused
 
     @property
     def uses_deepspeed(self) -> bool:
@@ -310,7 +284,7 @@ def users_settings(config: TrainingConfig) -> dict[str, Any]:
 
 
 def _fill_auto(section: dict[str, Any], automatic: dict[str, Any]) -> dict[str, Any]:
-    """Replace each "auto" with our value. One for which we have none is left out, and so gets DeepSpeed's default."""
+    """Replace each "auto" with our value. Leave out the others, which get DeepSpeed's defaults."""
     filled = {}
     for name, value in section.items():
         if isinstance(value, dict):

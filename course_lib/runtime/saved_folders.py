@@ -1,15 +1,14 @@
 """Save a model's folder, replacing only the files that we wrote, and storing equal weights once."""
 
-import filecmp
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from course_lib.core.errors import WorkbookError
+from course_lib.core.torchrun import on_rank_zero
 from course_lib.runtime.storage import (
     FILE_LIST,
     atomic_folder,
@@ -23,8 +22,26 @@ from course_lib.runtime.storage import (
 RUN_FOLDERS = ("policy", "sft", "reward", "checkpoints")  # which only their run may write in
 
 
-def check_destination(path: Path, record_name: str, what: str) -> None:
-    """Refuse a part of a run, and anything but a new or empty folder or one with `record_name`."""
+def save_folder(
+    folder: str | Path, write: Callable[[Path], None], *, marker: str | None = None, link_weights: bool = True
+) -> None:
+    """Call `write` on a scratch folder, whose files then replace those that we saved in `folder`.
+
+    Other files stay. For a folder that a user chose, `marker` is the file that shows an earlier save
+    of this kind. Under torchrun, rank 0 alone writes.
+    """
+    path = Path(folder).expanduser()
+
+    def check_and_save() -> None:
+        if marker:
+            _check_destination(path, marker)
+        _save(path.resolve(), write, link_weights)
+
+    on_rank_zero(f"save {path.resolve()}", check_and_save)
+
+
+def _check_destination(path: Path, marker: str) -> None:
+    """Refuse a part of a run, and anything but a new or empty folder or one with `marker`."""
     for spelling in (Path(os.path.abspath(path)), path.resolve()):  # either may go through a symlink
         for folder in (spelling, *spelling.parents):
             if folder.name.lower() in RUN_FOLDERS and (folder.parent / "run.json").exists():
@@ -33,22 +50,18 @@ def check_destination(path: Path, record_name: str, what: str) -> None:
                     f"Choose another folder, such as {folder.parent / 'my_model'}."
                 )
     is_taken = path.is_file() or (path.is_dir() and any(path.iterdir()))
-    if is_taken and not (path / record_name).exists():
-        raise WorkbookError(f"{path} exists and is not {what}. Nothing was overwritten. Choose another folder.")
+    if is_taken and not (path / marker).exists():
+        raise WorkbookError(f"{path} exists, and has no {marker}. Nothing was overwritten. Choose another folder.")
 
 
-@contextmanager
-def saved_folder(path: Path, link_weights: bool = True) -> Iterator[Path]:
-    """Yield a scratch folder, whose files replace those that we saved in `path`. Others stay."""
-    path = path.resolve()
+def _save(path: Path, write: Callable[[Path], None], link_weights: bool) -> None:
     with saving(path), atomic_folder(path) as scratch:
-        yield scratch
+        write(scratch)
         files = sorted(file for file in scratch.rglob("*") if file.is_file())
         sizes = {file.relative_to(scratch).as_posix(): file.stat().st_size for file in files}
         write_record(scratch / FILE_LIST, {"files": sizes})
         if path.exists():
-            ours = {path / name for name in listed_files(path)} or _unlisted_files(path, scratch, list(sizes))
-            _keep_users_files(path, scratch, ours | {path / FILE_LIST})
+            _keep_users_files(path, scratch, {path / name for name in (*listed_files(path), FILE_LIST)})
         # Windows cannot delete a link to a file that is read-only, or that a loaded model has mapped.
         if link_weights and os.name == "posix":
             for name in sizes:
@@ -72,8 +85,8 @@ def _keep_users_files(old: Path, new: Path, ours: set[Path]) -> None:
                 target.rmdir()  # it held only our files
         elif target.exists() or hides_shards:
             raise WorkbookError(
-                f"{entry} is not known to be one of the saved files, and is in the way of a new one. "
-                "Nothing was overwritten. Rename it, or choose another folder."
+                f"{entry} is not listed in {FILE_LIST}, and is in the way of a new file. Nothing was "
+                "overwritten. Move it or the whole saved folder aside, or choose another folder."
             )
         elif entry.is_symlink():
             target.symlink_to(entry.readlink())
@@ -82,28 +95,6 @@ def _keep_users_files(old: Path, new: Path, ours: set[Path]) -> None:
                 target.hardlink_to(entry)
             except OSError:
                 shutil.copy2(entry, target)
-
-
-def _unlisted_files(folder: Path, scratch: Path, new_names: list[str]) -> set[Path]:
-    """Return the files that may be replaced in a folder with no list, as format 1 saved them."""
-    model = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
-    model += ["model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors"]
-    adapter = ["adapter_config.json", "adapter_model.safetensors"]
-    patterns = []
-    if (folder / "policy.json").exists():
-        record = read_record(folder / "policy.json")
-        patterns = ["policy.json", *(f"model/{name}" for name in model)]
-        if "ilql" in record["kind"]:
-            patterns.append("heads.safetensors")
-        if "adapter" in record["kind"] or record.get("has_adapter"):
-            patterns += [f"adapter/{name}" for name in adapter]
-    elif (folder / "export.json").exists():
-        patterns = ["export.json", *model]
-    elif (folder / "reward.json").exists():
-        patterns = ["reward.json", *adapter]
-    # A tokenizer may have more files. Replacing one by its equal loses nothing, whoever wrote it.
-    unchanged, _, _ = filecmp.cmpfiles(folder, scratch, new_names, shallow=False)
-    return {file for pattern in patterns for file in folder.glob(pattern)} | {folder / name for name in unchanged}
 
 
 def _share_weights(scratch: Path, folder: Path, name: str) -> None:
@@ -115,7 +106,7 @@ def _share_weights(scratch: Path, folder: Path, name: str) -> None:
     checksum = _sha256(new)
     mode = scratch.stat().st_mode & 0o444  # links share one mode, so only equal umasks may share
     index = cache_folder() / "saved_weights" / f"{checksum}-{mode:o}.json"
-    places: list[list[Any]] = []
+    places = []
     with suppress(WorkbookError, KeyError):  # without the index, there is just one more copy
         places = [place for place in read_record(index)["places"] if _find_saved(*place)]
     link = new.with_suffix(".link")

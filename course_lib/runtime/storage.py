@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import math
 import os
 import shutil
 import uuid
@@ -24,15 +23,8 @@ class LaterFormatError(WorkbookError):
 
 def to_json(value: Any, indent: int | None = None) -> str:
     """Return strict JSON, in which NaN and infinity become null."""
-
-    def clean(item: Any) -> Any:
-        if isinstance(item, Mapping):
-            return {key: clean(inner) for key, inner in item.items()}
-        if isinstance(item, list | tuple):
-            return [clean(inner) for inner in item]
-        return None if isinstance(item, float) and not math.isfinite(item) else item
-
-    return json.dumps(clean(value), indent=indent)
+    finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
+    return json.dumps(finite, indent=indent)
 
 
 def write_text(path: Path, text: str, durable: bool = True) -> None:
@@ -80,8 +72,6 @@ def listed_files(folder: Path) -> dict[str, int]:
     """Return the name and size of each file that we saved in `folder`; none if it has no list."""
     try:
         return read_record(folder / FILE_LIST).get("files", {})
-    except LaterFormatError:
-        raise
     except WorkbookError:
         return {}
 

@@ -17,7 +17,7 @@ from course_lib.methods.ppo import PPO, PPOConfig
 from course_lib.methods.reward_model import BradleyTerry, RewardConfig, bradley_terry_loss, pair_accuracy
 from course_lib.policies.adapters import Lora, adapter_dropout, adapter_weights, add_adapter, merged
 from course_lib.policies.reward_function import RewardModel, last_positions
-from course_lib.policies.text_policy import AdapterPolicy
+from course_lib.policies.text_policy import TextPolicy
 
 TOKENS = torch.tensor([[5, 6, 7, 8]])
 
@@ -46,7 +46,7 @@ def reward(model):
 
 
 def test_plain_peft_loads_a_policy_and_its_adapters_off_is_our_reference(any_model, tmp_path):
-    policy = AdapterPolicy(adapted(any_model, rank=2, alpha=6), any_model)
+    policy = TextPolicy(adapted(any_model, rank=2, alpha=6))
     policy.save(tmp_path / "policy")
     theirs = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "policy" / "adapter")
     assert_close(theirs(TOKENS).logits, policy.model.network(TOKENS).logits, atol=1e-4, rtol=1e-4)

@@ -18,7 +18,7 @@ from course_lib.methods.ilql import ILQL
 from course_lib.policies.adapters import Lora, adapter_weights, add_adapter, merged
 from course_lib.policies.agent import Agent
 from course_lib.policies.loading import load_model, name_of_model, starting_model
-from course_lib.policies.text_policy import AdapterPolicy, Sampling, TextPolicy
+from course_lib.policies.text_policy import Sampling, TextPolicy
 from course_lib.runtime.digests import digest
 
 TOKENS = torch.tensor([[5, 6, 7, 8]])
@@ -37,7 +37,7 @@ def trained(model, std=0.1):
 
 
 def lora_policy(base, **settings):
-    return AdapterPolicy(trained(add_adapter(base, Lora(**settings))), base, GREEDY)
+    return TextPolicy(trained(add_adapter(base, Lora(**settings))), GREEDY)
 
 
 def logits(model):
@@ -73,8 +73,9 @@ def test_a_policy_and_each_of_its_folders_give_the_same_start(model, tmp_path, m
     assert_close(logits(starts[0]), truth, atol=1e-3, rtol=1e-3)
     assert (digest(policy.model), policy.model.chat_format) == (before, "format_1")
     assert [name_of_model(one) for one in ("~/dpo", policy)] == ["~/dpo", f"policy {before}"]
-    with pytest.warns(UserWarning, match="without the trained adapter.*dpo.policy"):
-        assert digest(starting_model("~/dpo/policy/model")) == digest(model)
+    with pytest.raises(WorkbookError, match=r"without the trained adapter.*dpo.policy"):
+        starting_model("~/dpo/policy/model")
+    assert digest(starting_model(load_policy("~/dpo").base)) == digest(model)
 
     lora_policy(starts[2]).save(tmp_path / "next")
     shutil.rmtree(tmp_path / "dpo")
@@ -112,12 +113,22 @@ def test_plain_pefts_adapter_is_a_start_with_the_tokenizer_beside_it(tiny, tmp_p
         ({"init_lora_weights": "pissa"}, "pissa"),
         ({"modules_to_save": ["norm"]}, "modules_to_save"),
         ({"target_modules": ["lm_head"]}, "lm_head"),
+        ({"trainable_token_indices": [3]}, "trainable_token_indices"),
     ],
 )
 def test_an_adapter_that_would_be_misread_is_refused(tiny, tmp_path, settings, cause):
     peft_adapter(tiny, tmp_path, **settings)
     with pytest.raises(WorkbookError, match=f"{cause}.*merge_and_unload"):
         starting_model(tmp_path)
+
+
+def test_other_kinds_of_adapter_and_pickles_are_refused(tiny, tmp_path):
+    base = transformers.AutoModelForCausalLM.from_pretrained(tiny / "llama")
+    peft.get_peft_model(base, peft.IA3Config()).save_pretrained(tmp_path / "ia3")
+    peft_adapter(tiny, tmp_path / "lora").save_pretrained(tmp_path / "pickle", safe_serialization=False)
+    for name in ("ia3", "pickle"):
+        with pytest.raises(WorkbookError, match="Only plain LoRA on the blocks, in safetensors"):
+            starting_model(tmp_path / name)
 
 
 def test_what_is_no_start_says_why(tiny, model, episodes, tmp_path):
@@ -128,20 +139,20 @@ def test_what_is_no_start_says_why(tiny, model, episodes, tmp_path):
         (FORMAT_1 / "ilql", "ILQL.*train_bc"),
         (FORMAT_1 / "reward", "is a reward model"),
         (tmp_path / "begun", "unfinished.*resume=True"),
-        (tmp_path / "begnu" / "policy", "no folder.*Did you mean .*begun.policy"),
+        (FORMAT_1 / "ilql" / "policy" / "model", "ILQL.*train_bc"),
+        (tmp_path / "begnu" / "policy", "Cannot load.*begnu"),
         (TextPolicy(load_language_model(tiny / "t5", "fp32", seq2seq=True)), "encoder-decoder"),
         (model.network, "must be a Hub id"),
     ]
     for source, cause in causes:
         with pytest.raises(WorkbookError, match=cause):
             starting_model(source)
-    with pytest.warns(UserWarning, match="without the ILQL heads"):
-        starting_model(FORMAT_1 / "ilql" / "policy" / "model")
     with pytest.raises(WorkbookError, match=r"no policy.*resume=True"):
         load_policy(tmp_path / "begun")
     TextPolicy(model).write(tmp_path / "begun" / "policy")
-    with pytest.warns(UserWarning, match="unfinished.*resume=True"):
+    with pytest.raises(WorkbookError, match=r"unfinished.*resume=True.*policy/"):
         starting_model(tmp_path / "begun")
+    assert digest(starting_model(tmp_path / "begun" / "policy")) == digest(model)
 
 
 @pytest.mark.filterwarnings("ignore:With its weights rounded")
@@ -180,9 +191,10 @@ def test_every_policy_on_a_base_with_an_adapter_is_saved_whole(tiny, episodes, t
         assert (type(loaded), loaded.model.bits) == (type(policy), bits)
         assert loaded.generate(PROMPTS, seed=0) == policy.generate(PROMPTS, seed=0)
     assert digest(starting_model(tmp_path / "adapter")) == digest(starting_model(policies["adapter"]))
-    for learner, fix in ((Cloning, "tuning to 'lora'"), (ILQL, "n_layers_unfrozen to 0")):
+    whole = [(Cloning, {"tuning": "full"}, "tuning to 'lora'"), (ILQL, {"n_layers_unfrozen": 1}, "unfrozen to 0")]
+    for learner, settings, fix in whole:
         with pytest.raises(WorkbookError, match=f"{bits} bits cannot be trained.*{fix}"):
-            learner(start, episodes)
+            learner(start, episodes, **settings)
 
     policies["adapter"].export(tmp_path / "export")
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export")
@@ -224,7 +236,7 @@ def test_a_pipeline_writes_from_an_export_what_the_policy_does(tiny, tmp_path, f
         assert pipeline(prompt, return_tensors=True, max_new_tokens=8)[0]["generated_token_ids"] == ours
 
 
-def test_the_exported_template_has_the_start_token_and_warns_of_other_tokens(model, tmp_path):
+def test_the_exported_template_has_the_start_token(model, tmp_path):
     model.tokenizer.bos_token, model.tokenizer.add_bos_token = "<eos>", True
     TextPolicy(model, Sampling(5, temperature=1.0)).export(tmp_path)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
@@ -232,10 +244,6 @@ def test_the_exported_template_has_the_start_token_and_warns_of_other_tokens(mod
     assert text == "<eos>System: Hi\nUser: Hi\nAssistant: Hi<eos>\nUser: Hi\nAssistant:"
     settings = transformers.GenerationConfig.from_pretrained(tmp_path)
     assert (settings.do_sample, settings.temperature, settings.top_k) == (True, 1, 0)
-
-    model.tokenizer.backend_tokenizer.pre_tokenizer.add_prefix_space = True
-    with pytest.warns(UserWarning, match="other tokens"):
-        TextPolicy(model).export(tmp_path)
 
 
 @pytest.mark.parametrize("limits", [{}, {"max_new_tokens": 70, "eos_token_id": [0, 9]}, {"max_length": 90}])

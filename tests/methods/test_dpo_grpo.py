@@ -11,14 +11,12 @@ from transformers import AutoModelForCausalLM
 
 from course_lib import WorkbookError, load_policy, train_dpo, train_grpo
 from course_lib.core.episodes import Pairs, build_episodes
-from course_lib.core.messages import Row
 from course_lib.core.pretrained import load_language_model
 from course_lib.methods.cloning import Cloning
 from course_lib.methods.dpo import DPO, DPOConfig, dpo_loss
 from course_lib.methods.ilql import ILQL
 from course_lib.methods.reward_model import BradleyTerry
-from course_lib.methods.selecting import best_for_each_prompt, labelled_pairs
-from course_lib.recipes.from_pairs import pairs_of
+from course_lib.tasks.selecting import best_for_each_prompt, labelled_pairs
 
 PLAIN = {"use_cpu": True, "bf16": False, "report_to": "none", "gradient_checkpointing": False, "disable_dropout": True}
 
@@ -44,7 +42,9 @@ def test_dpo_is_trls(model, tiny, tmp_path):
         network, copy.deepcopy(network), trl.DPOConfig(tmp_path, beta=0.3, **PLAIN),
         train_dataset=Dataset.from_dict(rows), processing_class=model.tokenizer,
     )  # fmt: skip
-    pairs, _ = pairs_of(model, [(Row(p, a), Row(p, b)) for p, a, b in zip(*rows.values(), strict=True)], 64)
+    prompts = model.encode(rows["prompt"])
+    sides = ([[*tokens, 0] for tokens in model.encode(rows[side])] for side in ("chosen", "rejected"))
+    pairs = Pairs(*(build_episodes(prompts, side, 0) for side in sides))
     learner = DPO(model, pairs, DPOConfig(kl_coef=0.3, tuning="full"))
     learner.start()
     move_alike(trainer.model, learner.model)
@@ -63,15 +63,6 @@ def test_labels_follow_the_sigmoid_and_the_filter_is_by_prompt():
     assert sorted(best_for_each_prompt(episodes[:8], 0.25).returns.tolist()) == [1, 9]
 
 
-def test_a_long_pair_keeps_one_prompt_and_the_place_where_it_differs(model):
-    pairs, n_cut = pairs_of(model, [(Row("", "0123456789" * 5 + "a"), Row("", "0123456789" * 5 + "b" * 40))], 16)
-    assert isinstance(pairs, Pairs) and n_cut == 1
-    assert model.decode([pairs.chosen.tokens[0].tolist(), pairs.rejected.tokens[0].tolist()]) == [
-        "01236789a",
-        "01236789bbbbbbbb",
-    ]
-
-
 @pytest.mark.parametrize("method", ["dpo", "grpo"])
 def test_one_call_learns_and_its_policy_opens_again(method, tiny, tmp_path):
     def n_letters(texts):
@@ -86,9 +77,9 @@ def test_one_call_learns_and_its_policy_opens_again(method, tiny, tmp_path):
         policy = train_dpo(tiny / "gpt2", rows, **settings)
     else:
         policy = train_grpo(tiny / "gpt2", {"prompt": list("0123456789")}, n_letters, **settings)
-    texts = policy.generate(["7"] * 64)
+    texts = policy.generate(["7"] * 64, seed=0)
     assert sum(n_letters(texts)) > 64  # an untrained model writes about 26
-    assert load_policy(tmp_path).generate(["7"] * 64) == texts
+    assert load_policy(tmp_path).generate(["7"] * 64, seed=0) == texts
 
 
 @pytest.mark.parametrize(

@@ -128,8 +128,8 @@ def test_two_processes_agree_on_the_baselines_and_learn_what_one_does(model, bat
 @pytest.mark.parametrize(
     ("settings", "texts", "said"),
     [
-        ({"temperature": 0}, None, "temperature must be above 0"),
-        ({"temperature": -1}, None, "temperature must be above 0"),
+        ({"temperature": 0}, None, "temperature cannot be.*greater than 0"),
+        ({"temperature": -1}, None, "temperature cannot be.*greater than 0"),
         ({"context": 129}, None, "beyond the model's limit of 128"),
         ({"temperature": 0.001, "clip": None}, None, "weights overflow"),
         ({"source": "mix"}, None, "needs a corpus"),

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -52,14 +51,14 @@ def test_the_same_class_trains_an_adapter_that_load_policy_opens(tiny):
     ]
     (folder,) = Path("runs/RLOO").iterdir()
     assert (folder / "policy" / "adapter").is_dir()
-    assert load_policy(folder).generate(["a"]) == policy.generate(["a"])
+    assert load_policy(folder).generate(["a"], seed=0) == policy.generate(["a"], seed=0)
 
 
 @pytest.mark.slow
 def test_it_teaches_distilgpt2():
     scope = cells(RLOO, IN_ENGLISH)
     prompts, reward = ["This morning,", "The best part is"] * 32, scope["about_myself"]
-    untrained = type(scope["in_english"]).__base__(scope["base"])
+    untrained = type(scope["in_english"])(scope["base"])
     before, after = (
         sum(reward(one.generate(prompts, max_new_tokens=12))) / 64 for one in (untrained, scope["in_english"])
     )
@@ -81,24 +80,23 @@ def test_killed_and_resumed_it_ends_as_if_left_alone(capsys):
             time.sleep(0.01)
         process.kill()
     assert 4 <= stored.latest_step() < 60
-    resumed, alone = train(learner(steps=60), "killed"), train(learner(steps=60), "alone")
+    resumed, alone = train(learner(steps=60), "killed", resume=True), train(learner(steps=60), "alone")
     assert "goes on from step" in capsys.readouterr().out
     assert_close(resumed.model.state_dict(), alone.model.state_dict(), atol=0, rtol=0)
 
 
-def test_an_edit_to_the_cell_trains_anew(capsys):
-    edits = [
-        ("", ""),
-        ("# sum the", "# add the"),
-        ("/ (n - 1)", "/ n"),
-        ("group_size=4", "group_size=2"),
-        ("= 1  #", "= 2  #"),
+def test_a_call_trains_and_resuming_compares_arguments_but_not_code(capsys):
+    calls = [
+        (RLOO, None),
+        (RLOO, None),
+        (RLOO.replace("/ (n - 1)", "/ n"), True),
+        (RLOO.replace("group_size=4", "group_size=2"), True),
     ]
     loaded = []
-    for old, new in edits:
-        train(cells(RLOO.replace(old, new), BRIEFLY)["learner"](steps=1))
+    for source, resume in calls:
+        train(cells(source, BRIEFLY)["learner"](steps=1), resume=resume)
         loaded.append("only loaded" in capsys.readouterr().out)
-    assert loaded == [False, True, False, False, False]
+    assert loaded == [False, False, True, False]
 
 
 def test_a_notebook_gets_curves_of_the_methods_own_metrics(monkeypatch):
@@ -194,28 +192,15 @@ def test_state_that_a_checkpoint_would_miss_is_named(model, code):
         train(with_state(**code)(model, steps=3))
 
 
-@pytest.mark.parametrize(
-    "first",
-    [
-        "self.register_buffer('c', torch.tensor(float(N)))",
-        "self.c = torch.nn.Parameter(torch.tensor(float(N)))",
-        "self.loss = torch.nn.Sequential(torch.nn.HuberLoss(delta=N))",
-        "if N == 2: self.average = 'episode'",
-        "self.reference = __import__('copy').deepcopy(base); self.reference.embeddings.data *= N",
-    ],
-)
-def test_an_argument_counts_wherever_it_is_kept(model, first, capsys):
-    kind, loaded = (
-        with_state(
-            first.replace("N", "self.given()"), member="def given(self): return int(__import__('os').environ['N'])"
-        ),
-        [],
-    )
-    for n in "112":
-        with patch.dict("os.environ", N=n):
-            train(kind(model, steps=1))
-        loaded.append("only loaded" in capsys.readouterr().out)
-    assert loaded == [False, True, False]
+def test_data_is_a_free_name(model):
+    train(learner := with_state("self.data = ['a', 'b']", "assert self.data == ['a', 'b']")(model, steps=2))
+    assert learner.data == ["a", "b"]
+
+
+@pytest.mark.parametrize("first", ["self.policy = self.model", "self.samples = ['a']"])
+def test_an_attribute_that_would_hide_the_learners_own_is_named(model, first):
+    with pytest.raises(WorkbookError, match=f"{first.split()[0]} would hide.*another name"):
+        with_state(first)(model)
 
 
 def test_a_teacher_that_would_be_overwritten_and_a_growing_buffer_are_refused(model):
@@ -258,7 +243,7 @@ def test_an_update_does_not_repeat_the_steps_random_numbers(model):
 def test_a_buffer_is_resumed_and_what_each_step_sets_afresh_is_no_state(model):
     kind = with_state("self.register_buffer('total', torch.zeros(()))", "self.now = number; self.total += self.now")
     train(kind(model, steps=2), "out")
-    train(learner := kind(model, steps=4), "out")
+    train(learner := kind(model, steps=4), "out", resume=True)
     assert learner.total == 1 + 2 + 3 + 4
     with pytest.raises(WorkbookError, match="trained already"):
         train(learner, "out")

@@ -9,11 +9,11 @@ from course_lib import WorkbookError, load_policy
 from course_lib.classroom.lessons.lesson5_rlhf import PROFILES as SUMMARIES
 from course_lib.core.episodes import build_episodes
 from course_lib.core.pretrained import load_language_model
-from course_lib.methods.evaluation import judge
 from course_lib.methods.ppo import PPO, PPOConfig, policy_loss
 from course_lib.policies.adapters import Lora
 from course_lib.runtime.checkpoints import Checkpoints
 from course_lib.runtime.run import Run
+from course_lib.tasks.judging import judge
 from course_lib.tasks.walks.frontier import Objective, start_prompts
 from course_lib.tasks.walks.graph import random_graph
 from course_lib.tasks.walks.language import TransformerConfig, network_policy, walk_transformer

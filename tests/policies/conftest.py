@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from course_lib.policies.adapters import Lora, adapter_weights, add_adapter
-from course_lib.policies.text_policy import AdapterPolicy, Sampling
+from course_lib.policies.text_policy import Sampling, TextPolicy
 
 
 @pytest.fixture
@@ -14,6 +14,6 @@ def lora_policy():
         model = add_adapter(base, Lora(rank=2))
         for weight in adapter_weights(model).values():
             torch.nn.init.normal_(weight, std=0.1)
-        return AdapterPolicy(model.requires_grad_(False), base, Sampling(8, temperature=0))
+        return TextPolicy(model.requires_grad_(False), Sampling(8, temperature=0))
 
     return make

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import tarfile
-from functools import partial
+from functools import partial, partialmethod
 from pathlib import Path
 
 import pytest
@@ -63,47 +63,36 @@ def test_writing_again_keeps_every_file_of_the_user(model, lora_policy, tmp_path
     assert not list(tmp_path.glob(".out*"))
 
 
-@pytest.mark.parametrize("has_list", [True, False])
-def test_no_part_of_the_earlier_policy_is_left(tiny, chat_folder, model, lora_policy, tmp_path, monkeypatch, has_list):
+def test_no_part_of_the_earlier_policy_is_left(tiny, chat_folder, model, lora_policy, tmp_path, monkeypatch):
     first = lora_policy(load_language_model(chat_folder, "fp32"))
-    in_shards(monkeypatch, first.base)
+    save = partialmethod(transformers.PreTrainedModel.save_pretrained, max_shard_size="20KB")
+    monkeypatch.setattr(type(first.model.network), "save_pretrained", save)
     first.save(tmp_path / "out")
     assert len(list(tmp_path.glob("out/model/*.safetensors"))) > 1
-    if not has_list:
-        (tmp_path / "out" / FILE_LIST).unlink()
     TextPolicy(model).save(tmp_path / "out")
     TextPolicy(model).save(tmp_path / "fresh")
     assert contents(tmp_path / "out") == contents(tmp_path / "fresh")
     assert not (tmp_path / "out" / "adapter").exists()
 
 
-def test_saving_over_each_kind_of_released_policy(model, tmp_path):
+def test_a_folder_with_no_list_of_our_files_is_never_replaced(model, tmp_path):
     with tarfile.open(Path(__file__).parents[1] / "released" / "9ff62da.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
-    TextPolicy(model).save(tmp_path / "fresh")
-    for name in ("conversation", "dpo", "ilql_ratings", "agent"):
-        folder = (tmp_path / "named" / name / "policy").rename(tmp_path / name)
-        added = add_users_files(folder)
-        TextPolicy(model).save(folder)
-        assert contents(folder) == contents(tmp_path / "fresh") | added
+    policy = TextPolicy(model)
+    released = (tmp_path / "named" / "dpo" / "policy").rename(tmp_path / "released")
+    policy.export(tmp_path / "export")
+    (tmp_path / "export" / FILE_LIST).write_text("{")
+    for write, folder in ((policy.save, released), (policy.export, tmp_path / "export")):
+        before = contents(folder)
+        with pytest.raises(WorkbookError, match=r"Nothing was overwritten.*whole saved folder aside"):
+            write(folder)
+        assert contents(folder) == before
 
 
-def test_exporting_over_an_export_with_no_list(chat_folder, model, tmp_path):
-    TextPolicy(load_language_model(chat_folder, "fp32")).export(tmp_path / "out")
-    (tmp_path / "out" / FILE_LIST).unlink()
-    added = add_users_files(tmp_path / "out")
-    TextPolicy(model).export(tmp_path / "out")
-    TextPolicy(model).export(tmp_path / "fresh")
-    assert contents(tmp_path / "out") == contents(tmp_path / "fresh") | added
-
-
-@pytest.mark.parametrize("has_list", [True, False])
 @pytest.mark.parametrize("name", ["adapter/adapter_config.json", "adapter", "adapter/adapter_config.json/notes"])
-def test_a_users_file_under_a_name_that_we_need_is_refused(model, lora_policy, tmp_path, name, has_list):
+def test_a_users_file_under_a_name_that_we_need_is_refused(model, lora_policy, tmp_path, name):
     folder = tmp_path / "out"
     TextPolicy(model).save(folder)
-    if not has_list:
-        (folder / FILE_LIST).unlink()
     (folder / name).parent.mkdir(parents=True, exist_ok=True)
     (folder / name).write_text("mine")
     before = contents(folder)
@@ -185,6 +174,7 @@ def test_a_folder_is_intact_until_one_of_our_files_is_cut_or_lost(model, lora_po
             assert is_intact(folder)
             damage(folder / name)
             assert not is_intact(folder)
+        shutil.rmtree(folder)
 
 
 SCRIPT = """
@@ -200,7 +190,7 @@ rank, model = int(os.environ["RANK"]), load_model(sys.argv[1], "fp32")
 policy, reward = TextPolicy(model, Sampling(seed=rank)), RewardModel(add_adapter(model, Lora()))
 starting_model(policy, bits=16)
 if rank > 0:
-    type(model.network).save_pretrained = reward._save = None  # it must not write
+    type(model.network).save_pretrained = reward._write_files = None  # it must not write
 policy.save("saved")
 policy.write(Path("saved"))
 policy.export("export")

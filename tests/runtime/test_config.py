@@ -37,21 +37,21 @@ def test_numpys_numbers_and_paths_become_plain_values():
     ("values", "message"),
     [
         ({"tua": 0.8}, "Did you mean 'tau'"),
-        ({"tau": 1}, "^tau must be below 1, not 1.$"),
-        ({"steps": 0}, "steps must be at least 1, not 0"),
-        ({"steps": 2.5}, "steps must be a whole number"),
-        ({"steps": True}, "steps must be a whole number"),
-        ({"steps": None}, "steps must be a whole number"),
-        ({"lr": True}, "lr must be a number"),
-        ({"lr": "nan"}, "lr must be a number"),
-        ({"lr": float("inf")}, "lr must be a number"),
-        ({"trunk_lr": "fast"}, "trunk_lr must be a number, not 'fast'"),
-        ({"gradient_checkpointing": 2}, "must be true or false"),
+        ({"tau": 1}, "^tau cannot be 1. Input should be less than 1.$"),
+        ({"steps": 0}, "steps cannot be 0.*greater than or equal to 1"),
+        ({"steps": 2.5}, "steps cannot be.*valid integer"),
+        ({"steps": True}, "steps cannot be.*valid integer"),
+        ({"steps": None}, "steps cannot be.*valid integer"),
+        ({"lr": True}, "lr cannot be.*number"),
+        ({"lr": "nan"}, "lr cannot be.*number"),
+        ({"lr": float("inf")}, "lr cannot be.*number"),
+        ({"trunk_lr": "fast"}, "trunk_lr cannot be 'fast'.*number"),
+        ({"gradient_checkpointing": 2}, "valid boolean"),
         ({"heads": "dence"}, "Did you mean 'dense'. Choose from: dense, factored.$"),
         ({"sharding": "zero"}, "Choose from: fsdp, zero2, zero3.$"),
-        ({"adam_betas": [0.9]}, "adam_betas must be a longer list"),
-        ({"adam_betas": "[0.9, 0.9, 0.9]"}, "list of 2 numbers"),
-        ({"adam_betas": 0.9}, "list of numbers"),
+        ({"adam_betas": [0.9]}, "adam_betas cannot be"),
+        ({"adam_betas": "[0.9, 0.9, 0.9]"}, "at most 2 items"),
+        ({"adam_betas": 0.9}, "valid tuple"),
         ({"adam_betas": [0.9, 1]}, "^adam_betas must be below 1"),
     ],
 )
@@ -65,10 +65,10 @@ def test_a_wrong_setting_is_named(values, message):
 @pytest.mark.parametrize(
     ("value", "kind", "message"),
     [
-        (float("nan"), float, "must be a number"),
-        ([], tuple[Count, ...], "must be a list of numbers"),
-        (Sampling(), ILQLConfig, "must be a ILQLConfig"),
-        ({"steps": 3}, ILQLConfig, "must be a ILQLConfig"),
+        (float("nan"), float, "finite number"),
+        ([], tuple[Count, ...], "valid tuple"),
+        (Sampling(), ILQLConfig, "instance of ILQLConfig"),
+        ({"steps": 3}, ILQLConfig, "instance of ILQLConfig"),
     ],
 )
 def test_one_value_is_checked_by_the_same_rules(value, kind, message):
@@ -88,7 +88,7 @@ def test_a_config_that_a_notebook_declares_can_be_sent_to_a_worker():
 
     sent = pickle.loads(cloudpickle.dumps(Mine(bonus="2")))
     assert parse(sent, GRPOConfig, "config").updated({"steps": 3}).bonus == 2
-    with pytest.raises(WorkbookError, match="bonus must be at least 1"):
+    with pytest.raises(WorkbookError, match="bonus cannot be 0"):
         sent.updated({"bonus": 0})
 
 
