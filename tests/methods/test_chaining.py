@@ -22,7 +22,7 @@ from course_lib.policies.text_policy import Sampling, TextPolicy
 from course_lib.runtime.digests import digest
 
 TOKENS = torch.tensor([[5, 6, 7, 8]])
-FORMAT_1 = Path(__file__).parents[1] / "format_1"
+FORMAT_1 = Path(__file__).parents[1] / "released" / "format_1"
 PROMPTS = ["The film", "é"]
 CHAT = [{"role": role, "content": "Hi"} for role in ("system", "user", "assistant", "user")]
 GREEDY = Sampling(max_new_tokens=8, temperature=0)
@@ -284,11 +284,12 @@ def test_layers_that_cannot_take_an_adapter_get_none(tiny, tmp_path, family):
 def test_what_cannot_be_exported_says_why_and_nothing_is_overwritten(model, episodes, tmp_path):
     (tmp_path / "config.json").write_text("mine")
     causes = {
-        "ILQL policy cannot be merged": ILQL(model, episodes).policy,
-        "mask of the tokens": load_policy(FORMAT_1 / "adapter"),
-        "Nothing was overwritten": TextPolicy(model),
+        "ILQL policy cannot be merged": (ILQL(model, episodes).policy, tmp_path / "new"),
+        "mask of the tokens": (load_policy(FORMAT_1 / "adapter"), tmp_path / "new"),
+        "Nothing was overwritten": (TextPolicy(model), tmp_path),
     }
-    for cause, policy in causes.items():
+    for cause, (policy, folder) in causes.items():
         with pytest.raises(WorkbookError, match=cause):
-            policy.export(tmp_path)
+            policy.export(folder)
+    assert not (tmp_path / "new").exists()
     assert [path.read_text() for path in tmp_path.glob("*.*")] == ["mine"]

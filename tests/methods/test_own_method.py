@@ -38,6 +38,12 @@ def cells(*sources):
     return scope
 
 
+def test_the_first_method_of_the_page_reaches_the_exact_optimum(capsys):
+    cells(RLOO, ON_WALKS)
+    assert 0.98 < float(capsys.readouterr().out.splitlines()[-1]) <= 1
+
+
+@pytest.mark.slow
 def test_each_method_of_the_page_reaches_the_exact_optimum(capsys):
     cells(RLOO, ON_WALKS, DISTILLATION, CLIP_HIGHER, RUN_CLIP_HIGHER)
     gaps = [float(line) for line in capsys.readouterr().out.splitlines() if not line.startswith("Saved")]
@@ -65,6 +71,7 @@ def test_it_teaches_distilgpt2():
     assert after > before + 0.8
 
 
+@pytest.mark.slow
 def test_two_processes_learn_what_one_does():
     learner = cells(RLOO, BRIEFLY)["learner"]
     for n in (1, 2):
@@ -73,6 +80,7 @@ def test_two_processes_learn_what_one_does():
     assert agreement(*(update_in(Checkpoints(Path(f"on{n}/checkpoints/training"))) for n in (1, 2))) > 0.9999
 
 
+@pytest.mark.slow
 def test_killed_and_resumed_it_ends_as_if_left_alone(capsys):
     learner, stored = cells(RLOO, BRIEFLY)["learner"], Checkpoints(Path("killed/checkpoints/training"))
     with subprocess.Popen([sys.executable, "-c", f"{RLOO}{BRIEFLY}train(learner(steps=60), 'killed')"]) as process:
