@@ -70,7 +70,7 @@ def check_stop_token(model: LanguageModel, episodes: Episodes) -> None:
     stopping = episodes.at_positions(episodes.actions == stop).any(1).nonzero()[:, 0]
     if distances[twin] > 0.1 * distances.median() or len(stopping) == 0:
         return
-    some = episodes[stopping[:4]].to(model.device)
+    some = episodes[stopping[:4]]
     is_stop = some.actions == stop
     logits = model.logits(model.states(some)[is_stop], some.previous[is_stop])
     if (logits[:, stop] - logits[:, twin]).mean() < 2:  # a little tuning may have set them far enough apart

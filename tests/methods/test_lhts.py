@@ -110,14 +110,15 @@ def test_an_interrupted_run_keeps_its_baselines_and_its_place_in_the_corpus(mode
     run.monitor = lambda log: 1 / (log[-1]["step"] - 5)
     with pytest.raises(ZeroDivisionError):
         LHTS(model, config, corpus=Corpus(TEXTS)).fit(run)
-    resumed = LHTS(model, config, corpus=Corpus(TEXTS)).fit(Run("test", {}, tmp_path))
+    resumed = LHTS(model, config, corpus=Corpus(TEXTS)).fit(Run("test", {}, tmp_path, resume=True))
     assert_close(resumed.model.state_dict(), whole.model.state_dict(), atol=0, rtol=0)
 
     resumed.save(tmp_path / "policy")
     assert load_policy(tmp_path).generate(["a"]) == whole.generate(["a"])
 
 
-@pytest.mark.parametrize("batch_size", [pytest.param(1, marks=pytest.mark.slow), 5])
+@pytest.mark.slow
+@pytest.mark.parametrize("batch_size", [1, 5])
 def test_two_processes_agree_on_the_baselines_and_learn_what_one_does(model, batch_size, tmp_path):
     config = LHTSConfig(steps=4, batch_size=batch_size, microbatch_size=2, context=16, source="mix", sample_every=2)
     runs = (None, Run("test", {}, tmp_path, num_processes=2))

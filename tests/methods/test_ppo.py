@@ -113,10 +113,10 @@ def test_accumulation_changes_nothing(model, episodes):
     [
         (("fp32",), {"optimizer": "adafactor"}),
         (("fp32",), {"tuning": "full"}),
-        (("fp32",), {"layers": "attention", "lr": 0.03}),
-        (("bf16",), {}),
-        (("fp16",), {}),
-        (("fp32", 8), {}),
+        pytest.param(("fp32",), {"layers": "attention", "lr": 0.03}, marks=pytest.mark.slow),
+        pytest.param(("bf16",), {}, marks=pytest.mark.slow),
+        pytest.param(("fp16",), {}, marks=pytest.mark.slow),
+        pytest.param(("fp32", 8), {}, marks=pytest.mark.slow),
         (("auto", 4), {"value": "adapter"}),
     ],
 )
@@ -131,8 +131,8 @@ def test_each_option_learns_saves_and_loads_and_leaves_the_base_alone(tiny, tmp_
     assert sum(rewards[-3:]) / 3 > sum(rewards[:3]) / 3 + 1
     assert_close(base.hidden(episodes.tokens, episodes.attention_mask), before, atol=0, rtol=0)
 
-    policy.save(tmp_path / "policy")
-    loaded = load_policy(tmp_path / "policy").model
+    policy.save(tmp_path / "mine")
+    loaded = load_policy(tmp_path / "mine").model
     assert loaded.bits == base.bits
     episodes = policy.sample(PROMPTS)
     assert (loaded.log_probs(episodes) - policy.model.log_probs(episodes)).abs().mean() < 0.1
@@ -163,7 +163,8 @@ def test_a_bad_reward_shows_the_text_and_the_run_can_go_on(model, tmp_path, monk
     assert Checkpoints(tmp_path / "checkpoints" / "ppo").latest_step() == 2
 
     monkeypatch.delenv("BREAKS_AT")
-    resumed, whole = (PPO(model, ["prompt"], Flaky(), config).fit(run) for run in (Run("test", {}, tmp_path), None))
+    resumed = PPO(model, ["prompt"], Flaky(), config).fit(Run("test", {}, tmp_path, resume=True))
+    whole = PPO(model, ["prompt"], Flaky(), config).fit()
     assert_close(resumed.model.state_dict(), whole.model.state_dict(), atol=0, rtol=0)
 
 
