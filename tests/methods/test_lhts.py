@@ -113,8 +113,8 @@ def test_an_interrupted_run_keeps_its_baselines_and_its_place_in_the_corpus(mode
     resumed = LHTS(model, config, corpus=Corpus(TEXTS)).fit(Run("test", {}, tmp_path, resume=True))
     assert_close(resumed.model.state_dict(), whole.model.state_dict(), atol=0, rtol=0)
 
-    resumed.save(tmp_path / "policy")
-    assert load_policy(tmp_path).generate(["a"]) == whole.generate(["a"])
+    resumed.save(tmp_path / "mine")
+    assert load_policy(tmp_path / "mine").generate(["a"]) == whole.generate(["a"])
 
 
 @pytest.mark.slow
