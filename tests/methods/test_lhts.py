@@ -114,7 +114,7 @@ def test_an_interrupted_run_keeps_its_baselines_and_its_place_in_the_corpus(mode
     assert_close(resumed.model.state_dict(), whole.model.state_dict(), atol=0, rtol=0)
 
     resumed.save(tmp_path / "mine")
-    assert load_policy(tmp_path / "mine").generate(["a"]) == whole.generate(["a"])
+    assert load_policy(tmp_path / "mine").generate(["a"], seed=0) == whole.generate(["a"], seed=0)
 
 
 @pytest.mark.slow
