@@ -15,7 +15,7 @@ import transformers
 from course_lib.core.episodes import build_episodes
 from course_lib.core.pretrained import load_language_model
 from course_lib.methods.cloning import Cloning
-from course_lib.recipes.reports import BITS
+from course_lib.recipes.calls import BITS
 
 
 def write_model(folder, layers):

@@ -256,9 +256,10 @@ table(["Judge", "Accuracy on held-out comparisons"], accuracies.items())
 # %%
 from functools import partial
 
-from course_lib.methods.evaluation import judge, standard_error
+from course_lib.methods.evaluation import standard_error
 from course_lib.methods.ppo import PPO
 from course_lib.policies.text_policy import Sampling, TextPolicy
+from course_lib.tasks.judging import judge
 
 judge_on = partial(judge, reference=base, judges={"reward": reward, "gold": gold}, temperature=config.gold_temperature)
 

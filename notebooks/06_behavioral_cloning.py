@@ -118,8 +118,8 @@ Explorer(view_my_game, level=Slider("level", range(10), 0), actions=Keypad("acti
 # the model on what it had all but seen.
 
 # %%
-from course_lib.data.examples import example_episodes, split_by_episode
 from course_lib.methods.evaluation import held_out_loss
+from course_lib.tasks.babyai.examples import example_episodes, split_by_episode
 
 if "data" not in lesson.tables:
     examples = demonstrations(game, config.n_examples + config.n_held_out, level_seeds("demonstrations", config.seed))

@@ -147,8 +147,8 @@ for n in (2, 4, 8, 16, 64):
 # %%
 from course_lib.methods.cloning import fit_cloning
 from course_lib.methods.ilql import ILQL
-from course_lib.methods.selecting import best_for_each_prompt, labelled_pairs
 from course_lib.policies.steering import Steering
+from course_lib.tasks.selecting import best_for_each_prompt, labelled_pairs
 from course_lib.tasks.walks import offline
 from course_lib.tasks.walks.offline import read_out
 
@@ -426,8 +426,9 @@ table(
 
 # %%
 from course_lib.core.chat import continuations, whole_texts
-from course_lib.methods.evaluation import distinct2, judge
+from course_lib.methods.evaluation import distinct2
 from course_lib.policies.text_policy import Sampling, TextPolicy
+from course_lib.tasks.judging import judge
 from course_lib.tasks.sentiment import HELD_OUT_OPENERS, TRAINING_OPENERS, log_odds_of, own_samples, repeat_to
 
 sampling, text_board, written = Sampling(config.steering.max_new_tokens, seed=config.seed), kit.Scoreboard(), {}

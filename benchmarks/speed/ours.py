@@ -16,7 +16,6 @@ from course_lib.core.models import LanguageModel
 from course_lib.core.pretrained import load_language_model
 from course_lib.data.columns import Columns
 from course_lib.data.corpus import Corpus
-from course_lib.data.examples import example_episodes
 from course_lib.data.texts import read_texts
 from course_lib.methods.cloning import Cloning, CloningConfig
 from course_lib.methods.dpo import DPO
@@ -32,6 +31,7 @@ from course_lib.runtime.loop import train_step
 from course_lib.runtime.updates import Updates
 from course_lib.tasks.babyai.demonstrations import demonstrations
 from course_lib.tasks.babyai.environment import Game
+from course_lib.tasks.babyai.examples import example_episodes
 
 
 def stepping(learner: Learner, steps_a_round: int = 1) -> Iterator[None]:
@@ -86,7 +86,7 @@ def dpo(microbatch: int, precision: str, top_blocks: int | None = None) -> Itera
 
 def chat_cloning(microbatch: int, precision: str, top_blocks: int | None = None) -> Iterator[None]:
     base = load_language_model(CHAT_MODEL, precision)
-    episodes, _ = episodes_and_report(base, read_texts(conversations(), Columns()), 512)
+    episodes, *_ = episodes_and_report(base, read_texts(conversations(), Columns()), 512)
     settings = {"batch_size": len(episodes), "microbatch_size": microbatch, "top_blocks": top_blocks}
     return stepping(Cloning(base, episodes, steps=1000, sort_batches=1, tuning="lora", lr=LR, **settings))
 

@@ -33,6 +33,7 @@ def train(
         run.how_to_resume = "To go on from there, make the learner anew, and give it to train with resume=True."
         with live_curves(run) if get_ipython() else nullcontext():
             result = learner.fit(run)
+        learner.check_result(run.log(learner.name).read())
         is_new = save_policy(run, result) if isinstance(result, TextPolicy) else not is_stored(run)
         if is_new:
             write_results(run, learner.name)

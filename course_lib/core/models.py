@@ -35,7 +35,7 @@ from course_lib.core.templates import Template, tokenizing
 #   "format_1"  like "plain", but decoding drops every special token. Stored policies may have it
 #   "bare"      the turns' tokens with nothing between them, for a made-up language
 ChatFormat = Literal["template", "plain", "format_1", "bare"]
-# How a string prompt is read. "unexpected" is as text, by a model that was trained on conversations.
+# How a string prompt is read. "unexpected" is as text, by a stored policy that was trained on conversations.
 StringPrompt = Literal["text", "user_turn", "unexpected"]
 
 
@@ -59,6 +59,7 @@ class LanguageModel(nn.Module):
         self.is_sharded = False  # if so, every rank must take part in every pass
         self.chat_format: ChatFormat = "template" if self.is_causal and tokenizer.chat_template else "plain"
         self.string_prompt: StringPrompt = "text"
+        self.rewards_get_messages = False  # even for rows that were strings
         self._template = Template(tokenizer)
         self._centred: tuple[tuple[Any, ...], Tensor] | None = None
         self.eval()

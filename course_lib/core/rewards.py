@@ -143,7 +143,7 @@ def _turns(model: LanguageModel, episodes: Episodes, index: int, row: Row) -> li
 def _as_acted(model: LanguageModel, row: Row, turns: list[list[int]], prompt: Sequence[int] = ()) -> Row:
     """Return a conversation as far as `turns` go, and all of it if they are whole. A row of strings stays strings."""
     chat = as_read(model, row)
-    wants_messages = row.is_chat or getattr(model, "rewards_get_messages", False)
+    wants_messages = row.is_chat or model.rewards_get_messages
     places = [place for place, message in enumerate(chat.response) if is_trained(message)]
     if len(turns) == len(places) and turns[-1][-1:] and turns[-1][-1] in model.stop_ids:
         return chat if wants_messages else row.as_text()

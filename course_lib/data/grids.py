@@ -37,7 +37,7 @@ def _best_header(lines: Lines, wanted: Sequence[str]) -> tuple[int, list[str]]:
 
 def choose_sheet(headers: Mapping[str, list[str]], named: str | None, wanted: Sequence[str]) -> str:
     """Return the name of the sheet or database table that is `named`, or else of the only one with the columns."""
-    if named in headers:
+    if named is not None and named in headers:
         return named
     ranks = {name: header_rank(header, wanted) for name, header in headers.items() if header}
     fitting = [name for name, rank in ranks.items() if rank == max(ranks.values())]

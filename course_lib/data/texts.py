@@ -94,8 +94,8 @@ def read_texts(
             if flaw or number is None:
                 dropped[flaw or "no rating"].append(table.place(index))
                 continue
-            others = {name: cell for name, cell in record.items() if name not in ("prompt", "completion")}
-            kept.append([replace(side, columns=others) for side in sides] if others else sides)
+            cells = {name: cell for name, cell in record.items() if name not in ("prompt", "completion")}
+            kept.append([replace(side, columns=cells) for side in sides] if cells else sides)
             ratings.append(number)
     if not kept:
         nothing = {"texts": "is nothing to learn from", "prompts": "are no prompts", "pairs": "is nothing to compare"}

@@ -196,7 +196,7 @@ class GRPO(OnlineLearner):
             batch = self.kept(minibatch)
             if batch is not None:
                 update(batch)
-        return self.group_metrics(episodes) | self.turn_metrics(episodes, starts)
+        return self.group_metrics(episodes) | self.turn_metrics(episodes)
 
     def with_advantages(self, episodes: Episodes) -> Episodes:
         """Return the episodes with their advantages as a note. Those of a group are neighbours."""

@@ -88,7 +88,7 @@ class OnlineLearner(Learner):
         limits = {"max_new_tokens": self.sampling.max_new_tokens, "max_turns": self.config.max_turns}
         return rollout(model or self.model, starts, environment=self.environment, seed=seed, exact=False, **limits)
 
-    def turn_metrics(self, episodes: Episodes, *_: Any) -> dict[str, float]:
+    def turn_metrics(self, episodes: Episodes) -> dict[str, float]:
         """Return the mean number of turns, and the shares of turns and of episodes that were cut short."""
         if self.environment is None:
             return {}

@@ -214,7 +214,7 @@ class PPO(OnlineLearner):
                 break
 
         metrics = rollout_metrics(episodes) | {"kl_coef": float(self.kl_coef), "updates": len(update_kls)}
-        metrics |= self.turn_metrics(episodes, self.next_prompts(config.batch_size, number))
+        metrics |= self.turn_metrics(episodes)
         if config.kl_control == "adaptive":
             rate = config.batch_size / config.kl_horizon
             self.kl_coef.fill_(self.adapted_kl_coef(float(self.kl_coef), metrics["kl"], config.kl_goal, rate))

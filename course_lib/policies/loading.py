@@ -21,7 +21,7 @@ from course_lib.policies.text_policy import TextPolicy, load_saved_model
 from course_lib.runtime.digests import digest
 from course_lib.runtime.storage import last_version, read_record, saving
 
-KINDS = {"text": TextPolicy, "adapter": TextPolicy, "ilql": ILQLPolicy, "agent": Agent}
+KINDS: dict[str, type[TextPolicy]] = {"text": TextPolicy, "adapter": TextPolicy, "ilql": ILQLPolicy, "agent": Agent}
 ModelSource = str | Path | TextPolicy | LanguageModel
 HOW_TO_FINISH = "To finish a run, make the same call with resume=True."
 
@@ -49,7 +49,12 @@ def load_policy(path: str | Path) -> Any:
     policy_folder = _find_policy(folder)
     if policy_folder:
         record = read_record(policy_folder / "policy.json")
-        return KINDS[record["kind"]].load(policy_folder, record)
+        try:
+            return KINDS[record["kind"]].load(policy_folder, record)
+        except KeyError as error:
+            raise WorkbookError(
+                f"{policy_folder / 'policy.json'} is damaged: {error} is missing or unknown."
+            ) from error
     if holds_reward_function(folder):
         return load_reward_function(folder)
     raise WorkbookError(f"There is no policy in {path}. Give the folder of a finished run. {HOW_TO_FINISH}")
@@ -89,7 +94,8 @@ def playing_policy(source: Any) -> TextPolicy:
         return source
     if not isinstance(source, str | os.PathLike):
         return TextPolicy(_model_of(source))
-    return load_policy(source) if _find_policy(Path(source).expanduser()) else TextPolicy(starting_model(source))
+    name = os.fspath(source)
+    return load_policy(name) if _find_policy(Path(name).expanduser()) else TextPolicy(starting_model(name))
 
 
 def name_of_model(source: ModelSource) -> str:

@@ -154,7 +154,7 @@ def encode_for_scoring(model: LanguageModel, rows: Sequence[Row | str], max_toke
 
 def _truncated(model: LanguageModel, row: Row, limit: int) -> list[int]:
     """Return at most `limit` tokens. A text loses its middle, and a conversation those of its longest messages."""
-    tokens = _tokens_of(model, row)
+    tokens = uncut_tokens(model, row)
     if len(tokens) <= limit:
         return tokens
     if not row.is_chat:
@@ -164,7 +164,7 @@ def _truncated(model: LanguageModel, row: Row, limit: int) -> list[int]:
 
     def capped(n_chars: int) -> list[int]:
         messages = [{key: _cut(key, value, n_chars) for key, value in one.items()} for one in row.messages]
-        return _tokens_of(model, replace(row, prompt=messages, response=[]))
+        return uncut_tokens(model, replace(row, prompt=messages, response=[]))
 
     caps = range(1, len(str(row.messages)))
     n_chars = bisect.bisect(caps, limit, key=lambda cap: len(capped(cap)))  # the largest cap that fits
@@ -180,7 +180,7 @@ def _cut(key: str, value: Any, n_chars: int) -> Any:
     return value[: n_chars // 2] + value[n_chars // 2 - n_chars :]
 
 
-def _tokens_of(model: LanguageModel, row: Row) -> list[int]:
+def uncut_tokens(model: LanguageModel, row: Row) -> list[int]:
     """Return all of a row's tokens, including any turns after the assistant's last."""
     if model.template and row.is_chat:
         with naming_row(row):

@@ -21,6 +21,7 @@ from course_lib.data.cells import has_all
 from course_lib.data.columns import Columns
 from course_lib.data.tables import fingerprint, has_text_files, with_encoding
 from course_lib.data.texts import Texts, read_texts
+from course_lib.methods.learner import Learner
 from course_lib.policies.loading import name_of_model, starting_model
 from course_lib.policies.text_policy import TextPolicy
 from course_lib.recipes.held_out import HeldOut, held_out_metrics, print_held_out
@@ -29,7 +30,7 @@ from course_lib.recipes.splits import unseen_rows
 from course_lib.runtime.config import Config, Whole
 from course_lib.runtime.digests import describe_function, digest
 from course_lib.runtime.resuming import Settings
-from course_lib.runtime.run import Run
+from course_lib.runtime.run import Run, StageFolder
 from course_lib.runtime.storage import is_intact, read_record
 
 R = TypeVar("R", bound="Recipe")
@@ -153,6 +154,13 @@ class Call(Generic[R]):
         """Print the report of the data, and keep it for results.json."""
         self.report = report | describe_dropped(self.eval_texts, "rows of eval_data")
         print_report(self.report)
+
+    def fit(self, learner: Learner) -> Any:
+        """Train, and return the policy. A lesson may show a run that learns nothing, but a user's call is refused."""
+        policy = learner.fit(self.run)
+        if not isinstance(self.run_options["output_dir"], StageFolder):
+            learner.check_result(self.run.log(learner.name).read())
+        return policy
 
     def finish(self, policy: P, stage: str, evaluate: Callable[[], HeldOut]) -> P:
         is_new = save_policy(self.run, policy)

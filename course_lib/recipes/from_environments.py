@@ -22,14 +22,14 @@ def train_in_environment(method: type[OnlineLearner], call: Call, environment: M
     starts = read_starts(call.data)
     eval_starts, report = ([], {}) if call.eval_data is None else _unseen_starts(read_starts(call.eval_data), starts)
 
-    with call.opened(environment=environment) as run:
+    with call.opened(environment=environment):
         recipe, base = call.recipe, call.load_model()
         base.string_prompt = "user_turn"
         for start in [*starts, *eval_starts]:
             start.options = {"today": call.start_date, **start.options}
         learner = method(base, starts, None, getattr(recipe, method.name), environment=environment, seed=recipe.seed)
         call.show(_try_environment(learner, eval_starts) | report)
-        policy = learner.fit(run)
+        policy = call.fit(learner)
 
         def evaluate() -> HeldOut:
             seeds = (recipe.seed, *HELD_OUT_SEEDS)

@@ -19,7 +19,7 @@ from course_lib.methods.cloning import DEFAULT_SAMPLING
 from course_lib.methods.dpo import DPO, DPOConfig
 from course_lib.methods.reward_model import BradleyTerry, RewardConfig
 from course_lib.policies.loading import ModelSource
-from course_lib.policies.reward_function import RewardFunction, _tokens_of, encode_for_scoring
+from course_lib.policies.reward_function import RewardFunction, encode_for_scoring, uncut_tokens
 from course_lib.policies.text_policy import Sampling, TextPolicy, save_model
 from course_lib.recipes.calls import Call, Folder, TextRecipe, is_stored, refuse_unused
 from course_lib.recipes.held_out import evaluate_dpo, evaluate_reward_model
@@ -143,7 +143,7 @@ def _tokenize_for_scoring(model: LanguageModel, rows: Comparisons, max_tokens: i
 
 def _whole_for_scoring(model: LanguageModel, rows: Sequence[Row]) -> list[list[int]]:
     """Return each row's tokens, uncut. A reward model also reads what follows the assistant's last turn."""
-    return [_tokens_of(model, as_read(model, row)) for row in rows]
+    return [uncut_tokens(model, as_read(model, row)) for row in rows]
 
 
 def _prepare_pairs(
@@ -197,7 +197,7 @@ def _comparisons(texts: Texts, rounds: int, seed: int = 0) -> Comparisons:
     groups = defaultdict(list)
     for index, (row, key) in enumerate(zip(texts.rows, prompt_keys(texts), strict=True)):
         groups[key if row.as_chat().prompt else None].append(index)
-    neighbours = []
+    neighbours: list[tuple[int, int]] = []
     for group in [*groups.values()] * rounds:
         neighbours += pairwise(generator.sample(group, len(group)))
     ranked = [sorted(pair, key=ratings.__getitem__) for pair in neighbours if ratings[pair[0]] != ratings[pair[1]]]

@@ -106,7 +106,7 @@ def _train_online(
         refuse_unused("there is an environment", prompt=column, reward_weights=weights)
         return train_in_environment(method, call, environment)
     call.read(Columns(prompt=column), wanted="prompts", for_reward=True)
-    with call.opened(reward=reward, reward_weights=weights) as run:
+    with call.opened(reward=reward, reward_weights=weights):
         recipe, base = call.recipe, call.load_model()
         config = getattr(recipe, method.name)
         reward = call.checked_reward(_load_reward(reward, recipe.precision), weights)
@@ -115,7 +115,7 @@ def _train_online(
         call.eval_texts, eval_prompts = _prompts_that_fit(base, call.eval_texts, room, method.limit)
         learner = method(base, prompts, reward, config, seed=recipe.seed)
         call.show(describe_rows(texts) | _try_reward(reward, TextPolicy(base, learner.sampling), learner.prompts))
-        policy = learner.fit(run)
+        policy = call.fit(learner)
         return call.finish(policy, method.name, partial(evaluate_reward, base, policy, eval_prompts, reward))
 
 

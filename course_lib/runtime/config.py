@@ -80,7 +80,8 @@ class _ConfigType(type):
     """Wraps a config's constructor, to fill in dependent defaults and to raise `WorkbookError`."""
 
     def __call__(cls: Any, *args: Any, **given: Any) -> Any:
-        if not is_pydantic_dataclass(cls):
+        is_declared: bool = is_pydantic_dataclass(cls)
+        if not is_declared:
             raise WorkbookError(f"Declare {cls.__name__} with @dataclass(frozen=True) from pydantic.dataclasses.")
         names = [field.name for field in fields(cls)]
         for name in given:
@@ -156,7 +157,7 @@ class Config(metaclass=_ConfigType):
 
     def unused_settings(self) -> dict[str, str]:
         """Return the settings and sections that have no effect, each with the reason."""
-        unused = {}
+        unused: dict[str, str] = {}
         for name, section in self._sections().items():
             unused |= {f"{name}.{key}": reason for key, reason in section.unused_settings().items()}
         return unused

@@ -77,6 +77,9 @@ class Trainee(nn.Module):
         """Return what looks wrong with the run so far, in plain words."""
         return []
 
+    def check_result(self, log: list[Record]) -> None:
+        """Raise if the finished stage's log shows that nothing can have been learned."""
+
     def samples(self) -> dict[str, list[Any]]:
         """Return a small table of samples for a tracker, by column."""
         return {}

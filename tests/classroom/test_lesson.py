@@ -30,7 +30,7 @@ def test_papermills_strings_are_parsed():
         ({"overrides": "{steps"}, "must be a dict"),
         ({"resume": "maybe"}, "true or false"),
         ({"num_processes": 0}, "at least 1"),
-        ({"seed": "[1,2]"}, "seed must be a whole number"),
+        ({"seed": "[1,2]"}, "seed cannot be.*valid integer"),
     ],
 )
 def test_a_wrong_parameter_is_refused_before_anything_is_written(tmp_path, wrong, cause):

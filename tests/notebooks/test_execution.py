@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from course_lib import load_policy
 from course_lib.cli.notebooks import SHIPPED, lesson_names, project_names
 from course_lib.cli.running import execute, read_notebook
-from course_lib.data.arrays import write_arrays
+from course_lib.tasks.babyai.examples import write_arrays
 
 METRICS = {
     "01_random_walks": {"random_optimality", "bc_optimality"},

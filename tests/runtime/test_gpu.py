@@ -15,8 +15,8 @@ from course_lib.core.devices import best_device
 from course_lib.core.judges import Classifier, SentenceEncoder
 from course_lib.core.pretrained import load_language_model
 from course_lib.methods import cloning
-from course_lib.methods.evaluation import judge
 from course_lib.methods.ilql import ILQL, ILQLConfig
+from course_lib.tasks.judging import judge
 from course_lib.tasks.ratings import Regressor
 from course_lib.tasks.walks.graph import random_graph
 from course_lib.tasks.walks.language import TransformerConfig, network_policy, walk_transformer

@@ -62,7 +62,9 @@ def test_each_process_holds_half_of_a_block_and_of_a_target_head(sharding, model
         assert sharding == "fsdp" or all(weight.numel() == 0 for weight in weights.values())
         return {name: max(ranks.gather(weight.numel())) for name, weight in local.items()}
 
-    ILQL(model, episodes, ILQLConfig(steps=1, heads="dense", sharding=sharding), evaluate=held).fit(run := on(2, tmp_path))
+    ILQL(model, episodes, ILQLConfig(steps=1, heads="dense", sharding=sharding), evaluate=held).fit(
+        run := on(2, tmp_path)
+    )
     for record in run.log("ilql").read():
         assert (record["block"], record["target"]) == (16 * 64 / 2, pytest.approx(257 * 32 / 2, abs=16))
 

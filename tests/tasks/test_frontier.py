@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 
-from course_lib.methods.selecting import labelled_pairs
+from course_lib.tasks.selecting import labelled_pairs
 from course_lib.tasks.walks import offline, solver
 from course_lib.tasks.walks.frontier import Frontier, Point, chances_of_best
 from course_lib.tasks.walks.graph import graph_from_edges, random_graph

@@ -14,8 +14,8 @@ from course_lib.classroom.lesson import LessonConfig
 from course_lib.classroom.plots import EXACT
 from course_lib.core.episodes import Episodes, returns_to_go
 from course_lib.methods.cloning import CloningConfig, cloning_loss
-from course_lib.methods.selecting import best_for_each_prompt
 from course_lib.runtime.config import Count
+from course_lib.tasks.selecting import best_for_each_prompt
 from course_lib.tasks.small_models import WHOLE_BATCHES
 from course_lib.tasks.walks import solver
 from course_lib.tasks.walks.graph import Graph, best_episodes, random_graph

@@ -25,9 +25,10 @@ from course_lib.core.rewards import Reward
 from course_lib.methods.cloning import CloningConfig
 from course_lib.methods.ppo import PPOConfig, adapted_kl_coef
 from course_lib.methods.reward_model import RewardConfig, bradley_terry_loss
+from course_lib.policies.adapters import has_adapter
 from course_lib.policies.loading import load_policy
 from course_lib.policies.reward_function import RewardModel, last_positions
-from course_lib.policies.text_policy import AdapterPolicy, TextPolicy, save_model
+from course_lib.policies.text_policy import TextPolicy, save_model
 from course_lib.runtime.config import Count, NonNegative, Positive, Whole
 from course_lib.runtime.metrics import Record
 from course_lib.runtime.storage import read_record
@@ -247,7 +248,7 @@ def brought_base(config: SummariesLesson) -> tuple[LanguageModel | None, TextPol
     saved = load_policy(config.saved_policy) if config.saved_policy else None
     if not isinstance(saved, TextPolicy | None):
         raise WorkbookError(f"{config.saved_policy} holds a reward model, and no policy. Give another saved_policy.")
-    if isinstance(saved, AdapterPolicy):
+    if saved is not None and has_adapter(saved.model):
         return saved.base, saved
     if saved is not None and not config.sft_model:
         raise WorkbookError("This saved policy does not hold its reference. Give that as sft_model: its run's sft/.")
