@@ -52,9 +52,7 @@ def load_policy(path: str | Path) -> Any:
         try:
             return KINDS[record["kind"]].load(policy_folder, record)
         except KeyError as error:
-            raise WorkbookError(
-                f"{policy_folder / 'policy.json'} is damaged: {error} is missing or unknown."
-            ) from error
+            raise WorkbookError(f"In {policy_folder}, policy.json is damaged at {error}.") from error
     if holds_reward_function(folder):
         return load_reward_function(folder)
     raise WorkbookError(f"There is no policy in {path}. Give the folder of a finished run. {HOW_TO_FINISH}")

@@ -25,7 +25,7 @@ from course_lib.recipes.from_texts import ILQLRecipe
 from course_lib.runtime.config import Count
 from course_lib.tasks.ratings import rank_correlation, ridge
 
-ONE_STEP = ILQLRecipe().updated({"td_lambda": 0})  # the targets of lesson 2, for which dense rewards matter most
+ONE_STEP = ILQLRecipe().updated({"td_lambda": 0, "max_tokens": 128})  # lesson 2's targets, which need dense rewards
 
 
 @dataclass(frozen=True)
