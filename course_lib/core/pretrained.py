@@ -55,7 +55,7 @@ def load_pretrained(kind: Any, name: str | Path, bits: int | None = None, **opti
     quantised = _quantised_bits(_config_of(name))
     check_quantising(quantised or bits)
     if quantised and bits not in (None, quantised):
-        warnings.warn(f"{name!r} is stored in {quantised} bits, so it is loaded so, and not in {bits}.", stacklevel=2)
+        raise WorkbookError(f"{name!r} is stored in {quantised} bits, not in {bits}. Leave frozen_weights out.")
     if bits in (8, 4) and not quantised:
         options |= _quantisation_options(bits)
     bits = quantised or bits

@@ -43,14 +43,7 @@ class OwnDataLesson(LessonConfig):
     n_samples: Annotated[int, Field(ge=2)] = 192  # behind each reported figure
     ratings: ILQLRecipe = ONE_STEP.updated({"max_tokens": 32, "ilql.steps": 600, "cloning.steps": 50, "beta": 3})
     critic: ILQLRecipe = ONE_STEP.updated(
-        {
-            "max_tokens": 128,
-            "clone_first": False,
-            "ilql.steps": 700,
-            "cloning.steps": 50,
-            "max_new_tokens": 20,
-            "beta": 4,
-        }
+        {"clone_first": False, "ilql.steps": 700, "cloning.steps": 50, "max_new_tokens": 20, "beta": 4}
     )
     mine: ILQLRecipe = ONE_STEP.updated({"max_tokens": 32, "clone_first": False, "ilql.steps": 300})
 
