@@ -27,6 +27,7 @@ from course_lib.core.errors import WorkbookError, unknown
 
 Tokens = Sequence[int]
 Item = TypeVar("Item")
+TOKENS_PER_PASS = 2**15  # without gradients, padding included
 
 
 @dataclass(frozen=True)
@@ -193,6 +194,12 @@ def join_episodes(pieces: Sequence[Episodes]) -> Episodes:
     )
 
 
+def rows_per_pass(episodes: Episodes, size: int | None) -> int | None:
+    """Return `size`, or fewer if the episodes are long. None is all of them."""
+    limit = max(TOKENS_PER_PASS // episodes.tokens.shape[1], 1)
+    return size if (size or len(episodes)) <= limit else limit
+
+
 def per_action(
     work: Callable[[Episodes], Shaped[Tensor, "actions ..."]],
     episodes: Episodes,
@@ -207,7 +214,8 @@ def per_action(
         result[episodes.action_mask[rows].cpu()] = values
         return result
 
-    return ranks.shared(padded, episodes.lengths.argsort(stable=True).cpu() if order is None else order, size)
+    order = episodes.lengths.argsort(stable=True).cpu() if order is None else order
+    return ranks.shared(padded, order, rows_per_pass(episodes, size))
 
 
 def shorten(prompt: Sequence[Item], limit: int) -> list[Item]:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from course_lib.core import ranks
 from course_lib.core.chat import as_read, continuations, openings, prompt_texts, read_reply, whole_texts
-from course_lib.core.episodes import Episodes
+from course_lib.core.episodes import Episodes, rows_per_pass
 from course_lib.core.errors import WorkbookError
 from course_lib.core.joining import space_between
 from course_lib.core.messages import Row, is_trained
@@ -31,7 +31,8 @@ class EpisodeReward(nn.Module):
     @torch.no_grad()
     def score(self, episodes: Episodes) -> Float[Tensor, "batch"]:
         """Return `forward` of any number of episodes, computed a few at a time."""
-        return ranks.shared(lambda rows: self(episodes[rows]), episodes.lengths.argsort(stable=True).cpu(), 32)
+        by_length = episodes.lengths.argsort(stable=True).cpu()
+        return ranks.shared(lambda rows: self(episodes[rows]), by_length, rows_per_pass(episodes, 32))
 
 
 @dataclass(frozen=True)

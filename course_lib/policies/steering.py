@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from course_lib.core import ranks
 from course_lib.core.devices import autocast
-from course_lib.core.episodes import Episodes, Tokens, build_episodes
+from course_lib.core.episodes import Episodes, Tokens, build_episodes, rows_per_pass
 from course_lib.core.errors import WorkbookError
 from course_lib.core.fast.gradients import taken_and_total
 from course_lib.core.fast.products import vocabulary_product
@@ -254,7 +254,7 @@ class ILQLPolicy(TextPolicy):
             states, actions = self.model.states(batch)[batch.is_last], batch.actions[batch.is_last]
             return self.heads.target_q(states, self.model.embeddings, actions[:, None])[:, 0]
 
-        return ranks.shared(predict, episodes.lengths.argsort(stable=True), 32)
+        return ranks.shared(predict, episodes.lengths.argsort(stable=True), rows_per_pass(episodes, 32))
 
     @torch.no_grad()
     def next_tokens(self, prompt: str, **changes: Any) -> dict[int, float]:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from course_lib import WorkbookError
-from course_lib.core.episodes import build_episodes, returns_to_go
+from course_lib.core.episodes import build_episodes, per_action, returns_to_go
 
 EOS = 0
 
@@ -61,3 +61,15 @@ def test_returns_to_go():
 def test_bad_scores_are_refused(scores, cause):
     with pytest.raises(WorkbookError, match=cause):
         build_episodes([[1], [1]], [[2], [2]], EOS).with_scores(scores)
+
+
+@pytest.mark.parametrize(("length", "sizes"), [(10, [5]), (16_000, [2, 2, 1]), (40_000, [1] * 5)])
+def test_long_episodes_are_read_a_few_at_a_time(length, sizes):
+    episodes, seen = build_episodes([[1] * length] * 5, [[2], [3], [4], [5], [6]], EOS), []
+
+    def actions_of(batch):
+        seen.append(len(batch))
+        return batch.actions
+
+    assert per_action(actions_of, episodes, 32)[:, -1].tolist() == [2, 3, 4, 5, 6]
+    assert seen == sizes

@@ -223,15 +223,6 @@ def _label_betas(ax: Axes, sweep: Mapping[float, Mapping[str, float]], offset: t
         ax.annotate(f"β={beta:g}", (row["kl"], row["positive"]), xytext=offset, **POINT_LABEL, **style)
 
 
-def plot_sweep(sweep: Mapping[float, Mapping[str, float]], chosen: float) -> Figure:
-    figure, axes = panels(3, 3.4, 3.0)
-    _draw_sweep(axes, sweep, BLUE)
-    _label_betas(axes[0], sweep, (4, -12))
-    for ax, cost in zip(axes, COSTS, strict=True):
-        ax.plot(sweep[chosen][cost], sweep[chosen]["positive"], "o", color=ORANGE, markersize=9, zorder=1)
-    return figure
-
-
 def plot_tilts(sweeps: Mapping[str, Mapping[float, Evaluation]]) -> Figure:
     figure, axes = panels(3, 3.4, 3.0)
     for tilt, colour, offset, side in (("saturating", BLUE, (-3, 4), "right"), ("linear", ORANGE, (4, -12), "left")):

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from course_lib.core import fast, ranks
-from course_lib.core.episodes import Episodes, join_episodes
+from course_lib.core.episodes import Episodes, join_episodes, rows_per_pass
 from course_lib.core.errors import WorkbookError
 
 MAX_BYTES_IN_MEMORY = 2**30
@@ -35,8 +35,9 @@ class FrozenStates:
             return model.states(episodes[rows]).half().cpu()
 
         order = model.reading_order(episodes)
+        size = rows_per_pass(episodes, 64)
         with model.rounded_weights():
-            for rows, states in ranks.each_shared(states_of, order, 64, "Caching hidden states"):
+            for rows, states in ranks.each_shared(states_of, order, size, "Caching hidden states"):
                 cache_rows = self.episodes.notes["cache_row"][rows][episodes.action_mask[rows]]
                 self._cache[cache_rows] = states
 
