@@ -94,10 +94,13 @@ def episodes():
     return build_episodes(prompts, responses, eos_id=0).with_scores([1.0, -2.0, 0.5, 3.0, 0.0])
 
 
+@pytest.hookimpl(tryfirst=True)  # before tests are chosen by their marks
 def pytest_collection_modifyitems(items):
     for item in items:
-        if find_spec("deepspeed") is None and re.search("zero[23]|deepspeed", item.name):
-            item.add_marker(pytest.mark.skip('DeepSpeed is not installed: pip install ".[deepspeed]"'))
+        if re.search("zero[23]|deepspeed", item.name):
+            item.add_marker(pytest.mark.ci)
+            if find_spec("deepspeed") is None:
+                item.add_marker(pytest.mark.skip('DeepSpeed is not installed: pip install ".[deepspeed]"'))
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,7 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.ci
 def test_run_prints_results_and_trains_again_unless_told_to_resume(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("WORKBOOK_VIEWS", "0")
     command, folder = ["run", "random_walks", "--profile", "smoke", "--out", "out"], tmp_path / "out/01_random_walks"
@@ -36,7 +37,7 @@ def test_run_prints_results_and_trains_again_unless_told_to_resume(tmp_path, cap
         (["run", "01", "-p", "modle", "x"], "Unknown parameter 'modle'"),
         (["run", "01", "02", "-p", "output_dir", "x"], "--out"),
         (["lab"], "workbook init"),
-        (["sweep", "02", "-g", "tau", "0.7", "7"], "tau must be"),
+        (["sweep", "02", "-g", "tau", "0.7", "7"], "tau cannot be"),
         (["sweep", "02", "-g", "tua", "0.7"], "Did you mean 'tau'"),
         (["sweep", "02"], "with its values"),
         (["check", "nothing.ipynb"], "Cannot read nothing.ipynb"),

@@ -17,6 +17,7 @@ def call(*command, **options):
 
 
 @pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.ci
 def test_init_and_run_work_outside_the_checkout(tmp_path, origin):
     source, site, pip = tmp_path / "source", tmp_path / "site", (sys.executable, "-m", "pip", "--quiet")
     for name in ("course_lib", "notebooks"):

@@ -95,7 +95,8 @@ def work(folder: Path) -> None:
         stopping.listen_in_worker(folder / "stop")
         torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
         with ranks.distributed():
-            result = within_memory(lambda: sending.load(folder / "job.pickle", best_device())(report))
+            device = torch.empty(0, device=best_device()).device  # with its index, which holds in any thread
+            result = within_memory(lambda: sending.load(folder / "job.pickle", device)(report))
             if ranks.index() == 0:
                 (folder / "result.partial").write_bytes(cloudpickle.dumps(result))
                 (folder / "result.partial").rename(folder / "result.pickle")

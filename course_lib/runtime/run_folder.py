@@ -34,8 +34,10 @@ def latest_run(parent: Path, config: Settings) -> Path | None:
         with suppress(WorkbookError):  # a damaged run is nobody's
             if record := stored_run(folder):
                 changed = differences(record["config"], config)
+                if record["format"] == 1:  # defaults have changed since. It is found so that it can be refused
+                    changed = {name: changed[name] for name in changed.keys() & {"model", "data_digest", "seed"}}
                 if not conflicts(changed, record["finished"]):
-                    found.append((not changed, record["started"], folder))
+                    found.append((record["format"], not changed, record["started"], folder))
     return max(found)[-1] if found else None
 
 

@@ -28,8 +28,8 @@ def test_papermills_strings_are_parsed():
         ({"overrides": {"stpes": 1}}, "Did you mean 'steps'"),
         ({"overrides": "[1,2]"}, "must be a dict"),
         ({"overrides": "{steps"}, "must be a dict"),
-        ({"resume": "maybe"}, "true or false"),
-        ({"num_processes": 0}, "at least 1"),
+        ({"resume": "maybe"}, "valid boolean"),
+        ({"num_processes": 0}, "greater than or equal to 1"),
         ({"seed": "[1,2]"}, "seed cannot be.*valid integer"),
     ],
 )

@@ -34,8 +34,8 @@ def test_threads_share_a_policy(model, monkeypatch):
     before, policy = {name: weight.clone() for name, weight in model.state_dict().items()}, TextPolicy(model)
     jobs = [["a<eos>" * n, "b", "c" * (20 - n)][: 2 + n % 2] for n in range(1, 13)] * 3
     with ThreadPoolExecutor(4) as threads:
-        texts = list(threads.map(lambda prompts: policy.generate(prompts, max_new_tokens=4), jobs))
-    assert texts == [policy.generate(prompts, max_new_tokens=4) for prompts in jobs]
+        texts = list(threads.map(lambda prompts: policy.generate(prompts, max_new_tokens=4, seed=0), jobs))
+    assert texts == [policy.generate(prompts, max_new_tokens=4, seed=0) for prompts in jobs]
     assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 

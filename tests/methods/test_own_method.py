@@ -229,7 +229,7 @@ def test_a_network_that_is_added_to_a_built_in_method_is_trained(model):
             terms = super().forward(batch)
             return terms | {"loss": terms["loss"] + self.extra.sum()}
 
-    train(learner := Extended(model, ["a"], lambda texts: list(map(len, texts)), steps=1, batch_size=2))
+    train(learner := Extended(model, ["a"], lambda texts: list(range(len(texts))), steps=1, batch_size=2))
     assert (learner.extra < 1).all()
 
 

@@ -15,7 +15,9 @@ from playwright.sync_api import expect
 
 from course_lib.cli.notebooks import SHIPPED, lesson_names
 
-LESSONS = [pytest.param(name, marks=() if name[:2] == "04" else pytest.mark.slow) for name in lesson_names()]
+LESSONS = [
+    pytest.param(name, marks=pytest.mark.ci if name[:2] == "04" else pytest.mark.slow) for name in lesson_names()
+]
 PATIENCE = 300_000  # milliseconds
 
 

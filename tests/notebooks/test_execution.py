@@ -79,14 +79,19 @@ def run(name, folder, last_cell="", **parameters):
     return json.loads((folder / "results.json").read_text())
 
 
-@pytest.mark.parametrize("name", lesson_names())
-def test_it_runs_on_two_processes_and_leaves_its_results(name, tiny, tmp_path, monkeypatch):
+def on_processes(name, count):
+    """Each lesson runs once without the slow tests: 4 on two processes, and the others on one."""
+    return pytest.param(name, count, marks=[pytest.mark.slow] * (count != (2 if name[:2] == "04" else 1)))
+
+
+@pytest.mark.parametrize(("name", "count"), [on_processes(name, count) for name in lesson_names() for count in (1, 2)])
+def test_it_runs_and_leaves_its_results(name, count, tiny, tmp_path, monkeypatch):
     if name[:2] not in ("02", "11"):  # to store views would draw again what MOVE_CONTROLS draws
         monkeypatch.setenv("WORKBOOK_VIEWS", "0")
     small = {"model": str(tiny / "gpt2"), "reward_model": str(tiny / "classifier")}
     models = small if name[1] in "49" else {}  # the test in a browser has their own
-    results = run(name, tmp_path, MOVE_CONTROLS, num_processes=2, **models)
-    assert (results["format"], results["lesson"], results["world_size"]) == (2, name, 2)
+    results = run(name, tmp_path, MOVE_CONTROLS, num_processes=count, **models)
+    assert (results["format"], results["lesson"], results["world_size"]) == (2, name, count)
     assert not list(tmp_path.rglob("attempt-*")), "a stage is trained twice"
     assert all(isinstance(results["metrics"][metric], float) for metric in METRICS[name])
     assert (tmp_path / "metrics.jsonl").stat().st_size
@@ -118,6 +123,7 @@ def test_papermills_unknown_parameter_is_an_error(tmp_path):
         run("01_random_walks", tmp_path, sed=1)
 
 
+@pytest.mark.ci
 def test_sentiment_on_a_file_with_dense_heads_and_another_family(tiny, tmp_path):
     (tmp_path / "a.csv").write_text("Review\n" + "".join(f"film {n} was really fine\n" for n in range(30)))
     overrides = "{text_column: review, heads: dense, n_layers_unfrozen: 1, cql_scale: 0.1}"
@@ -127,6 +133,7 @@ def test_sentiment_on_a_file_with_dense_heads_and_another_family(tiny, tmp_path)
     assert {path.name for path in (tmp_path / "out" / "checkpoints").iterdir()} == {"cloning", "ilql"}
 
 
+@pytest.mark.ci
 def test_cloning_a_causal_model_from_arrays(tiny, tmp_path):
     prompts = [f"Goal of the agent: go {n // 2} \n Observation 0: \n Action 0: " for n in range(20)]
     write_arrays(prompts, ["go forward", "turn left"] * 10, tmp_path / "data", "mine")
@@ -139,6 +146,7 @@ def test_cloning_a_causal_model_from_arrays(tiny, tmp_path):
     assert agent.prompt_format["history"] == 1
 
 
+@pytest.mark.ci
 def test_temperature_on_a_mix_with_a_corpus(tiny, tmp_path):
     (tmp_path / "a.txt").write_text("One document, of some length.\nAnd another.\n")
     given = {"data": str(tmp_path / "a.txt"), "model": str(tiny / "neox")}
@@ -172,6 +180,7 @@ def test_rlhf_on_files_then_with_brought_models_then_only_evaluated(tiny, tmp_pa
     assert [path.name for path in (tmp_path / "brought" / "checkpoints").iterdir()] == ["ppo"]
 
 
+@pytest.mark.ci
 def test_verifiable_rewards_on_a_file_of_questions(tiny, tmp_path):
     (tmp_path / "a.csv").write_text(
         "Question,Answer\n" + "".join(f"{n} less {n - n % 3}?,{n % 3}\n" for n in range(20))

@@ -48,6 +48,7 @@ def test_it_opens_on_the_start_notebook_which_runs(lab):
 
 
 @pytest.mark.parametrize("way", ["moved", *(pytest.param(w, marks=pytest.mark.slow) for w in ("uploaded", "pulled"))])
+@pytest.mark.ci
 def test_answers_survive_beside_an_unsolved_script(way, lab):
     """The solved notebook is an earlier release's, which says that it is paired."""
     solved = jupytext.reads(

@@ -58,6 +58,7 @@ def page(browser):
         assert errors == []
 
 
+@pytest.mark.ci
 def test_the_book(book, page):
     """One test, so that two processes never build it at once."""
     for path in sorted(book.glob("*/**/*.html")):

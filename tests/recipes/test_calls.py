@@ -217,3 +217,13 @@ def test_what_would_have_no_effect_is_named():
         course_lib.train_lhts("base", text="story")
     with pytest.raises(WorkbookError, match="encoding"):
         bc(encoding="cp1251")
+
+
+@pytest.mark.parametrize("method", ["ppo", "grpo"])
+@pytest.mark.parametrize("value", [0.5, None])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_reward_that_never_varies_saves_no_policy(method, value, tiny, tmp_path):
+    train = getattr(course_lib, f"train_{method}")
+    with pytest.raises(WorkbookError, match="got the same reward, or None"):
+        train(tiny / "gpt2", ["a", "b"], lambda completions: [value] * len(completions), steps=2, output_dir=tmp_path)
+    assert not (tmp_path / "policy").exists()

@@ -107,6 +107,7 @@ def test_a_template_that_writes_the_date_gets_the_day_on_which_the_run_began(mon
 
 
 @pytest.mark.parametrize("method", ["ppo", "grpo"])
+@pytest.mark.usefixtures("ties_allowed")
 def test_a_reward_by_name_gets_each_responses_own_row(method):
     rows = [{"prompt": [{"role": "user", "content": str(n)}], "answer": 2 * n} for n in range(13)]
     tokenizer, seen = transformers.AutoTokenizer.from_pretrained("chat"), []
@@ -272,7 +273,7 @@ def test_every_call_takes_frozen_weights_in_fewer_bits(weights):
     for name, arguments, settings in (
         ("dpo", (GOOD,), {}),
         ("ppo", (["a"], "./rm"), {"response_length": (2, 2)}),
-        ("grpo", (["a"], lengths), {"max_new_tokens": 2}),
+        ("grpo", (["a"], lambda texts: list(range(len(texts)))), {"max_new_tokens": 2}),
         ("ilql", (RATED, "stars"), {"cloning.steps": 1, "beta": 1}),
         ("lhts", (), {"context": 4}),
     ):
@@ -281,6 +282,7 @@ def test_every_call_takes_frozen_weights_in_fewer_bits(weights):
         assert load_policy(name).generate(["a"], temperature=0) == policy.generate(["a"], temperature=0)
 
 
+@pytest.mark.usefixtures("ties_allowed")
 def test_the_post_training_script(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["post_train.py", "--model", "chat", "--quick", "--output-dir", "post"])
     script = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "post_train.py"))

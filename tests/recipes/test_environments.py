@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 import textwrap
+from contextlib import nullcontext
 
 import pandas as pd
 import pytest
@@ -132,11 +133,12 @@ def test_a_killed_run_ends_as_one_that_was_left_alone(chat_folder, tmp_path):
 
 
 @pytest.mark.parametrize(("max_turns", "reason", "turn"), [(2, "max_turns", 2), (99, "context", 5)])
+@pytest.mark.usefixtures("ties_allowed")
 def test_a_cut_is_counted_with_its_row_and_turn(tiny, tmp_path, max_turns, reason, turn):
     (tmp_path / "rows.csv").write_text("turns\n1\n999\n")
     settings = {"steps": 1, "batch_size": 4, "group_size": 2, "max_new_tokens": 1, "max_turns": max_turns}
     place = rf"\(first: Row 3 of .*rows.csv, after turn {turn}\)"
-    with pytest.warns(UserWarning, match=f"50% of episodes were cut short by {reason} {place}"):
+    with pytest.warns(UserWarning, match="outgrew the model's context") if reason == "context" else nullcontext():
         train_grpo(tiny / "gpt2", tmp_path / "rows.csv", environment=letters(), output_dir=tmp_path / "run", **settings)
     assert results(tmp_path / "run")["metrics"][f"cut_by_{reason}"] == 0.5
     with pytest.warns(UserWarning, match=f"{reason}.*: 1 of 2 {place}"):

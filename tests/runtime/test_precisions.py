@@ -72,7 +72,7 @@ def test_the_loss_scale_falls_grows_back_and_resumes(model, episodes, tmp_path, 
 
     for steps in (4, 12):
         run = Run("t", {}, tmp_path, resume=True)
-        fit_cloning(model, episodes, CloningConfig(steps=steps, log_every=1), run, loss=loss)
+        fit_cloning(model, episodes, CloningConfig(steps=steps, microbatch_size=None, log_every=1), run, loss=loss)
     scales = [record["loss_scale"] for record in run.log("cloning").read()]
     assert scales == [2048, *[1024] * 3, *[2048] * 3, *[4096] * 5]
 

@@ -63,6 +63,7 @@ def at_step(run, step, act):
         pytest.param(2, list(tiny_runs.CONFIGS), marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.ci
 def test_every_method_survives_kills_and_no_worker_outlives_its_kernel(n_processes, methods):
     script = Path(tiny_runs.__file__).with_name("kills.py")
     command = [sys.executable, script, "--kills", "2", "--processes", str(n_processes), *methods]

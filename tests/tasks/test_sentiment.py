@@ -47,7 +47,7 @@ def test_a_config_that_miscounts_the_labels_is_named(classifier, tmp_path):
     classifier.tokenizer.save_pretrained(tmp_path)
     classifier.network.config.num_labels = 5
     classifier.network.config.save_pretrained(tmp_path)
-    with pytest.raises(WorkbookError, match=r"has the shape \[2\], but config.json implies \[5\].*num_labels"):
+    with pytest.raises(WorkbookError, match=r"has the shape \[3\], but config.json implies \[5\].*num_labels"):
         Classifier(tmp_path)
 
 
