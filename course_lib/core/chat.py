@@ -308,19 +308,17 @@ def marked_episodes(
 def with_turn_rewards(
     episodes: Episodes, marked: Sequence[Marked], rewards: Sequence[Sequence[float]], rows: Sequence[Row]
 ) -> Episodes:
-    """Put each turn's reward on its last action. A turn that is not trained on adds its own to the action before."""
+    """Put each trained turn's reward on its last action."""
     action_rewards = []
     counts = episodes.action_mask.sum(1).tolist()
     for tokens, turn_rewards, row, n_kept in zip(marked, rewards, rows, counts, strict=True):
         lengths = [len(list(run)) for is_action, run in itertools.groupby(flag for _, flag in tokens) if is_action]
-        response = row.response if row.is_chat else [{"role": "assistant", "content": row.response}]
-        trained = [is_trained(message) for message in response if message["role"] == "assistant"]
-        spoken = [message for message in response if message["content"] or is_trained(message)]
-        if len(lengths) < sum(trained) and any(all(map(is_trained, pair)) for pair in itertools.pairwise(spoken)):
+        spoken = [one for one in row.response if one["content"] or is_trained(one)] if row.is_chat else []
+        if len(lengths) < len(turn_rewards) and any(all(map(is_trained, two)) for two in itertools.pairwise(spoken)):
             raise WorkbookError(f"{row.where}: two of the assistant's turns run together. Join them and their rewards.")
-        turns = torch.tensor(trained).cumsum(0) - 1 - (sum(trained) - len(lengths))  # truncation drops the oldest
-        last_actions = torch.tensor(lengths).cumsum(0).clamp(max=n_kept)[turns[turns >= 0]] - 1
-        kept_rewards = torch.tensor(turn_rewards).float()[turns >= 0]
+        n_turns = min(len(lengths), len(turn_rewards))  # counted from the end, since truncation drops the oldest
+        last_actions = torch.tensor(lengths).cumsum(0).clamp(max=n_kept)[-n_turns:] - 1
+        kept_rewards = torch.tensor(turn_rewards[-n_turns:]).float()
         action_rewards.append(torch.zeros(n_kept).index_add(0, last_actions, kept_rewards))
     return replace(episodes, rewards=episodes.at_positions(torch.cat(action_rewards)))
 

@@ -124,9 +124,9 @@ def test_a_turn_of_weight_0_is_only_context(chat, chat_format, actions):
 def test_rewards_stay_with_their_turns(chat):
     turns = [assistant("W", weight=0), assistant("A"), assistant("X", weight=0), assistant("B"), assistant("C")]
     row = Row([], [message for turn in turns for message in (user("u"), turn)])
-    for limit, expected in ((None, {"A": 110, "B": 1000, "C": 10000}), (50, {"B": 1000, "C": 10000})):
+    for limit, expected in ((None, {"A": 10, "B": 1000, "C": 10000}), (50, {"B": 1000, "C": 10000})):
         marked = marked_tokens(chat, [row], limit)
-        episodes = with_turn_rewards(turn_episodes(chat, marked, 512), marked, [[1, 10, 100, 1000, 10000]], [row])
+        episodes = with_turn_rewards(turn_episodes(chat, marked, 512), marked, [[10, 1000, 10000]], [row])
         places = episodes.rewards[0].nonzero()[:, 0]
         said = chat.decode(episodes.tokens[0, places, None].tolist())  # the token before the turn's last action
         assert dict(zip(said, episodes.rewards[0, places].tolist(), strict=True)) == expected

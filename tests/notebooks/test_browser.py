@@ -1,6 +1,6 @@
 """Each lesson at `smoke` in a real JupyterLab, with its sliders moved by the keyboard.
 
-To keep CI short, `make test` takes two lessons, and `make test-all` the rest. If WORKBOOK_SCREENSHOTS names a folder,
+To stay short, CI takes lesson 4, and `make test-all` the rest. If WORKBOOK_SCREENSHOTS names a folder,
 it leaves a picture of every widget there, in the light theme and the dark one.
 """
 

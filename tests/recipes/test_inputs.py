@@ -262,3 +262,14 @@ def make_chat_model(template):
     config = transformers.AutoConfig.from_pretrained("chat", vocab_size=len(tokenizer), max_position_embeddings=8192)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained("chat")
     tokenizer.save_pretrained("chat")
+
+
+def test_a_game_with_a_turn_of_weight_0_has_a_reward_for_each_other_turn(monkeypatch):
+    rewards = []
+    monkeypatch.setattr(ILQL, "start", lambda learner: rewards.append(learner.episodes.rewards))
+    turns = [{"role": "assistant", "content": text, "weight": int(text != "X")} for text in "AXB"]
+    messages = [message for turn in turns for message in ({"role": "user", "content": "go"}, turn)]
+    rows = [{"messages": messages, "reward": each} for each in ([1, 2], [3, 4])]
+    course_lib.train_ilql("chat", rows, clone_first=False, steps=1)
+    scaled = rewards[0][rewards[0] != 0]
+    assert (scaled / scaled[0]).tolist() == pytest.approx([1, 2, 3, 4])
