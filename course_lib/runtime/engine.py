@@ -134,7 +134,7 @@ class Engine:
         }
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
         first = stored["param_groups"][0]
-        self.loss_scale, self.sound_updates = first["loss_scale"], first["sound_updates"]
+        self.loss_scale, self.sound_updates = first["loss_scale"], first.get("sound_updates", 0)
 
     def placed(self, value: Any, weight: Tensor) -> Any:
         """Return a copy of an entry of the optimiser's state, sharded as its weight is."""
