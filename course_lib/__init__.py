@@ -12,8 +12,10 @@ if sys.platform == "linux":
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 _MODULES = {
+    "Classifier": "core.judges",
     "Episodes": "core.episodes",
     "Learner": "methods.learner",
+    "SentenceEncoder": "core.judges",
     "WorkbookError": "core.errors",
     "collect": "recipes.collecting",
     "compare_runs": "classroom.comparing",

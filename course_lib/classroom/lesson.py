@@ -1,178 +1,218 @@
-"""A lesson's first and last cells: its parameters checked, and its claims and results."""
+"""A notebook's run: its parameters, its stages of training, and its claims and results."""
 
-import ast
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from functools import reduce
 from html import escape
 from os import PathLike
-from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
-import yaml
-from IPython import get_ipython
 from IPython.display import display
-from pydantic.dataclasses import dataclass
 
+from course_lib.classroom.parameters import COMMON_PARAMETERS, C, Profiles, is_none, parse_overrides
 from course_lib.classroom.plots import use_style
 from course_lib.classroom.text import Html, table
 from course_lib.classroom.widgets import Explorer
 from course_lib.core import torchrun
 from course_lib.core.devices import best_device
-from course_lib.core.errors import WorkbookError, unknown
-from course_lib.core.pretrained import Precision, check_quantising
+from course_lib.core.errors import WorkbookError
+from course_lib.core.ranks import in_live_notebook
 from course_lib.data.tables import fingerprint, has_text_files, with_encoding
-from course_lib.methods.ppo import PPOConfig
+from course_lib.methods.learner import Learner
 from course_lib.policies.text_policy import TextPolicy
-from course_lib.runtime.config import Config, Whole, parse
+from course_lib.runtime.config import Config
 from course_lib.runtime.run import Run, StageFolder
 
-
-@dataclass(frozen=True)
-class LessonConfig(Config):
-    seed: Whole = 0
-    encoding: str | None = None  # of the text files among its tables; None is UTF-8 or UTF-16
-
-
-@dataclass(frozen=True)
-class Loading(Config):
-    precision: Precision = "auto"
-    load_in_8bit: bool = False
-    load_in_4bit: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.load_in_8bit and self.load_in_4bit:
-            raise WorkbookError("load_in_8bit and load_in_4bit are both set. Choose one.")
-        check_quantising(self.bits)
-
-    @property
-    def bits(self) -> int | None:
-        return 8 if self.load_in_8bit else 4 if self.load_in_4bit else None
-
-
-def check_tuning(ppo: PPOConfig, loading: Loading) -> None:
-    if loading.bits and ppo.tuning == "full":
-        raise WorkbookError(f"The weights of a model in {loading.bits} bits cannot be trained. Set tuning to 'lora'.")
-
-
-C = TypeVar("C", bound=LessonConfig)
-
-EDITION = 2  # of the notebooks. Copies of the first say `resume = True` unasked, and would load stale results
-COMMON_PARAMETERS = ("profile", "seed", "num_processes", "output_dir", "resume", "overrides")
 TABLES = ("data", "comparisons", "stories")  # settings that name a table; a notebook may also give the table itself
 
 
 class Lesson(Generic[C]):
-    """The `config` and the `run` that a notebook's parameters ask for. Any of them may be text, as papermill's are.
+    """A notebook's run. `variables` is its `globals()`, where the parameters are; any of them may be text.
 
-    `choices` are the notebook's other parameters, such as `model`. Each replaces the profile's setting, unless None.
+    Cells give their own settings, to `train`, `arguments` or `settings`. The profile replaces those, `overrides`
+    replaces both, and the cell's output says what was replaced. `overrides` is read anew each time.
     """
 
-    def __init__(
-        self,
-        name: str,
-        profiles: Mapping[str, C],
-        profile: str = "laptop",
-        seed: int | str = 0,
-        num_processes: int | str = 1,
-        output_dir: str | Path | None = None,
-        resume: bool | str | None = None,
-        overrides: Mapping[str, Any] | str | None = None,
-        edition: int = 1,
-        **choices: Any,
-    ) -> None:
-        for parameter in injected_parameters():
-            if parameter not in (*COMMON_PARAMETERS, *choices):
-                error = unknown("parameter", parameter, [*COMMON_PARAMETERS, *choices])
-                raise WorkbookError(f"{error} Other settings go in overrides, as in overrides='{{steps: 100}}'.")
-        if not isinstance(profile, str) or profile not in profiles:
-            raise unknown("profile", profile, profiles)
-        if edition < EDITION and parse(resume, bool | None, "resume"):
+    def __init__(self, name: str, profiles: Profiles[C], variables: Mapping[str, Any], *more: Any, **_: Any) -> None:
+        if more:
             raise WorkbookError(
-                "This copy of the lesson is out of date, and would load old results in place of training. In its "
-                "folder, run `workbook init --update`, which keeps all your work. Then open the notebook again."
+                "This copy of the lesson is out of date. In its folder, run `workbook init --update`, which keeps "
+                "all your work. Then open the notebook again."
             )
+        profiles.check_cells(variables.get("In", []))
+        self._profiles, self._variables = profiles, variables
+        self._parameters = {key: variables.get(key) for key in (*COMMON_PARAMETERS, *profiles.parameters)}
+        del self._parameters["overrides"]
+        self.profile = variables.get("profile", "laptop")
 
-        given = {key: value for key, value in choices.items() if not _is_none(value)}
+        given = {key: value for key, value in self._parameters.items() if not is_none(value)}
         in_memory = {key: given[key] for key in TABLES if not isinstance(given.get(key, ""), str | PathLike)}
-        named = {key: "a table in memory" if key in in_memory else str(value) for key, value in given.items()}
-        overrides = profiles[profile].resolved(parse_overrides(overrides))
-        seeds = {key: seed for key in profiles[profile].flat() if key.rpartition(".")[2] == "seed"}
-        self.config: C = profiles[profile].updated(seeds | named).updated(overrides)
-        self.config.warn_of_unused(overrides, profiles[profile])
-        self.is_default = self.config == profiles["laptop"]
+        chosen = {key: "a table in memory" if key in in_memory else str(given[key]) for key in given}
+        chosen = {key: chosen[key] for key in profiles.parameters if key in chosen}
+        chosen |= {key: given.get("seed", 0) for key in profiles.defaults.flat() if key.rpartition(".")[2] == "seed"}
+        self._fixed = profiles.changes(self.profile) | chosen
+        self._overrides = self._read_overrides()
+        #: The lesson's settings. A section has its cell's values once that cell has run.
+        self.config: C = profiles.defaults.updated(self._fixed).updated(self._overrides)
 
-        settings = self.config.flat()
-        self.tables = {key: settings[key] for key in TABLES if settings.get(key) is not None} | in_memory
-        if encoding := self.config.encoding:
-            if not (files := {key: source for key, source in self.tables.items() if has_text_files(source)}):
-                raise WorkbookError(f"encoding is {encoding!r}, but this lesson was given no text file.")
-            self.tables |= {key: with_encoding(source, encoding) for key, source in files.items()}
-        digests = {f"{key}_digest": fingerprint(source) for key, source in self.tables.items()}
-        self.run = Run(
-            name,
-            {"profile": profile, **settings, **digests},
-            None if _is_none(output_dir) else str(output_dir),
-            resume=resume,
-            num_processes=num_processes,
-            inputs=[value for key, value in settings.items() if key.endswith(("model", "policy"))],
-        )
-        self.run.how_to_resume = (
-            "To go on from there, set resume = True in the first cell and run all cells, or repeat the command with "
-            "-p resume true. Running only the training cell again starts that stage anew."
-        )
-        self.run.use_workers()
-        self.run.warn = lambda symptom: display(Html(f"<b>Warning.</b> {escape(symptom)}", f"Warning. {symptom}"))
+        self.tables = self._open_tables(in_memory)
+        self.run = self._open_run(name, given)
         use_style()
         if Explorer.stores != "none":
-            Explorer.stores = "ends" if profile == "smoke" else "all"
+            Explorer.stores = "ends" if self.profile == "smoke" else "all"
         processes = max(self.run.num_processes, torchrun.world_size())
-        self._announce(f"Profile {profile}, seed {self.config.seed}, on {processes} × {best_device().type}.")
+        choices = {key: chosen[key] for key in profiles.parameters if key in chosen} | self._overrides
+        changed = f" Changed: {', '.join(f'{key} = {value}' for key, value in choices.items())}." if choices else ""
+        self._announce(
+            f"Profile {self.profile}, seed {self.config.seed}, on {processes} × {best_device().type}.{changed}"
+        )
+        self._is_default = self.profile == "laptop" and self.config.seed == 0 and not choices
+
+    def train(
+        self,
+        stage: str,
+        method: type[Learner],
+        *inputs: Any,
+        config: Config | None = None,
+        at_step: int | None = None,
+        **options: Any,
+    ) -> Any:
+        """Train `method(*inputs, **options)` as a stage of this run, and return its result.
+
+        Settings among `options` change `config`, which by default is the lesson's for this stage, or else the
+        method's. With `at_step`, a stage that has been trained gives the result of that step's checkpoint.
+        """
+        start = config or self._section(self._profiles.defaults, stage) or method.defaults
+        written = {name: value for name, value in options.items() if start.has_setting(name)}
+        others = {"seed": self.config.seed} | {name: options[name] for name in options.keys() - written}
+        settings = self._replace(stage, start.updated(written), start.resolved(written), is_quiet=at_step is not None)
+        return method(*inputs, config=settings, **others).fit(self.run, stage, at_step)
+
+    def arguments(self, stage: str, **written: Any) -> dict[str, Any]:
+        """Return the keywords that make a `train_*` call a stage of this run, with these settings."""
+        settings = self.settings(stage, **written)
+        defaults = type(settings)().flat()
+        named = settings.resolved(written) | _within(self._fixed | self._overrides, stage)
+        # The others are left to the call, which may choose them by the size of the data.
+        given = {name: value for name, value in settings.flat().items() if name in named or value != defaults[name]}
+        return given | {"output_dir": self.stage(stage), "seed": self.config.seed}
+
+    def settings(self, section: str = "", /, **written: Any) -> Any:
+        """Return a section's settings, such as "steering", with these values. With no section, return the lesson's."""
+        start = self._section(self._profiles.defaults, section) if section else self.config
+        if start is None:
+            raise WorkbookError(f"This lesson has no settings named {section!r}.")
+        return self._replace(section, start.updated(written), start.resolved(written))
 
     def stage(self, name: str) -> StageFolder:
         """Return an `output_dir` that makes a `train_*` call one of this lesson's stages."""
         return StageFolder(self.run, name)
 
     def finish(self, metrics: Mapping[str, float], claims: Mapping[str, bool], policy: TextPolicy) -> None:
-        """Store the policy and the results. A claim that fails is an error only at the default settings."""
+        """Store the policy and the results. A claim that fails stops only a headless run at the default settings."""
+        self._refresh()
         self.run.claim_folder()
         policy.write(self.run.directory / "policy")
-        self.run.write_results(metrics, claims={claim: bool(holds) for claim, holds in claims.items()})
+        used = self.config.flat() | {name: value for name, value in self.run.config.items() if name.endswith("_digest")}
+        verdicts = {claim: bool(holds) for claim, holds in claims.items()}
+        self.run.write_results(metrics, claims=verdicts, config={"profile": self.profile, **used})
         self.run.close()
         display(table(["Metric", "Value"], [(name, float(value)) for name, value in metrics.items()]))
         display(table(["Claim", "Holds"], [(claim, "yes" if holds else "no") for claim, holds in claims.items()]))
-        self._announce("" if self.is_default else "These are not the default settings, so claims are only reported.")
+        self._announce("" if self._is_default else "These are not the default settings, so claims are only reported.")
         failed = [claim for claim, holds in claims.items() if not holds]
-        if failed and self.is_default:
+        if failed and self._is_default and not in_live_notebook():  # a reader may have changed a cell's numbers
             raise WorkbookError(f"This should hold at the default settings, and does not: {'; '.join(failed)}.")
 
+    def _replace(self, section: str, in_cell: Config, shown: Mapping[str, Any], is_quiet: bool = False) -> Any:
+        """Apply the profile and `overrides` to a cell's settings, and say what they replaced."""
+        self._refresh(() if section else shown)
+        fixed, overrides = _within(self._fixed, section), _within(self._overrides, section)
+        if not section:  # each section waits for its own cell
+            fixed, overrides = ({name: one[name] for name in one if name in shown} for one in (fixed, overrides))
+        settings = in_cell.updated(fixed).updated(overrides)
+        settings.warn_of_unused(overrides, in_cell)
+
+        before, after = in_cell.flat(), settings.flat()
+        changed = [name for name in {**shown, **overrides} if before[name] != after[name]]
+        if changed and not is_quiet:
+            replaced = ", ".join(f"{name} {before[name]} → {after[name]}" for name in changed)
+            self.run.say(f"Replaced by the profile or by overrides: {replaced}.")
+        if not section or self._section(self.config, section):
+            self.config = self.config.updated({section: settings} if section else {k: after[k] for k in shown})
+        return settings
+
+    def _refresh(self, about_to_use: Collection[str] = ()) -> None:
+        """Read `overrides` again. Refuse a change that can take effect only in a new run."""
+        overrides = self._read_overrides()
+        names = overrides.keys() | self._overrides.keys()
+        changed = {name for name in names if overrides.get(name, ...) != self._overrides.get(name, ...)}
+        stale = [name for name in changed if "." not in name and name not in about_to_use]
+        stale += [name for name, value in self._parameters.items() if not _is_same(self._variables.get(name), value)]
+        if stale:
+            raise WorkbookError(
+                f"{stale[0]} has changed since the Lesson was made. For that to take effect, run all cells from the "
+                "one that makes it. If this is a variable of your own, rename it, and run the parameters cell again."
+            )
+        if changed:
+            self.config.updated(overrides)  # a wrong value is refused before any training
+            self._overrides, self._is_default = overrides, False
+            kept = {name: value for name, value in self.run.config.items() if not name.startswith("overrides.")}
+            self.run.config = kept | self._stage_overrides()
+
+    def _read_overrides(self) -> dict[str, Any]:
+        return self._profiles.defaults.resolved(parse_overrides(self._variables.get("overrides")))
+
+    def _stage_overrides(self) -> dict[str, Any]:
+        checked = self.config.updated(self._overrides).flat()
+        return {f"overrides.{name}": checked[name] for name in self._overrides if "." in name}
+
+    def _open_tables(self, in_memory: Mapping[str, Any]) -> dict[str, Any]:
+        tables = {key: getattr(self.config, key) for key in TABLES if getattr(self.config, key, None) is not None}
+        tables |= in_memory
+        if encoding := self.config.encoding:
+            files = {key: source for key, source in tables.items() if has_text_files(source)}
+            if not files:
+                raise WorkbookError(f"encoding is {encoding!r}, but this lesson was given no text file.")
+            tables |= {key: with_encoding(source, encoding) for key, source in files.items()}
+        return tables
+
+    def _open_run(self, name: str, parameters: Mapping[str, Any]) -> Run:
+        """Open the folder. `resume` finds it by what is known now, and each stage then compares its own settings."""
+        settings = {key: value for key, value in self.config.flat().items() if "." not in key}
+        digests = {f"{key}_digest": fingerprint(source) for key, source in self.tables.items()}
+        run = Run(
+            name,
+            {"profile": self.profile, **settings, **digests, **self._stage_overrides()},
+            parameters.get("output_dir") and str(parameters["output_dir"]),
+            resume=parameters.get("resume"),
+            num_processes=parameters.get("num_processes", 1),
+            inputs=[value for key, value in settings.items() if key.endswith(("model", "policy"))],
+        )
+        run.how_to_resume = (
+            "To go on from there, set resume = True in the first cell and run all cells, or repeat the command with "
+            "-p resume true. Running only the training cell again starts that stage anew."
+        )
+        run.use_workers()
+        run.warn = lambda symptom: display(Html(f"<b>Warning.</b> {escape(symptom)}", f"Warning. {symptom}"))
+        return run
+
+    @staticmethod
+    def _section(config: Config, name: str) -> Config | None:
+        found = reduce(lambda parent, part: getattr(parent, part, None), name.split("."), config)  # type: ignore[arg-type,return-value]
+        return found if isinstance(found, Config) else None
+
     def _announce(self, text: str) -> None:
-        """`workbook run` finds the run's folder in this output's metadata."""
+        """Show the run's folder. `workbook run` finds it in this output's metadata."""
         folder = str(self.run.directory)
         shown = {"text/plain": f"{text} Output folder: {folder}".strip()}
         display(shown, raw=True, metadata={"workbook": {"output_dir": folder}})
 
 
-def parse_overrides(overrides: Any) -> Mapping[str, Any]:
-    """From the command line they come as text: JSON, or YAML such as `{steps: 100}`."""
-    try:
-        parsed = {} if _is_none(overrides) else yaml.safe_load(overrides) if isinstance(overrides, str) else overrides
-    except yaml.YAMLError:
-        parsed = None
-    if not isinstance(parsed, Mapping) or not all(isinstance(name, str) for name in parsed):
-        raise WorkbookError(f'overrides must be a dict of settings, such as {{"steps": 100}}, not {overrides!r}.')
-    return parsed
+def _within(settings: Mapping[str, Any], section: str) -> dict[str, Any]:
+    """Return the settings of one section, by their names in it."""
+    prefix = f"{section}." if section else ""
+    return {name.removeprefix(prefix): value for name, value in settings.items() if name.startswith(prefix)}
 
 
-def injected_parameters() -> list[str]:
-    """The names that papermill was given. Of one that the notebook does not have, it only warns."""
-    cells = get_ipython().user_ns.get("In", []) if get_ipython() else []
-    names = []
-    for cell in cells:
-        if cell.startswith("# Parameters\n"):
-            assignments = [node for node in ast.parse(cell).body if isinstance(node, ast.Assign)]
-            names += [ast.unparse(node.targets[0]) for node in assignments]
-    return names
-
-
-def _is_none(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and value.strip().lower() in ("", "none", "null"))
+def _is_same(new: Any, old: Any) -> bool:
+    return new is old or (isinstance(new, str | int | PathLike) and isinstance(old, type(new)) and new == old)

@@ -59,7 +59,7 @@ def describe_machine() -> None:
 def check_models() -> int:
     """Returns 1 if a lesson's model is neither on disk nor reachable."""
     print(f"{'data cache':<14}{cache_folder()}")
-    settings = [kit_of(lesson).PROFILES["laptop"].flat() for lesson in lesson_names()]
+    settings = [kit_of(lesson).PROFILES.defaults.flat() for lesson in lesson_names()]
     names = dict.fromkeys(one[key] for one in settings for key in ("model", "reward_model") if one.get(key))
     states = {name: model_state(name) for name in names}
     for name, state in states.items():

@@ -145,6 +145,8 @@ def read_notebook(path: Path) -> NotebookNode:
 
 def parameter_names(notebook: NotebookNode) -> list[str]:
     cells = [cell.source for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])]
+    if len(cells) > 1:  # papermill would give its values after the first, and the second would undo them
+        raise WorkbookError("This notebook has two cells tagged `parameters`. Put them all in the first.")
     return re.findall(r"^(\w+) *[=:]", "\n".join(cells), re.MULTILINE)
 
 

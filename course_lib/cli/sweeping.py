@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from course_lib.classroom.comparing import compare_runs
-from course_lib.classroom.lesson import parse_overrides
 from course_lib.classroom.lessons import kit_of
+from course_lib.classroom.parameters import parse_overrides
 from course_lib.cli.running import parameter_names, read_notebook, run_lesson
 from course_lib.core import torchrun
-from course_lib.core.errors import WorkbookError, unknown
+from course_lib.core.errors import WorkbookError
 from course_lib.runtime.config import parse
 from course_lib.runtime.digests import digest
 from course_lib.runtime.run_folder import new_folder
@@ -61,10 +61,7 @@ def _parameters(lesson: str, accepted: list[str], given: Mapping[str, str]) -> d
     """A name that is no parameter of the notebook is a setting. All are checked now, before any run starts."""
     parameters: dict[str, Any] = {name: value for name, value in given.items() if name in accepted}
     overrides = {**parse_overrides(given.get("overrides")), **{n: v for n, v in given.items() if n not in accepted}}
-    profiles, profile = kit_of(lesson).PROFILES, given.get("profile", "laptop")
-    if profile not in profiles:
-        raise unknown("profile", profile, profiles)
-    profiles[profile].updated({"seed": given.get("seed", 0)} | overrides)
+    kit_of(lesson).PROFILES.config(given.get("profile", "laptop"), {"seed": given.get("seed", 0)} | overrides)
     return parameters | {"overrides": overrides}
 
 

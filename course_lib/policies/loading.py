@@ -58,11 +58,16 @@ def load_policy(path: str | Path) -> Any:
     raise WorkbookError(f"There is no policy in {path}. Give the folder of a finished run. {HOW_TO_FINISH}")
 
 
-def load_model(name: str | Path, precision: Precision = "auto") -> LanguageModel:
-    """Return a frozen causal model from the Hub, or from a model, run, policy or adapter folder."""
+def load_model(
+    name: str | Path, precision: Precision = "auto", bits: int | None = None, *, seq2seq: bool = False
+) -> LanguageModel:
+    """Return a frozen causal model from the Hub, or from a model, run, policy or adapter folder.
+
+    `bits`, 8 or 4, quantises it. With `seq2seq`, an encoder-decoder is accepted too.
+    """
     if precision not in ("auto", *DTYPES):
         raise unknown("precision", precision, ("auto", *DTYPES))
-    return starting_model(name, precision)
+    return starting_model(name, precision, bits, seq2seq=seq2seq)
 
 
 def starting_model(

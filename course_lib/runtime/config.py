@@ -121,6 +121,10 @@ class Config(metaclass=_ConfigType):
             flat |= {f"{name}.{key}": value for key, value in section.flat().items()}
         return flat
 
+    def has_setting(self, name: str) -> bool:
+        """Return whether `name` is a setting or a section, in full or for short."""
+        return any(f".{name}." in f".{full_name}." for full_name in self.flat())
+
     def resolved(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
         """Return `overrides` by their full names. A short name means its first match in `flat`."""
         full_names = {name: name for name in self.flat()}

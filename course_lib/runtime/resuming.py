@@ -23,7 +23,7 @@ IN_WORDS = {
 def differences(stored: Settings, new: Settings) -> Differences:
     """Return the settings that have another value now. One that a later release has added is not compared."""
     stored, new = json.loads(to_json([stored, new]))  # a tuple is stored as a list
-    arguments = [name for name in new if name.startswith("arguments.")]  # of a user's learner
+    arguments = [name for name in new if name.startswith(("arguments.", "overrides."))]  # of a learner; of a lesson
     # A table is compared by its digest, and not by its path.
     settings = [name for name in stored if short_name(name) not in IGNORED and f"{name}_digest" not in stored]
     values = {name: (stored.get(name), new.get(name)) for name in (*settings, *arguments)}
@@ -40,7 +40,9 @@ def _is_same(name: str, old: Any, new: Any) -> bool:
 
 def conflicts(changed: Differences, is_finished: bool) -> Differences:
     """Return the differences that rule resuming out. More steps do not, nor a new learning rate for steps to come."""
-    more_steps = {name for name, (old, new) in changed.items() if short_name(name) == "steps" and new > old}
+    steps = {name: values for name, values in changed.items() if short_name(name) == "steps"}
+    # None stands for the number in a lesson's cell, which its stage compares.
+    more_steps = {name for name, (old, new) in steps.items() if None in (old, new) or new > old}
     rates = {name for name in changed if short_name(name) == "lr" or name.endswith("_lr")}
     allowed = more_steps | (rates if more_steps or not is_finished else set())
     return {name: values for name, values in changed.items() if name not in allowed}

@@ -1,7 +1,8 @@
-import pandas as pd
+import runpy
+from pathlib import Path
+
 import pytest
 import torch
-import torch.nn.functional as F
 
 from course_lib.classroom.checker import N_CASES, Exercise
 from course_lib.classroom.lessons import kit_of
@@ -10,106 +11,8 @@ from course_lib.core.seeding import seeded
 
 MODULES = [kit_of(name) for name in lesson_names()]
 ALL = {name: value for module in MODULES for name, value in vars(module).items() if isinstance(value, Exercise)}
-
-
-def plain_q_targets(rewards, v, is_last, gamma):
-    return torch.stack([r if is_last[i] else r + gamma * v[i + 1].detach() for i, r in enumerate(rewards)])
-
-
-def plain_gae(rewards, values, mask, gamma, lam):
-    surprises = (rewards + gamma * F.pad((values * mask)[:, 1:], (0, 1)) - values) * mask
-    steps = torch.arange(rewards.shape[1])
-    return surprises @ ((gamma * lam) ** (steps[:, None] - steps)).tril() * mask
-
-
-def plain_policy_loss(new, old, a, clip):
-    ratio = new.exp() / old.exp()
-    return -a * torch.where(a > 0, ratio.clamp(max=1 + clip), ratio.clamp(min=1 - clip))
-
-
-def plain_colours(guess, secret):
-    row = ["G" if g == s else "." for g, s in zip(guess, secret, strict=True)]
-    spare = [s for s, mark in zip(secret, row, strict=True) if mark != "G"]
-    for place, letter in enumerate(guess):
-        if row[place] == "." and letter in spare:
-            row[place] = "Y"
-            spare.remove(letter)
-    return "".join(row)
-
-
-class PlainEnvironment:
-    def reset(self, secret):
-        self.secret, self.turn = secret, 0
-        return "Guess"
-
-    def step(self, action):
-        self.turn += 1
-        try:
-            gap = self.secret - int(action)
-        except ValueError:
-            return "not a number", 0, self.turn >= 3
-        return ("right", "higher", "lower")[(gap > 0) - (gap < 0)], gap == 0, gap == 0 or self.turn >= 3
-
-
-# As a learner might write them, apart from the library's code.
-ANSWERS = {
-    "RETURNS_TO_GO": lambda r: r.sum(1, keepdim=True) - r.cumsum(1) + r,
-    "BEST_VALUE": lambda q, legal: [max(row[mask]).item() for row, mask in zip(q, legal, strict=True)],
-    "CLONING_LOSS": lambda logits, actions: logits.logsumexp(1) - logits[range(len(actions)), actions],
-    "EXPECTILE_LOSS": lambda q, v, tau: (tau - (q < v).float()).abs() * (q.detach() - v).square(),
-    "GAE": plain_gae,
-    "POLICY_LOSS": plain_policy_loss,
-    "KL_REWARDS": lambda s, p, q, mask, c: (
-        c * (q - p) * mask + torch.eye(5)[(mask * torch.arange(5)).argmax(1)] * s[:, None]
-    ),
-    "BRADLEY_TERRY_LOSS": lambda c, r: F.softplus(r - c),
-    "LAST_POSITIONS": lambda mask: mask.shape[1] - 1 - mask.flip(1).int().argmax(1),
-    "ADAPTED_KL_COEF": lambda c, kl, goal, rate: c * (rate * torch.tensor((kl - goal) / goal).clip(-0.2, 0.2)).exp(),
-    "CHOICE_PROBABILITIES": lambda lp, mask, t: (p := lp.exp().where(mask, 1).prod(1) ** (1 / t)) / p.sum(),
-    "PERPLEXITY": lambda lp, mask: lp[mask].exp().prod() ** (-1 / mask.sum()),
-    "BOTS_LABELS": lambda states, _, advice: [
-        (s, a)
-        for i, (s, a) in enumerate(zip(states, advice, strict=True))
-        if a is not None and all(states[j] != s or advice[j] is None for j in range(i))
-    ],
-    "PER_TOKEN_TEMPERATURE": lambda p, t: (p.log() / t).softmax(1),
-    "SUFFIX_SUMS": lambda p, horizon: torch.stack(
-        [p[:, t : t + (horizon or 99)].sum(1) for t in range(p.shape[1])], dim=1
-    ),
-    "IMPORTANCE_WEIGHTS": lambda centred, t, clip: (centred.exp() ** ((1 - t) / t)).minimum(
-        torch.tensor(99 if clip is None else clip).exp()
-    ),
-    "RANK_CORRELATION": lambda a, b: pd.Series(a).rank().corr(pd.Series(b).rank()),
-    "RIDGE": lambda x, y, penalty: (
-        torch.cat([x, penalty**0.5 * torch.eye(3)]).pinverse() @ torch.cat([y, torch.zeros(3)])
-    ),
-    "DIFFERENCES": lambda scores, mask: scores.diff(dim=1) * mask,
-    "CHANCES_OF_BEST": lambda p, n: p.cumsum(1) ** n - (p.cumsum(1) - p) ** n,
-    "DPO_LOSS": lambda c, r, coef: torch.logaddexp(torch.zeros(()), coef * (r - c)),
-    "GROUP_ADVANTAGES": lambda s, scaled: torch.stack([(g - g.mean()) / (g.std() + 1e-4 if scaled else 1) for g in s]),
-    "LEAVE_ONE_OUT": lambda s: [[x - (sum(row) - x) / (len(row) - 1) for x in row] for row in s.tolist()],
-    "PASS_AT_K": lambda n, right, k: (
-        1 - ((n - right[:, None] - torch.arange(k)).relu() / (n - torch.arange(k))).prod(1)
-    ),
-    "NAMES_ONLY": lambda replies, answer: [
-        {int(word) for word in "".join(c if c.isdigit() else " " for c in reply).split()} == {int(answer)}
-        for reply in replies
-    ],
-    "COLOURS": plain_colours,
-    "ACTION_MASK": lambda lengths, flags: [f for n, f in zip(lengths, flags, strict=True) for _ in range(n)][1:],
-    "ENVIRONMENT": PlainEnvironment,
-    "Q_TARGETS": plain_q_targets,
-    "STEERED_PROBABILITIES": lambda z, a, beta, t: ((z.log_softmax(1) + beta * a) / t).log_softmax(1).exp(),
-    "SCORE_REWARDS": lambda s, mask: (
-        torch.eye(mask.shape[1])[[row.nonzero().max().item() for row in mask]] * s[:, None]
-    ),
-    "KL_DIVERGENCE": lambda q, p: F.kl_div(p.log_softmax(1), q.log_softmax(1), reduction="none", log_target=True).sum(
-        1
-    ),
-    "DISTINCT2": lambda texts: (
-        len(set(p := [tuple(t.split()[i : i + 2]) for t in texts for i in range(t.count(" "))])) / len(p)
-    ),
-}
+FILES = sorted(Path(__file__).with_name("lesson_answers").glob("*.py"))
+ANSWERS = {name: answer for path in FILES for name, answer in runpy.run_path(path)["ANSWERS"].items()}
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -153,7 +56,7 @@ def test_an_answer_that_fixes_any_one_argument_is_rejected(name):
         ("EXPECTILE_LOSS", lambda q, v, tau: (q - v) ** 2, "plain squared error"),
         ("EXPECTILE_LOSS", lambda q, v, tau: torch.where(q > v, 1 - tau, tau) * (q - v) ** 2, "swapped"),
         ("IMPORTANCE_WEIGHTS", lambda x, t, clip: ((1 / t - 1) * x).clamp(max=clip or 99).exp(), "A clip of 0"),
-        ("Q_TARGETS", lambda r, v, is_last, gamma: plain_q_targets(r, v, is_last, 0.9), "gamma = "),
+        ("Q_TARGETS", lambda r, v, is_last, gamma: ANSWERS["Q_TARGETS"](r, v, is_last, 0.9), "gamma = "),
     ],
 )
 def test_answers_that_are_nearly_right_are_rejected_with_the_cause(name, attempt, said):

@@ -10,7 +10,7 @@ import pytest
 import set_address
 from packaging.requirements import Requirement
 
-from course_lib.classroom.lesson import COMMON_PARAMETERS
+from course_lib.classroom.parameters import COMMON_PARAMETERS
 from course_lib.classroom.stored_views import MIME
 from course_lib.cli.notebooks import SHIPPED, START, lesson_names, notebook_names, project_names
 from course_lib.cli.running import is_progress_bar, parameter_names

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from course_lib.classroom import plots
 from course_lib.classroom.checker import Exercise
-from course_lib.classroom.lesson import LessonConfig
+from course_lib.classroom.parameters import LessonConfig
 from course_lib.classroom.text import Html, coloured_tokens, table
 from course_lib.core.chat import prompt_tokens
 from course_lib.core.episodes import Episodes

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from course_lib.classroom import plots
 from course_lib.classroom.checker import Exercise
-from course_lib.classroom.lesson import LessonConfig
+from course_lib.classroom.parameters import LessonConfig
 from course_lib.classroom.text import Html, table
 from course_lib.classroom.widgets import Explorer, Keypad, Slider
 from course_lib.core.chat import shown

@@ -10,7 +10,7 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.classroom.checker import Exercise
-from course_lib.classroom.lesson import LessonConfig
+from course_lib.classroom.parameters import LessonConfig
 from course_lib.classroom.plots import EXACT
 from course_lib.core.episodes import Episodes, returns_to_go
 from course_lib.methods.cloning import CloningConfig, cloning_loss

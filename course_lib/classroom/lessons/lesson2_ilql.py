@@ -6,8 +6,8 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.classroom.checker import Exercise, between
-from course_lib.classroom.lesson import LessonConfig
 from course_lib.classroom.lessons.lesson1_random_walks import PUBLISHED_WALKS
+from course_lib.classroom.parameters import LessonConfig
 from course_lib.methods.ilql import ILQLConfig, expectile_loss, q_targets
 from course_lib.policies.steering import Steering
 from course_lib.runtime.config import Count

@@ -14,7 +14,7 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.classroom.checker import Exercise
-from course_lib.classroom.lesson import LessonConfig
+from course_lib.classroom.parameters import LessonConfig
 from course_lib.classroom.plots import BLUE, GREY, ORANGE, POINT_LABEL, panels
 from course_lib.classroom.text import Html, coloured_tokens, table
 from course_lib.core.chat import whole_texts

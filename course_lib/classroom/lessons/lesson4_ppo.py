@@ -12,8 +12,9 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.classroom.checker import Exercise, between, one_of
-from course_lib.classroom.lesson import LessonConfig, Loading, check_tuning
 from course_lib.classroom.lessons.lesson3_sentiment import SentimentLesson
+from course_lib.classroom.loading import Loading, check_tuning
+from course_lib.classroom.parameters import LessonConfig
 from course_lib.classroom.plots import GREY, ORANGE, panels
 from course_lib.classroom.text import Html, table
 from course_lib.core.chat import continuations

@@ -15,7 +15,8 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.classroom.checker import Exercise, between
-from course_lib.classroom.lesson import LessonConfig, Loading, check_tuning
+from course_lib.classroom.loading import Loading, check_tuning
+from course_lib.classroom.parameters import LessonConfig
 from course_lib.classroom.plots import BLUE, GREY, ORANGE, panels
 from course_lib.core.errors import WorkbookError
 from course_lib.core.judges import Classifier

@@ -13,7 +13,7 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.classroom.checker import Exercise, between
-from course_lib.classroom.lesson import LessonConfig
+from course_lib.classroom.parameters import LessonConfig
 from course_lib.classroom.plots import BLUE, EXACT, GREY, ORANGE, panels
 from course_lib.classroom.text import Html, table
 from course_lib.core.episodes import length_mask

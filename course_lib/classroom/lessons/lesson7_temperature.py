@@ -15,7 +15,7 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.classroom.checker import Exercise, between, one_of
-from course_lib.classroom.lesson import LessonConfig
+from course_lib.classroom.parameters import LessonConfig
 from course_lib.classroom.plots import BLUE, EXACT, GREEN, GREY, ORANGE, POINT_LABEL, panels
 from course_lib.classroom.text import Html, table
 from course_lib.core.chat import continuations

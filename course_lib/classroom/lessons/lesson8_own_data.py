@@ -11,8 +11,8 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.classroom.checker import Exercise, between
-from course_lib.classroom.lesson import LessonConfig
 from course_lib.classroom.lessons.lesson3_sentiment import token_texts
+from course_lib.classroom.parameters import LessonConfig
 from course_lib.classroom.plots import POINT_LABEL, panels
 from course_lib.classroom.text import Html, coloured_tokens, table
 from course_lib.core.chat import continuations, prompt_texts, whole_texts

@@ -19,9 +19,9 @@ from pydantic.dataclasses import dataclass
 from course_lib.classroom import plots
 from course_lib.classroom.checker import Exercise, between, one_of
 from course_lib.classroom.comparing import interval
-from course_lib.classroom.lesson import LessonConfig
 from course_lib.classroom.lessons import lesson3_sentiment, lesson4_ppo
 from course_lib.classroom.lessons.lesson3_sentiment import SentimentLesson
+from course_lib.classroom.parameters import LessonConfig
 from course_lib.classroom.text import Html, table
 from course_lib.core.errors import WorkbookError
 from course_lib.core.pretrained import Precision

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from course_lib.classroom import plots
 from course_lib.classroom.checker import Function, Mistake, Verdict
-from course_lib.classroom.lesson import LessonConfig
 from course_lib.classroom.lessons.lesson3_sentiment import SentimentLesson
+from course_lib.classroom.parameters import LessonConfig
 from course_lib.classroom.projects.given import NextLogits, Task, TokenIds
 from course_lib.classroom.text import Html, table
 from course_lib.core.models import LanguageModel
