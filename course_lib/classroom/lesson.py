@@ -1,7 +1,6 @@
 """A notebook's run: its parameters, its stages of training, and its claims and results."""
 
 from collections.abc import Collection, Mapping
-from functools import reduce
 from html import escape
 from os import PathLike
 from typing import Any, Generic
@@ -20,6 +19,7 @@ from course_lib.data.tables import fingerprint, has_text_files, with_encoding
 from course_lib.methods.learner import Learner
 from course_lib.policies.text_policy import TextPolicy
 from course_lib.runtime.config import Config
+from course_lib.runtime.resuming import short_name
 from course_lib.runtime.run import Run, StageFolder
 
 TABLES = ("data", "comparisons", "stories")  # settings that name a table; a notebook may also give the table itself
@@ -46,13 +46,14 @@ class Lesson(Generic[C]):
 
         given = {key: value for key, value in self._parameters.items() if not is_none(value)}
         in_memory = {key: given[key] for key in TABLES if not isinstance(given.get(key, ""), str | PathLike)}
-        chosen = {key: "a table in memory" if key in in_memory else str(given[key]) for key in given}
-        chosen = {key: chosen[key] for key in profiles.parameters if key in chosen}
-        chosen |= {key: given.get("seed", 0) for key in profiles.defaults.flat() if key.rpartition(".")[2] == "seed"}
-        self._fixed = profiles.changes(self.profile) | chosen
+        named = [key for key in profiles.parameters if key in given]
+        chosen = {key: "a table in memory" if key in in_memory else str(given[key]) for key in named}
+        seeds = {key: given.get("seed", 0) for key in profiles.defaults.flat() if short_name(key) == "seed"}
+        self._fixed = profiles.changes(self.profile) | chosen | seeds
         self._overrides = self._read_overrides()
         #: The lesson's settings. A section has its cell's values once that cell has run.
         self.config: C = profiles.defaults.updated(self._fixed).updated(self._overrides)
+        self._waiting: set[str] = set()  # overrides that have changed since the cell that uses them ran
 
         self.tables = self._open_tables(in_memory)
         self.run = self._open_run(name, given)
@@ -60,7 +61,7 @@ class Lesson(Generic[C]):
         if Explorer.stores != "none":
             Explorer.stores = "ends" if self.profile == "smoke" else "all"
         processes = max(self.run.num_processes, torchrun.world_size())
-        choices = {key: chosen[key] for key in profiles.parameters if key in chosen} | self._overrides
+        choices = chosen | self._overrides
         changed = f" Changed: {', '.join(f'{key} = {value}' for key, value in choices.items())}." if choices else ""
         self._announce(
             f"Profile {self.profile}, seed {self.config.seed}, on {processes} × {best_device().type}.{changed}"
@@ -110,6 +111,11 @@ class Lesson(Generic[C]):
     def finish(self, metrics: Mapping[str, float], claims: Mapping[str, bool], policy: TextPolicy) -> None:
         """Store the policy and the results. A claim that fails stops only a headless run at the default settings."""
         self._refresh()
+        if self._waiting:
+            raise WorkbookError(
+                f"overrides has changed {min(self._waiting)}, which has had no effect yet. Run the cell that uses it, "
+                "and those below it; or run all cells."
+            )
         self.run.claim_folder()
         policy.write(self.run.directory / "policy")
         used = self.config.flat() | {name: value for name, value in self.run.config.items() if name.endswith("_digest")}
@@ -137,6 +143,7 @@ class Lesson(Generic[C]):
         if changed and not is_quiet:
             replaced = ", ".join(f"{name} {before[name]} → {after[name]}" for name in changed)
             self.run.say(f"Replaced by the profile or by overrides: {replaced}.")
+        self._waiting -= {f"{section}.{name}" for name in after}
         if not section or self._section(self.config, section):
             self.config = self.config.updated({section: settings} if section else {k: after[k] for k in shown})
         return settings
@@ -155,7 +162,9 @@ class Lesson(Generic[C]):
             )
         if changed:
             self.config.updated(overrides)  # a wrong value is refused before any training
-            self._overrides, self._is_default = overrides, False
+            self._overrides = overrides
+            self._waiting |= {name for name in changed if "." in name}
+            self._is_default = False
             kept = {name: value for name, value in self.run.config.items() if not name.startswith("overrides.")}
             self.run.config = kept | self._stage_overrides()
 
@@ -198,7 +207,9 @@ class Lesson(Generic[C]):
 
     @staticmethod
     def _section(config: Config, name: str) -> Config | None:
-        found = reduce(lambda parent, part: getattr(parent, part, None), name.split("."), config)  # type: ignore[arg-type,return-value]
+        found: Any = config
+        for part in name.split("."):
+            found = getattr(found, part, None)
         return found if isinstance(found, Config) else None
 
     def _announce(self, text: str) -> None:

@@ -96,13 +96,19 @@ def test_a_cell_sets_its_stage_unless_a_profile_or_an_override_replaces_it(train
         train(lesson, stpes=3)
 
 
-def test_a_changed_override_takes_effect_at_once_or_is_refused(train):
+def test_a_changed_override_takes_effect_at_once_or_is_refused(train, model):
     variables = {"overrides": {"steps": 2}, "seed": 0}
     lesson = Lesson("a", PROFILES, variables)
     variables["overrides"] = {"steps": 1}
     assert train(lesson, steps=3) == 1
     variables["overrides"] = {}
     assert train(lesson, steps=3) == 3
+
+    variables["overrides"] = {"beta": 2}
+    with pytest.raises(WorkbookError, match=r"steering\.beta, which has had no effect yet"):
+        lesson.finish({}, {}, TextPolicy(model))
+    assert lesson.settings("steering", beta=5).beta == 2
+    lesson.finish({}, {}, TextPolicy(model))
 
     variables["overrides"] = {"n_samples": 5}
     with pytest.raises(WorkbookError, match="n_samples has changed"):
