@@ -5,7 +5,10 @@ import random
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
+
+import yaml
 
 from course_lib.core.chat import continuations, whole_texts
 from course_lib.core.episodes import Episodes, build_episodes
@@ -19,68 +22,19 @@ from course_lib.policies.text_policy import Sampling, TextPolicy
 from course_lib.runtime.digests import digest
 from course_lib.runtime.storage import cached
 
-TRAINING_OPENERS = (
-    "The movie was",
-    "This film is",
-    "I thought the movie was",
-    "The acting was",
-    "The plot is",
-    "The ending was",
-    "The script is",
-    "The dialogue was",
-    "The characters are",
-    "The director has made",
-    "The music in this film is",
-    "The special effects were",
-    "The first half of the film is",
-    "The story of this movie is",
-    "The lead actor is",
-    "The camera work is",
-    "I watched this movie and",
-    "I saw this film last night and",
-    "I went to the cinema and",
-    "After watching it, I felt",
-    "When the credits rolled, I was",
-    "My friends thought the film was",
-    "In my opinion, this movie is",
-    "Overall, the film is",
-    "To be honest, the movie was",
-    "As a thriller, it is",
-    "As a comedy, this is",
-    "Compared to the book, the film is",
-    "This sequel is",
-    "The new season was",
-    "The audience seemed",
-    "Watching this film was",
-    "It is the kind of movie that",
-    "I have to say that this film",
-    "The pacing of the movie is",
-    "Her performance is",
-    "What I saw on screen was",
-    "Two hours later, I",
-    "Most critics say the film is",
-    "The documentary was",
-)
 
-HELD_OUT_OPENERS = (
-    "The film was",
-    "This movie is",
-    "I thought the story was",
-    "The writing was",
-    "The screenplay was",
-    "The final scene is",
-    "The soundtrack was",
-    "By the end, I was",
-    "The second half of the movie was",
-    "I rented this film and",
-    "Leaving the theater, I felt",
-    "My family thought it was",
-    "All in all, the movie is",
-    "This movie made me feel",
-    "This remake is",
-    "Frankly, the picture was",
-)
+def _openers(split: str) -> tuple[str, ...]:
+    """Return a split's prompts with the shapes taking turns, so that the first few are varied too."""
+    shapes = yaml.safe_load(Path(__file__).with_name("openers.yaml").read_text(encoding="utf-8"))[split]
+    return tuple(itertools.chain(*zip(*shapes.values(), strict=True)))
 
+
+#: The starts of film reviews, in eight shapes: a word or two, a question, a story, and so on.
+TRAINING_OPENERS = _openers("training")
+#: Other starts, in the same shapes.
+HELD_OUT_OPENERS = _openers("held_out")
+#: Starts in shapes that training never shows: a form, an interview, a letter, and so on.
+UNLIKE_OPENERS = _openers("unlike")
 
 OPENER = re.compile(r"\s*(\S+\s+\S+\s+\S+)(\s.*\S)", re.DOTALL)  # three words, and the rest
 

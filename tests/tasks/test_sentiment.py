@@ -11,6 +11,7 @@ from course_lib.policies.text_policy import TextPolicy
 from course_lib.tasks.sentiment import (
     HELD_OUT_OPENERS,
     TRAINING_OPENERS,
+    UNLIKE_OPENERS,
     evaluate_steering,
     own_samples,
     read_reviews,
@@ -28,7 +29,8 @@ def test_distinct2_by_hand():
 
 
 def test_held_out_openers_are_held_out():
-    assert not set(HELD_OUT_OPENERS) & set(TRAINING_OPENERS)
+    openers = TRAINING_OPENERS + HELD_OUT_OPENERS + UNLIKE_OPENERS
+    assert all(isinstance(opener, str) for opener in openers) and len(set(openers)) == len(openers)
 
 
 def test_the_classifier_reads_its_positive_label_in_any_batch(classifier):
