@@ -50,26 +50,26 @@ import copy  # noqa: F401  (for your code)
 
 import torch
 
+from course_lib import Classifier, load_model
 from course_lib.classroom import plots, walk_plots
 from course_lib.classroom.lesson import Lesson
 from course_lib.classroom.projects import given, grading
 from course_lib.classroom.projects import project_ilql as kit
-from course_lib.classroom.text import table
+from course_lib.methods import Sampling, Steering, TextPolicy, whole_texts
+from course_lib.tasks.sentiment import HELD_OUT_OPENERS, TRAINING_OPENERS
 from course_lib.tasks.walks import random_graph, random_walker
+from course_lib.tasks.walks.graph import GOAL
 
-lesson = Lesson(
-    "project_ilql", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
-    edition=2, model=model, reward_model=reward_model,
-)  # fmt: skip
+lesson = Lesson("project_ilql", kit.PROFILES, globals())
 config = lesson.config
 graph = random_graph(config.seed)
 
 # %% [markdown]
 # ## How a project works
 #
-# Each stage asks for one function, in plain PyTorch. Its cell ends in a check, which tries your function on **probes**:
-# tasks so small that each can go wrong in only one way. If a probe fails, the check names the likely mistake. A hint
-# and a solution are folded away under it.
+# Each stage asks for one function, in plain PyTorch. Its cell ends in a check, which tries your function on **probes**,
+# tasks small enough to work by hand, and on random inputs. It judges only the results, so write in your own way. If it
+# recognises a mistake, it names it. A hint and a solution are folded away under it.
 #
 # A check's result can be called like a function. So after `rollout = kit.ROLLOUT.check(my_rollout)`, later stages
 # should call `rollout(...)`. That runs your function once it is solved, and the solution until then, so you can take
@@ -87,7 +87,8 @@ graph = random_graph(config.seed)
 # mask           false   true    true    false
 # ```
 #
-# In every row the actions are side by side. No function should change the tensors that it is given.
+# Every row has at least one action, and its actions are side by side. A function must leave the tensors that it is
+# given as they were, unless its stage says otherwise.
 #
 # ## What you are given
 #
@@ -101,16 +102,10 @@ graph = random_graph(config.seed)
 # | `critic(tokens)` | Two tensors. `q` is `[batch, time - 1]`, and `q[:, t]` is $Q(s_t, a_t)$ of the action that was taken. `v` is `[batch, time]`, and `v[:, t]` is $V(s_t)$, of the state after token $t$. |
 # | `critic.next_q(tokens)` | $Q$ of every token that could come next, `[batch, vocab]` |
 # | `behaviour.next_logits(tokens)` | The logits of the **behaviour policy**, which made the data, `[batch, vocab]` |
-# | `settings` | The numbers in the next table, as `settings.tau` and so on |
+# | `settings` | The method's numbers, such as `settings.steps`. Each stage names those that it needs. |
 #
 # As in lesson 3, the data is a frozen language model's own samples, and the critic is two heads on that model's hidden
 # states. So there is no language model to train. On the walks, that model is the random walker.
-
-# %%
-table(
-    ["Setting", "On the walks", "On text"],
-    [(n, str(v), str(getattr(config.text, n))) for n, v in config.walks.flat().items()],
-)
 
 # %% [markdown]
 # ### Stage 1: batches (easy, 10 minutes)
@@ -175,6 +170,8 @@ expectile_loss
 # return `q, v`. Using your last two functions, return one number: the mean over all the actions of the batch of
 #
 # $$\big(Q(s_t, a_t) - y_t\big)^2 + L_\tau\big(\bar Q(s_t, a_t) - V(s_t)\big).$$
+#
+# `batch` is a dict like `data`. $\gamma$ is `settings.gamma`, and $\tau$ is `settings.tau`.
 
 
 # %%
@@ -230,8 +227,8 @@ steered_logits
 # ### Stage 7: the rollout (medium, 20 minutes)
 #
 # A **rollout** samples episodes from a policy. Continue every prompt, one token at a time, for at most `max_new_tokens`
-# tokens. `next_logits(tokens)` takes the whole text so far, and gives the logits of the next token, `[batch, vocab]`.
-# Sample from their softmax.
+# tokens. `next_logits(tokens)` takes rows that hold the whole text so far, and gives the logits of each row's next
+# token, `[rows, vocab]`. Sample from their softmax. Give it many rows at once: a call for each would make training slow.
 #
 # An episode ends when it samples the token `eos`. That token is an action like any other. Fill the rest of its row with
 # `eos`, as padding. You may stop early once every episode has ended. All the prompts have the same length, which may be
@@ -253,11 +250,11 @@ rollout
 #
 # First make the target network, with `copy.deepcopy(critic)`. Then, for each of `settings.steps` steps, take the next
 # batch of `settings.batch_size` episodes, make one update with the `optimizer` that you are given, and move the target
-# network by `settings.alpha`. Train `critic` in place, and return nothing.
+# network by `settings.alpha`. Train `critic` in place, and return nothing. Do not clip the gradient, or change the
+# learning rate.
 #
 # This is the last check. After its probes, it trains with your code on a graph of its own, and has the solver grade the
-# result. That takes under a minute. To pass, you need an exact score of at least 0.95. The next section explains the
-# score.
+# result. That takes under a minute. To pass, you need an exact score of at least 0.95, which the next section explains.
 
 
 # %%
@@ -293,7 +290,7 @@ grading.authorship(
 )  # fmt: skip
 
 # %% [markdown]
-# **Predict before you run.** Will the learned $Q$s be worst near the goal, or far from it?
+# **Predict before you run.** Will the learned $Q$s be better for the moves that reach the goal, or for the others?
 
 
 # %%
@@ -302,19 +299,27 @@ def steered(behaviour, critic, beta, top_k):
     return lambda tokens: steered_logits(behaviour.next_logits(tokens), critic.next_q(tokens), beta, top_k)
 
 
-torch.manual_seed(config.seed)
-walker, walks = random_walker(graph, seed=config.seed), graph.random_walks(config.walks.n_episodes, config.seed)
-critic = given.QCritic(walker, walks, "dense")
-train(critic, torch.optim.Adam(critic.parameters(), config.walks.lr), given.as_batch(walks), config.walks)
+on_walks = lesson.settings("walks", n_episodes=4000, steps=800, lr=1e-3, tau=0.7, alpha=0.2, beta=1.0)
 
-learned = grading.policy_of(steered(given.Actor(walker), critic, config.walks.beta, config.walks.top_k), graph)
-optimum = kit.optimum(graph, config.walks)
+torch.manual_seed(config.seed)
+walker, walks = random_walker(graph, seed=config.seed), graph.random_walks(on_walks.n_episodes, config.seed)
+critic = given.QCritic(walker, walks, "dense")
+train(critic, torch.optim.Adam(critic.parameters(), on_walks.lr), given.as_batch(walks), on_walks)
+
+learned = grading.policy_of(steered(given.Actor(walker), critic, on_walks.beta, on_walks.top_k), graph)
+optimum = kit.optimum(graph, on_walks)
 exact_score = grading.exact_score(graph, learned, optimum)
 print(f"Exact score: {exact_score:.3f}")
 
-exact_q = kit.exact_values(graph, config.walks).q[graph.states_in(walks), walks.actions]
+# %%
+exact_q = kit.exact_values(graph, on_walks).q[graph.states_in(walks), walks.actions]
+learned_q = critic(walks.tokens)[0].detach()[walks.action_mask]
+errors, reaches_goal = (learned_q - exact_q).abs(), walks.actions == GOAL
+print(f"Mean error of Q, on moves to the goal: {errors[reaches_goal].mean():.3f}")
+print(f"On other moves: {errors[~reaches_goal].mean():.3f}")
+
 figure, (ax,) = plots.panels(1, width=3.8, height=3.5)
-ax.plot(exact_q, critic(walks.tokens)[0].detach()[walks.action_mask], ".", alpha=0.1, markersize=4)
+ax.plot(exact_q, learned_q, ".", alpha=0.1, markersize=4)
 ax.axline((-1, -1), slope=1, label="no error", **plots.EXACT)
 ax.set(xlabel="exact Q", ylabel="learned Q")
 ax.legend()
@@ -324,8 +329,8 @@ figure
 walk_plots.plot_policies(graph, {"Trained": learned, "The exact optimum": optimum})
 
 # %% [markdown]
-# A walk's last move has its own reward as its target. Every other target is bootstrapped from later values, and
-# inherits their errors. Both policies keep some orange detours, because β is mild.
+# A move to the goal has its own reward as its target. Most other targets are bootstrapped from later values, and
+# inherit their errors. Both policies keep some orange detours, because β is mild.
 #
 # ## The same functions, in English
 #
@@ -335,31 +340,23 @@ walk_plots.plot_policies(graph, {"Trained": learned, "The exact optimum": optimu
 # a walk's had only one, so the probes with a prompt start to matter.
 
 # %%
-from course_lib.core.judges import Classifier
-from course_lib.core.pretrained import load_language_model
-from course_lib.tasks.sentiment import HELD_OUT_OPENERS, TRAINING_OPENERS
-
-base, classifier = (
-    load_language_model(config.model, config.precision),
-    Classifier(config.reward_model, config.precision),
-)
-reviews, held_out = (
-    given.review_task(base, classifier, prompts, config.max_new_tokens)
-    for prompts in (TRAINING_OPENERS, HELD_OUT_OPENERS)
-)
+config = lesson.settings(max_new_tokens=10, n_samples=128)
+base = load_model(config.model, config.precision)
+classifier = Classifier(config.reward_model, config.precision)
+reviews = given.review_task(base, classifier, TRAINING_OPENERS, config.max_new_tokens)
+held_out = given.review_task(base, classifier, HELD_OUT_OPENERS, config.max_new_tokens)
 
 # %%
-from course_lib.policies.steering import Steering
-from course_lib.tasks.sentiment import log_odds_of, own_samples, repeat_to
+on_text = lesson.settings("text", n_episodes=1536, steps=800, lr=3e-4, tau=0.7, beta=1.0, top_k=20)
 
-steering = Steering(config.max_new_tokens, top_k=config.text.top_k, seed=config.seed, beta=config.text.beta)
-episodes = own_samples(base, repeat_to(base.decode(reviews.all_prompts.tolist()), config.text.n_episodes), steering)
-episodes = episodes.with_scores(log_odds_of(base, episodes, classifier))
-
+writer = TextPolicy(base, Sampling(config.max_new_tokens, top_k=on_text.top_k, seed=config.seed))
 torch.manual_seed(config.seed)
+episodes = writer.sample(base.decode(reviews.prompts(on_text.n_episodes).tolist()), label="Writing reviews")
+episodes = episodes.with_scores(classifier.log_odds(whole_texts(base, episodes), "Scoring reviews"))
+
 critic = given.QCritic(base, episodes, "factored")
-optimizer = torch.optim.AdamW(critic.parameters(), config.text.lr, weight_decay=3)  # so few texts are easy to overfit
-train(critic, optimizer, given.as_batch(episodes), config.text)
+optimizer = torch.optim.AdamW(critic.parameters(), on_text.lr, weight_decay=3)  # so few texts are easy to overfit
+train(critic, optimizer, given.as_batch(episodes), on_text)
 
 # %% [markdown]
 # Your rollout and your steering now write reviews, on prompts that training never saw. "Before" is β = 0, with the same
@@ -367,21 +364,22 @@ train(critic, optimizer, given.as_batch(episodes), config.text)
 
 # %%
 behaviour = given.Actor(base)
-plain, tilted = (steered(behaviour, critic, beta, steering.top_k) for beta in (0, steering.beta))
-before = grading.reviewed(rollout, base, held_out, config.n_samples, plain, None)
-after = grading.reviewed(rollout, base, held_out, config.n_samples, tilted, plain)
+plain, tilted = (steered(behaviour, critic, beta, on_text.top_k) for beta in (0, on_text.beta))
+before = grading.reviewed(rollout, base, held_out, config.n_samples, plain, behaviour.next_logits)
+after = grading.reviewed(rollout, base, held_out, config.n_samples, tilted, behaviour.next_logits)
 grading.compared(before, after)
 
 # %% [markdown]
 # Read the samples, and not only their scores. The classifier is easy to please, so look for words that the policy has
-# begun to repeat. The metrics at the end give the price: the KL from β = 0, and the fall in distinct-2.
+# begun to repeat. The metrics at the end give the price: the fall in distinct-2, and the KL from `distilgpt2`'s
+# whole softmax, in nats a text. `kl_base` is what top-k costs by itself, with no steering.
 #
 # ## Going further
 #
-# Break your code on purpose. A failed check would put the solution in its place, so go round the check: after editing
-# `my_q_targets`, say, write `q_targets = my_q_targets`, and run the cell that trains on the walks again. What does the
-# exact score become if the gradient flows into the targets? If $V$ is read one position late? Would the policy's
-# optimality alone have told you?
+# Break your code on purpose. A failed check would put the solution in its place, so go round the check. Once your loop
+# is solved, edit `my_q_targets`, say, write `q_targets = my_q_targets`, and run the cell that trains on the walks
+# again. What does the exact score become if the gradient flows into the targets? If $V$ is read one position late?
+# Would the policy's optimality alone have told you?
 #
 # ## How this differs from the paper
 #
@@ -401,6 +399,10 @@ grading.compared(before, after)
 #   [Offline Reinforcement Learning with Implicit Q-Learning](https://arxiv.org/abs/2110.06169).
 #
 # ## What we showed
+#
+# ILQL fits $Q$ and $V$ to each other on logged episodes, and then tilts the behaviour policy by $Q$. On the walks we can
+# check both the values and the policy. Text needs another model and other episodes, and no other code.
 
 # %%
+steering = Steering(config.max_new_tokens, top_k=on_text.top_k, seed=config.seed, beta=on_text.beta)
 lesson.finish(*grading.results(exact_score, before, after), critic.as_policy(steering))

@@ -50,26 +50,25 @@ import copy  # noqa: F401  (for your code)
 
 import torch
 
+from course_lib import Classifier, load_model
 from course_lib.classroom import walk_plots
 from course_lib.classroom.lesson import Lesson
 from course_lib.classroom.projects import given, grading
 from course_lib.classroom.projects import project_ppo as kit
-from course_lib.classroom.text import table
+from course_lib.methods import Lora, Sampling, TextPolicy, add_adapter
+from course_lib.tasks.sentiment import HELD_OUT_OPENERS, TRAINING_OPENERS
 from course_lib.tasks.walks import random_graph, random_walker, solver
 
-lesson = Lesson(
-    "project_ppo", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
-    edition=2, model=model, reward_model=reward_model,
-)  # fmt: skip
+lesson = Lesson("project_ppo", kit.PROFILES, globals())
 config = lesson.config
 graph = random_graph(config.seed)
 
 # %% [markdown]
 # ## How a project works
 #
-# Each stage asks for one function, in plain PyTorch. Its cell ends in a check, which tries your function on **probes**:
-# tasks so small that each can go wrong in only one way. If a probe fails, the check names the likely mistake. A hint
-# and a solution are folded away under it.
+# Each stage asks for one function, in plain PyTorch. Its cell ends in a check, which tries your function on **probes**,
+# tasks small enough to work by hand, and on random inputs. It judges only the results, so write in your own way. If it
+# recognises a mistake, it names it. A hint and a solution are folded away under it.
 #
 # A check's result can be called like a function. So after `rollout = kit.ROLLOUT.check(my_rollout)`, later stages
 # should call `rollout(...)`. That runs your function once it is solved, and the solution until then, so you can take
@@ -87,7 +86,8 @@ graph = random_graph(config.seed)
 # mask           false   true    true    false
 # ```
 #
-# In every row the actions are side by side. No function should change the tensors that it is given.
+# Every row has at least one action, and its actions are side by side. A function must leave the tensors that it is
+# given as they were, unless its stage says otherwise.
 #
 # ## What you are given
 #
@@ -102,25 +102,19 @@ graph = random_graph(config.seed)
 # | `task.eos`, `task.max_new_tokens` | The token that ends an episode, and the limit on a response |
 # | `network(tokens)` | Two tensors: the policy's logits, `[batch, time, vocab]`, and the critic's values, `[batch, time]`. Both are of the state after token $t$. |
 # | `network.next_logits(tokens)` | The logits at the last position alone, `[batch, vocab]` |
-# | `settings` | The numbers in the next table, as `settings.clip` and so on |
+# | `settings` | The method's numbers, such as `settings.steps`. Each stage names those that it needs. |
 #
 # The network starts as the random walker. It is both the *actor*, which chooses the actions, and the *critic*, which
 # estimates $V$. The aim is that of lesson 4, with $c$ for `settings.kl_coef`:
 #
 # $$J = \mathbb{E}[\text{score}] - c \cdot \mathrm{KL}(\pi \,\|\, \pi_{\text{ref}}).$$
 
-# %%
-table(
-    ["Setting", "On the walks", "On text"],
-    [(n, str(v), str(getattr(config.text, n))) for n, v in config.walks.flat().items()],
-)
-
 # %% [markdown]
 # ### Stage 1: the rollout (medium, 20 minutes)
 #
 # A **rollout** samples episodes from a policy. Continue every prompt, one token at a time, for at most `max_new_tokens`
-# tokens. `next_logits(tokens)` takes the whole text so far, and gives the logits of the next token, `[batch, vocab]`.
-# Sample from their softmax.
+# tokens. `next_logits(tokens)` takes rows that hold the whole text so far, and gives the logits of each row's next
+# token, `[rows, vocab]`. Sample from their softmax. Give it many rows at once: a call for each would make training slow.
 #
 # An episode ends when it samples the token `eos`. That token is an action like any other. Fill the rest of its row with
 # `eos`, as padding. You may stop early once every episode has ended. All the prompts have the same length, which may be
@@ -251,14 +245,13 @@ ppo_loss
 #
 # 1. Collect a batch.
 # 2. Make `settings.epochs` passes over it. In each, shuffle the episodes anew, and split them into minibatches of
-#    `settings.minibatch_size`. The last one may be smaller.
+#    `settings.minibatch_size`. If some episodes are left, they make a last, smaller minibatch.
 # 3. For each minibatch, compute the loss, and make one update with the `optimizer` that you are given.
 #
-# Train `network` in place, and return nothing.
+# Train `network` in place, and return nothing. Do not clip the gradient, or change the learning rate.
 #
 # This is the last check. After its probes, it trains with your code on a graph of its own, and has the solver grade the
-# result. That takes under a minute. To pass, you need an exact score of at least 0.95. The next section explains the
-# score.
+# result. That takes under a minute. To pass, you need an exact score of at least 0.95, which the next section explains.
 
 
 # %%
@@ -290,12 +283,14 @@ grading.authorship(
 # **Predict before you run.** The best possible walker goes straight to the goal. Will the trained one?
 
 # %%
+on_walks = lesson.settings("walks", steps=40, batch_size=512, minibatch_size=256, epochs=2, lr=1e-3, kl_coef=1.0)
+
 torch.manual_seed(config.seed)
 task = given.walk_task(graph)
 network = given.ActorWithCritic(random_walker(graph, seed=config.seed).requires_grad_(), task)
-train(network, torch.optim.Adam(network.parameters(), config.walks.lr), task, config.walks)
+train(network, torch.optim.Adam(network.parameters(), on_walks.lr), task, on_walks)
 
-learned, optimum = grading.policy_of(network.next_logits, graph), kit.optimum(graph, config.walks)
+learned, optimum = grading.policy_of(network.next_logits, graph), kit.optimum(graph, on_walks)
 exact_score = grading.exact_score(graph, learned, optimum)
 print(f"Exact score: {exact_score:.3f}")
 grading.plot_scores(task, "mean return of the batch", solver.mean_return(graph.states, optimum))
@@ -314,25 +309,18 @@ walk_plots.plot_policies(graph, {"Trained": learned, "The exact optimum": optimu
 # walk's had only one, so the probes with a prompt start to matter.
 
 # %%
-from course_lib.core.judges import Classifier
-from course_lib.core.pretrained import load_language_model
-from course_lib.tasks.sentiment import HELD_OUT_OPENERS, TRAINING_OPENERS
-
-base, classifier = (
-    load_language_model(config.model, config.precision),
-    Classifier(config.reward_model, config.precision),
-)
-reviews, held_out = (
-    given.review_task(base, classifier, prompts, config.max_new_tokens)
-    for prompts in (TRAINING_OPENERS, HELD_OUT_OPENERS)
-)
+config = lesson.settings(max_new_tokens=10, n_samples=128)
+base = load_model(config.model, config.precision)
+classifier = Classifier(config.reward_model, config.precision)
+reviews = given.review_task(base, classifier, TRAINING_OPENERS, config.max_new_tokens)
+held_out = given.review_task(base, classifier, HELD_OUT_OPENERS, config.max_new_tokens)
 
 # %%
-from course_lib.policies.adapters import Lora, add_adapter
+on_text = lesson.settings("text", steps=16, batch_size=32, minibatch_size=16, epochs=1, lr=2e-3, kl_coef=0.05)
 
 torch.manual_seed(config.seed)
 writer = given.ActorWithCritic(add_adapter(base, Lora(top_blocks=2)), reviews)
-train(writer, torch.optim.Adam(writer.parameters(), config.text.lr), reviews, config.text)
+train(writer, torch.optim.Adam(writer.parameters(), on_text.lr), reviews, on_text)
 grading.plot_scores(reviews, "mean P(positive) of the batch")
 
 # %% [markdown]
@@ -340,20 +328,20 @@ grading.plot_scores(reviews, "mean P(positive) of the batch")
 
 # %%
 untrained = given.Actor(base)
-before = grading.reviewed(rollout, base, held_out, config.n_samples, untrained.next_logits, None)
+before = grading.reviewed(rollout, base, held_out, config.n_samples, untrained.next_logits)
 after = grading.reviewed(rollout, base, held_out, config.n_samples, writer.next_logits, untrained.next_logits)
 grading.compared(before, after)
 
 # %% [markdown]
 # Read the samples, and not only their scores. The classifier is easy to please, so look for stock phrases that the
-# policy has begun to repeat. The metrics at the end give the price: the KL from the reference, and the fall in
-# distinct-2.
+# policy has begun to repeat. The metrics at the end give the price: the KL from the reference, in nats a text,
+# and the fall in distinct-2.
 #
 # ## Going further
 #
-# Break your code on purpose. A failed check would put the solution in its place, so go round the check: after editing
-# `my_collect`, say, write `collect = my_collect`, and run the cell that trains on the walks again. What does the exact
-# score become without whitening? Without the clip, at 10 epochs?
+# Break your code on purpose. A failed check would put the solution in its place, so go round the check. Once your loop
+# is solved, edit `my_collect`, say, write `collect = my_collect`, and run the cell that trains on the walks again. What
+# does the exact score become without whitening? Without the clip, at 10 epochs?
 #
 # ## How this differs from the library
 #
@@ -373,9 +361,10 @@ grading.compared(before, after)
 # - Huang et al. (2024), [The N+ Implementation Details of RLHF with PPO](https://arxiv.org/abs/2403.17031).
 #
 # ## What we showed
+#
+# PPO is a loop of sampling, scoring and a few clipped updates. The KL penalty in its rewards decides where it comes to
+# rest, and on the walks we can check that it does. Text needs another network and another task, and no other code.
 
 # %%
-from course_lib.policies.text_policy import Sampling, TextPolicy
-
 policy = TextPolicy(writer.model, Sampling(config.max_new_tokens, seed=config.seed))
 lesson.finish(*grading.results(exact_score, before, after), policy)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from jaxtyping import Float
@@ -13,9 +13,8 @@ from torch import Tensor
 
 from course_lib.classroom import plots
 from course_lib.classroom.checker import Function, Mistake, Verdict
-from course_lib.classroom.lessons.lesson3_sentiment import SentimentLesson
-from course_lib.classroom.parameters import LessonConfig
-from course_lib.classroom.projects.given import NextLogits, Task, TokenIds
+from course_lib.classroom.parameters import C, LessonConfig, Profiles
+from course_lib.classroom.projects.given import NextLogits, Task
 from course_lib.classroom.text import Html, table
 from course_lib.core.models import LanguageModel
 from course_lib.core.pretrained import Precision
@@ -33,11 +32,18 @@ EXAM_GRAPH = random_graph(18)  # of the last check, whatever the notebook's seed
 
 @dataclass(frozen=True)
 class ProjectConfig(LessonConfig):
-    model: str = SentimentLesson.model
-    reward_model: str = SentimentLesson.reward_model
+    model: str = "distilbert/distilgpt2"
+    reward_model: str = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     precision: Precision = "auto"
     max_new_tokens: Count = 10
     n_samples: Annotated[int, Field(ge=2)] = 128  # behind each figure on text
+
+
+def profiles(defaults: C, smoke: dict[str, Any], full: dict[str, Any]) -> Profiles[C]:
+    """Return a project's profiles, with the changes that all three share."""
+    smoke = {"max_new_tokens": 3, "n_samples": 4} | smoke
+    full = {"max_new_tokens": 20, "n_samples": 512} | full
+    return Profiles(defaults, smoke, full, parameters=("model", "reward_model"))
 
 
 def exact_score(graph: Graph, policy: Policy, optimum: Policy) -> float:
@@ -79,24 +85,26 @@ class Reviewed:
 
 @torch.no_grad()
 def reviewed(
-    rollout: Function, model: LanguageModel, task: Task, count: int, policy: NextLogits, reference: NextLogits | None
+    rollout: Function,
+    model: LanguageModel,
+    task: Task,
+    count: int,
+    policy: NextLogits,
+    reference: NextLogits | None = None,
 ) -> Reviewed:
-    """Samples of `policy`, with their KL from `reference`. Every call draws the same prompts."""
-    kls = []
-
-    def measured(tokens: TokenIds) -> Float[Tensor, "batch vocab"]:
-        logits = policy(tokens)
-        kls.append(kl_divergence(logits, reference(tokens)) if reference else torch.zeros(len(tokens)))
-        return logits
-
+    """Return samples of `policy`, with their KL from `reference`, or else 0. Every call draws the same prompts."""
     with seeded(0), model.rounded_weights():
         prompts = task.prompts(count)
-        tokens, mask = rollout(measured, prompts, task.eos, task.max_new_tokens)
-    positive, length = task.score(tokens, mask), prompts.shape[1]
+        tokens, mask = rollout(policy, prompts, task.eos, task.max_new_tokens)
+        length, kl = prompts.shape[1], torch.zeros(count)
+        for end in range(length, tokens.shape[1]) if reference else ():
+            states = tokens[:, :end]
+            kl += kl_divergence(policy(states), reference(states)) * mask[:, end - 1]  # type: ignore[misc]
+    positive = task.score(tokens, mask)
     metrics = {
         "positive": float(positive.mean()),
         "positive_stderr": standard_error(positive),
-        "kl": float(sum((kl * is_action).mean() for kl, is_action in zip(kls, mask.T[length - 1 :], strict=False))),
+        "kl": float(kl.mean()),
         "distinct2": distinct2(model.decode(tokens[:, length:].tolist())),
     }
     return Reviewed([text.replace("\n", "↵") for text in model.decode(tokens.tolist())], positive, metrics)
@@ -110,8 +118,8 @@ def compared(before: Reviewed, after: Reviewed) -> Html:
 def results(score: float, before: Reviewed, after: Reviewed) -> tuple[dict[str, float], dict[str, bool]]:
     """The metrics and the claims of any project."""
     gain = after.positive - before.positive
-    metrics = {"exact_score": score, **{f"{name}_base": before.metrics[name] for name in ("positive", "distinct2")}}
-    return metrics | after.metrics, {
+    baseline = {f"{name}_base": before.metrics[name] for name in ("positive", "kl", "distinct2")}
+    return {"exact_score": score, **baseline, **after.metrics}, {
         f"On the walks, the exact score is {PASS_MARK} or more": score >= PASS_MARK,
         "On text, P(positive) rises by over four standard errors": float(gain.mean()) > 4 * standard_error(gain),
     }

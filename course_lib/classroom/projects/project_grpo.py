@@ -9,7 +9,7 @@ from torch import Tensor
 from course_lib.classroom.checker import Function, between, one_of
 from course_lib.classroom.projects import grpo_solution as solution
 from course_lib.classroom.projects.given import Actor, Batch, Mask, TokenIds, walk_task
-from course_lib.classroom.projects.grading import EXAM_GRAPH, ProjectConfig, exact_score, passed, policy_of
+from course_lib.classroom.projects.grading import EXAM_GRAPH, ProjectConfig, exact_score, passed, policy_of, profiles
 from course_lib.classroom.projects.grpo_solution import GRPOSettings
 from course_lib.classroom.projects.online_checks import (
     clipping_probes,
@@ -43,7 +43,7 @@ from course_lib.tasks.walks.solver import Policy
 @dataclass(frozen=True)
 class GRPOProject(ProjectConfig):
     walks: GRPOSettings = GRPOSettings()
-    text: GRPOSettings = GRPOSettings(steps=16, n_prompts=4, minibatch_size=16, lr=2e-3, kl_coef=0.15, scale=True)
+    text: GRPOSettings = GRPOSettings(minibatch_size=16)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -51,13 +51,11 @@ class GRPOProject(ProjectConfig):
             raise WorkbookError("The solver needs walks.scale to be false, and a walks.kl_coef of 0.1 or more.")
 
 
-PROFILES = {
-    "smoke": GRPOProject().updated(
-        {"max_new_tokens": 3, "n_samples": 4, "walks.steps": 2, "text": {"steps": 2, "n_prompts": 2, "group_size": 2}}
-    ),
-    "laptop": GRPOProject(),
-    "full": GRPOProject().updated({"max_new_tokens": 20, "n_samples": 512, "text": {"steps": 40, "n_prompts": 8}}),
-}
+PROFILES = profiles(
+    GRPOProject(),
+    smoke={"walks.steps": 2, "text.steps": 2, "text.n_prompts": 2, "text.group_size": 2},
+    full={"text.steps": 40, "text.n_prompts": 8},
+)
 
 
 def optimum(graph: Graph, settings: GRPOSettings) -> Policy:

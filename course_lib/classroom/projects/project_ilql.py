@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from course_lib.classroom.checker import Function, between, one_of
 from course_lib.classroom.projects import ilql_solution as solution
 from course_lib.classroom.projects.given import Actor, Batch, QCritic, TokenIds, as_batch
-from course_lib.classroom.projects.grading import EXAM_GRAPH, ProjectConfig, exact_score, passed, policy_of
+from course_lib.classroom.projects.grading import EXAM_GRAPH, ProjectConfig, exact_score, passed, policy_of, profiles
 from course_lib.classroom.projects.ilql_solution import ILQLSettings
 from course_lib.classroom.projects.probes import (
     F,
@@ -37,18 +37,14 @@ from course_lib.tasks.walks.solver import Policy
 @dataclass(frozen=True)
 class ILQLProject(ProjectConfig):
     walks: ILQLSettings = ILQLSettings()
-    text: ILQLSettings = ILQLSettings(n_episodes=1536, steps=800, batch_size=32, lr=3e-4)
+    text: ILQLSettings = ILQLSettings(batch_size=32)
 
 
-PROFILES = {
-    "smoke": ILQLProject().updated(
-        {"max_new_tokens": 3, "n_samples": 4} | {part: {"n_episodes": 16, "steps": 4} for part in ("walks", "text")}
-    ),
-    "laptop": ILQLProject(),
-    "full": ILQLProject().updated(
-        {"max_new_tokens": 20, "n_samples": 512, "text": {"n_episodes": 4096, "steps": 2400}}
-    ),
-}
+PROFILES = profiles(
+    ILQLProject(),
+    smoke={part: {"n_episodes": 16, "steps": 4} for part in ("walks", "text")},
+    full={"text.n_episodes": 4096, "text.steps": 2400},
+)
 
 
 def exact_values(graph: Graph, settings: ILQLSettings) -> solver.Values:

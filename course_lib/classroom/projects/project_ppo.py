@@ -7,7 +7,7 @@ from torch import Tensor
 from course_lib.classroom.checker import Function, between, one_of
 from course_lib.classroom.projects import ppo_solution as solution
 from course_lib.classroom.projects.given import ActorWithCritic, Batch, Mask, TokenIds, walk_task
-from course_lib.classroom.projects.grading import EXAM_GRAPH, ProjectConfig, exact_score, passed, policy_of
+from course_lib.classroom.projects.grading import EXAM_GRAPH, ProjectConfig, exact_score, passed, policy_of, profiles
 from course_lib.classroom.projects.online_checks import (
     clipping_probes,
     collected,
@@ -43,7 +43,7 @@ from course_lib.tasks.walks.solver import Policy
 @dataclass(frozen=True)
 class PPOProject(ProjectConfig):
     walks: PPOSettings = PPOSettings()
-    text: PPOSettings = PPOSettings(steps=16, batch_size=32, minibatch_size=16, epochs=1, lr=2e-3, kl_coef=0.05)
+    text: PPOSettings = PPOSettings()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -51,13 +51,11 @@ class PPOProject(ProjectConfig):
             raise WorkbookError("The solver needs a walks.gamma of 1, and a walks.kl_coef of 0.1 or more.")
 
 
-PROFILES = {
-    "smoke": PPOProject().updated(
-        {"max_new_tokens": 3, "n_samples": 4, "walks.steps": 2, "text": {"steps": 2, "batch_size": 4}}
-    ),
-    "laptop": PPOProject(),
-    "full": PPOProject().updated({"max_new_tokens": 20, "n_samples": 512, "text": {"steps": 40, "batch_size": 64}}),
-}
+PROFILES = profiles(
+    PPOProject(),
+    smoke={"walks.steps": 2, "text.steps": 2, "text.batch_size": 4},
+    full={"text.steps": 40, "text.batch_size": 64},
+)
 
 
 def optimum(graph: Graph, settings: PPOSettings) -> Policy:
