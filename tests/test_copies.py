@@ -279,3 +279,12 @@ def test_a_folder_of_plain_copies_is_not_turned_into_another_kind(option, capsys
     assert (main(["init", ".", "1"]), main(["init", ".", "1", option])) == (0, 2)
     assert "empty folder" in capsys.readouterr().err
     assert sorted(os.listdir()) == [STORED.name, "start_here.ipynb"]
+
+
+def test_an_answer_to_a_dropped_exercise_is_kept_and_does_not_run(correct):
+    assert main(["init", ".", "1"]) == 0
+    edit(STORED, BLANK, RIGHT)
+    correct("kit.RETURNS_TO_GO.check(", "kit.ANOTHER.check(")
+    assert main(UPDATE) == 0
+    assert "RETURNS_TO_GO" not in code()
+    assert RIGHT in "".join(sources()).partition("## From your old copy")[2]

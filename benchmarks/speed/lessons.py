@@ -25,7 +25,6 @@ if __name__ == "__main__":
     parser.add_argument("--fp32", action="store_true", help="as on a processor without bf16")
     arguments = parser.parse_args()
     paths = choose(arguments.lessons)
-    # One folder for all, since lesson 9 reuses the runs of lessons 3 and 4.
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         os.environ["WORKBOOK_VIEWS"] = "0"  # as in JupyterLab, where none are stored
         os.environ["WORKBOOK_CACHE"] = scratch

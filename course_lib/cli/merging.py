@@ -69,7 +69,7 @@ def carry_over(copies: list[NotebookNode], notebook: NotebookNode, name: str) ->
                 if hash_lines(notebook.cells[place].source) != today[place]:
                     appendix.append(notebook.cells[place])
                 notebook.cells[place] = cell
-            elif original and original not in today:  # the lesson has changed this cell too, or dropped its exercise
+            elif original and original not in today and role not in places:  # the lesson changed or dropped it
                 appendix.append(cell)
                 definitions = [one for one in new_statements(cell.source, original) if DEFINITION.match(one)]
                 if definitions and cell.cell_type == "code":
