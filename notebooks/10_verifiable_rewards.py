@@ -34,11 +34,11 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 #
 # By the end you will be able to
 #
+# - write GRPO in a dozen lines, and explain why rewarding only the final answer can make a model write more;
 # - say what each variant of GRPO really optimises, and why the loss can be zero while the model learns;
-# - explain why rewarding only the final answer can make a model write more, and when it does not;
 # - train a chat model against your own answer key, and judge it by pass@k, the chance of being right within $k$ tries.
 #
-# Running it all takes about 7 minutes on two cores, and 3.5 GB. It downloads `SmolLM2-135M-Instruct`. Reading, with the
+# Running it all takes about 4 minutes on two cores, and 3.5 GB. It downloads `SmolLM2-135M-Instruct`. Reading, with the
 # exercises, takes about 90 minutes.
 #
 # Open it in [Colab](https://colab.research.google.com/github/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/10_verifiable_rewards.ipynb) or [Kaggle](https://kaggle.com/kernels/welcome?src=https://github.com/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/10_verifiable_rewards.ipynb).
@@ -49,38 +49,210 @@ seed = 0
 num_processes = 1
 output_dir = None  # None is a new folder under runs/
 resume = None  # True goes on with the latest run of these settings, or loads it
-overrides = {}  # such as {"loss_type": "dr_grpo"} for part 3, or {"thinking.working_share": 0.05} for part 2
+overrides = {}  # such as {"thinking.working_share": 0.05} for part 1, or {"loss_type": "dr_grpo"} for part 3
 model = None  # a Hub id or a folder; None is the profile's, HuggingFaceTB/SmolLM2-135M-Instruct
 data = None  # a table with "question" and "answer"; None is generated questions
+encoding = None  # of that table's file, such as "cp1252"; None is UTF-8 or UTF-16
 
 # %%
-import torch  # noqa: F401  (for your answers)
+import copy
+import random
 
+import torch
+
+from course_lib import load_model, rollout, train_bc, train_grpo
 from course_lib.classroom import plots
 from course_lib.classroom.lesson import Lesson
 from course_lib.classroom.lessons import lesson10_verifiable as kit
 from course_lib.classroom.text import show_source, table
 from course_lib.classroom.widgets import Explorer, Slider, TextBox
-from course_lib.core.pretrained import load_language_model
+from course_lib.methods import GRPO, Cloning, TextPolicy, standard_error
+from course_lib.methods.grpo import VARIANTS, kl_loss
+from course_lib.tasks import parity
+from course_lib.tasks.four_answers import ANSWERS, LONGEST, REWARDS, Chances, expected_loss, true_kl
+from course_lib.tasks.questions import correct, final_answer, is_correct, largest_questions
 
-lesson = Lesson(
-    "10_verifiable_rewards", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
-    edition=2, model=model, data=data,
-)  # fmt: skip
-config, run = lesson.config, lesson.run
+lesson = Lesson("10_verifiable_rewards", kit.PROFILES, globals())
+config = lesson.config
 
 # Part 3 needs these. Reading them now means that a wrong name or a faulty file shows at once.
-training, held_out = kit.split_questions(config, lesson.tables.get("data"))
-chat_model = load_language_model(config.model, config.precision)
-kit.check_room(chat_model, training + held_out, config.grpo.max_new_tokens)
+chat_model = load_model(config.model, config.precision)
+training, held_out = kit.split_questions(config, lesson.tables.get("data"), chat_model)
 
 # %% [markdown]
-# ## Part 1. What each variant really optimises
+# ## Part 1. Thinking pays
 #
-# GRPO samples a **group** of $n$ answers to one question. In parts 1 and 2, the *question* is the prompt, and an
-# *answer* is the whole response, with any working in it. Each answer earns one reward, at its end, which the code calls
-# its score. GRPO gives the answer an advantage $A$, by comparing its reward with the others' in the group. Every token
-# of the answer then gets PPO's clipped loss, which is the surrogate objective with its sign changed:
+# Is the number of ones in a string of bits odd or even? That is its **parity**. Flipping any one bit flips the parity,
+# so nothing can be told from only some of the bits. That makes it very hard for a small transformer to learn to give
+# the verdict at once. With a running total it is easy: copy a bit, say whether the count so far is odd or even, and
+# repeat. Text that a model writes for itself before its verdict is its **working**, or *chain of thought*.
+#
+# We first train a small transformer by cloning demonstrations, which stands in for pretraining. All the demonstrations
+# are right, and some of them show their working.
+
+# %%
+thinking = lesson.settings(n_bits=10, working_share=0.25).thinking
+questions, unseen = parity.problems(thinking.n_bits, config.seed)
+longest = 2 * thinking.n_bits + 2  # tokens in an answer with working
+table(["Question", "A demonstration"], [(unseen[0], parity.solution(unseen[0], shows)) for shows in (False, True)])
+
+# %%
+pretraining = lesson.settings("thinking.cloning", steps=800, batch_size=48, lr=3e-3)
+
+
+def cloned(stage, working_share):
+    untrained = parity.parity_transformer(thinking.n_bits, config.seed)
+    demonstrations = parity.demonstrations(untrained, questions, working_share)
+    return lesson.train(stage, Cloning, untrained, demonstrations, config=pretraining)
+
+
+def a_group(policy, size=12):
+    answers = policy.generate([unseen[0]] * size, max_new_tokens=longest, seed=config.seed)
+    return kit.group_table(unseen[0], answers, [parity.is_right(unseen[0], answer) for answer in answers])
+
+
+student = cloned("student", thinking.working_share)
+a_group(student)
+
+# %% [markdown]
+# Those are the clone's answers to one held-out question. It sometimes writes its working, and more often does not. With
+# working it is nearly always right. Without, it is guessing, although it never saw a wrong answer.
+#
+# ### GRPO in plain code
+#
+# The table is also a picture of GRPO. It samples a **group** of $n$ answers to one question, and gives each a reward
+# $R_i$: here 1 for the right verdict, and otherwise 0. An answer's **advantage** is its reward minus the group's mean.
+# Then it makes the blue answers, whose advantage is positive, more likely, and the orange ones less:
+#
+# $$A_i = R_i - \frac1n \sum_j R_j, \qquad L = -\frac1n \sum_i A_i \log \pi(\text{answer}_i).$$
+#
+# That is lesson 4's REINFORCE, with the group's mean as its baseline. The reward reads only the verdict, and pays
+# nothing for working or for length.
+#
+# **Predict.** As the reward rises, what will happen to the length of the answers?
+
+
+# %%
+def right_verdict(prompts, responses):
+    return [float(parity.is_right(question, answer)) for question, answer in zip(prompts, responses, strict=True)]
+
+
+steps, lr, n_groups, group_size = 50, 5e-4, 8, 8
+network = copy.deepcopy(student.model).requires_grad_()
+optimizer = torch.optim.Adam(network.parameters(), lr)
+decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
+generator = random.Random(config.seed)
+
+for step in range(steps):
+    asked = [question for question in generator.choices(questions, k=n_groups) for _ in range(group_size)]
+    episodes = rollout(network, asked, right_verdict, max_new_tokens=longest, seed=(config.seed, step))
+    rewards = episodes.returns.view(n_groups, group_size)
+    advantages = rewards - rewards.mean(1, keepdim=True)
+    log_probs = episodes.at_positions(network.log_probs(episodes).cpu()).sum(1)  # of each whole answer
+    loss = -(advantages.flatten() * log_probs).mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    decay.step()
+    if step % 7 == 0:
+        print(f"Step {step:2}: reward {rewards.mean():.2f}, {episodes.n_actions / len(asked):4.1f} tokens an answer")
+
+a_group(TextPolicy(network), size=4)
+
+# %% [markdown]
+# Accuracy and length rise together, as they do in DeepSeek-R1's paper. Here we can see why. At the start, the answers
+# with working are nearly all right, and the others are right half the time. So on average an answer with working has
+# the higher advantage, and every token of it is reinforced, although the reward never reads those tokens.
+#
+# ### Where did the working come from?
+#
+# To test that explanation, we take the working away. Two controls get the same training as our model: the same model
+# with its working forbidden, and a model whose demonstrations never showed any. From here on we use the library's
+# `GRPO`, which also keeps logs and checkpoints. With `loss_type="dr_grpo"` and no KL term, its gradient is that of our
+# loop, times a constant.
+#
+# **Predict.** Which of the three will learn? Will the last one invent the working for itself?
+
+
+# %%
+def on_unseen(policy):
+    asked = unseen * 4
+    answers = policy.generate(asked, seed=config.seed)
+    lengths = torch.tensor([len(answer.split()) for answer in answers]).float()
+    return {
+        "accuracy": sum(right_verdict(asked, answers)) / len(asked),
+        "answer_length": float(lengths.mean()),
+        "working_share": float((lengths > 2).float().mean()),
+    }
+
+
+shared = lesson.settings("thinking.grpo", loss_type="dr_grpo", kl_coef=0, steps=80, lr=9e-4, max_new_tokens=longest)
+starts = {
+    "free": student.model,
+    "forbidden": parity.without_working(student.model),
+    "never-shown": cloned("student-without-working", working_share=0).model,
+}
+thinkers, logs = {}, {}
+for name, start in starts.items():
+    thinkers[name] = lesson.train(name, GRPO, start, questions, right_verdict, config=shared, evaluate=on_unseen)
+    logs[name] = lesson.run.log(name).read()
+    print(f"{name}: held-out accuracy goes from {logs[name][0]['accuracy']:.3f} to {logs[name][-1]['accuracy']:.3f}.")
+kit.plot_thinking(logs)
+
+# %% [markdown]
+# The two controls stay at chance, and their curves lie on top of each other. With its working forbidden, the same
+# network does not learn the task: it needs those tokens to hold the running total. The model that was never shown any
+# working fails for lack of *exploration*. It never samples any working, so there is none to reinforce.
+#
+# So **RL did not invent the working. It brought out a habit that the starting model already had.** What it mainly
+# changed is the choice of the first token: the model used to begin its working sometimes, and now nearly always does.
+# Large models start with such habits too, from the worked solutions in their pretraining text.
+#
+# ### What if tokens cost something?
+#
+# Now we subtract a fixed cost from the reward for each token of the answer, which is called a *length penalty*. For ten
+# bits, the working takes 20 more tokens, and raises the chance of a right answer from a half to about 1.
+#
+# **Predict.** At what cost for each token will the model stop thinking?
+
+
+# %%
+def costing(cost):
+    def reward(prompts, responses):
+        lengths = torch.tensor([len(answer.split()) for answer in responses])
+        return torch.tensor(right_verdict(prompts, responses)) - cost * lengths
+
+    return reward
+
+
+priced = {0: (thinkers["free"], logs["free"])}
+for cost in lesson.settings(token_costs=(0.02, 0.03)).thinking.token_costs:
+    name = f"cost-{cost:g}"
+    thinker = lesson.train(name, GRPO, student.model, questions, costing(cost), config=shared, evaluate=on_unseen)
+    priced[cost] = thinker, lesson.run.log(name).read()
+
+
+def view_cost(cost):
+    curves = {f"a token costs {one:g}": log for one, (_, log) in priced.items()}
+    return [kit.plot_thinking(curves, highlighted=f"a token costs {cost:g}"), a_group(priced[cost][0], size=4)]
+
+
+break_even = 0.5 / (2 * thinking.n_bits)
+print(f"Working breaks even at a cost of {break_even:g} a token.")
+Explorer(view_cost, cost=Slider("cost of a token", list(priced), max(priced), stored=True))
+
+# %% [markdown]
+# The working gains half a point of reward, and loses 20 times the cost of a token. It breaks even where those are
+# equal, at a cost of $\tfrac12 / 20$. A little below that cost the model learns to write its working, and a little
+# above it learns to guess. (The table's rewards are before the cost.) There RL has made the model *less* accurate than
+# the clone that it started from, because that is what the reward asked for.
+#
+# ## Part 2. What each variant really optimises
+#
+# Did the answers grow only because longer ones earned more? Some forms of GRPO lengthen answers for no reason at all,
+# so we must look at the loss more closely.
+#
+# The library uses PPO's clipped loss, so that a batch can serve for several updates. Each token of an answer gets
 #
 # $$L = -\min\big(\rho A,\; \operatorname{clip}(\rho,\, 1-\epsilon,\, 1+\epsilon_{\text{high}})\, A\big),
 # \qquad \rho = \frac{\pi}{\pi_{\text{old}}}.$$
@@ -112,16 +284,13 @@ kit.check_room(chat_model, training + held_out, config.grpo.max_new_tokens)
 # - `rloo` (REINFORCE leave-one-out) is lesson 4's REINFORCE, with the mean reward of the other answers as its baseline.
 
 # %%
-from course_lib.methods import grpo
-from course_lib.methods.grpo import GRPO, VARIANTS
-
 table(
     ["loss_type", "Advantage", "Ratio of", "Loss", "Divided by"],
     [(name, one.advantage, one.ratio_of.__name__, one.loss.__name__, one.divisor) for name, one in VARIANTS.items()],
 )
 
 # %%
-show_source(grpo.episode_sum, grpo.episode_mean, grpo.clipped_loss, grpo.capped_loss, GRPO.forward)
+show_source(GRPO.forward)
 
 # %% [markdown]
 # Clipping and capping change the gradient only when a batch is used for several updates. The first update is
@@ -134,12 +303,7 @@ show_source(grpo.episode_sum, grpo.episode_mean, grpo.clipped_loss, grpo.capped_
 # numbers: the chance of being right, and the chance of a long answer after a right digit and after a wrong one.
 
 # %%
-from course_lib.tasks import four_answers
-from course_lib.tasks.four_answers import ANSWERS, REWARDS, Chances, expected_loss
-
-table(
-    ["Answer", "Tokens", "Reward"], [(one, len(one.split()), int(r)) for one, r in zip(ANSWERS, REWARDS, strict=True)]
-)
+table(["Answer", "Tokens", "Reward"], [(a, len(a.split()), int(r)) for a, r in zip(ANSWERS, REWARDS, strict=True)])
 
 # %% [markdown]
 # The mean reward is simply the chance $p$ of being right. The model holds each of its three chances as a logit $z$,
@@ -158,14 +322,21 @@ table(
 #
 # **Predict.** `grpo` divides each answer's loss by its own length. Will it make wrong answers shorter or longer?
 
+
 # %%
+def signed(values):
+    return [f"{float(value):+z.3f}" for value in values]
+
+
 even = Chances(right=0.5, long_if_right=0.5, long_if_wrong=0.5)
-true_gradient = four_answers.true_reward(even).gradient
-steps = {name: -expected_loss(even, loss_type=name).gradient for name in VARIANTS}  # a step goes down the loss
-steps = {"The true gradient": true_gradient} | {name: one * true_gradient[0] / one[0] for name, one in steps.items()}
+true_gradient = torch.tensor([even.right * (1 - even.right), 0, 0])
+pushes = {"The true gradient": true_gradient}
+for name in VARIANTS:
+    push = -expected_loss(even, loss_type=name).gradient  # a step goes down the loss
+    pushes[name] = push * true_gradient[0] / push[0]
 table(
     ["Push toward", "being right", "a long right answer", "a long wrong answer"],
-    [(name, *kit.signed(step)) for name, step in steps.items()],
+    [(name, *signed(push)) for name, push in pushes.items()],
 )
 
 # %% [markdown]
@@ -179,26 +350,31 @@ table(
 # 4. After a right digit $A$ is positive, so stopping is rewarded more, and the model learns to stop.
 #
 # So under the original GRPO, longer answers need not mean more thought. They may just be wrong answers that have grown.
-# `dr_grpo`, `dapo` and `cispo` divide every answer by the same number, and have no such bias. Nor has `rloo`, although
-# it divides by $H$: each of its $H$ tokens carries the loss of the whole answer, so dividing their sum by $H$ leaves
-# that loss counted once.
+# `dr_grpo`, `dapo` and `cispo` divide every answer by the same number, and have no such bias, so the growth in part 1
+# did come from the reward. Nor has `rloo`, although it divides by $H$: each of its $H$ tokens carries the loss of the
+# whole answer, so dividing their sum by $H$ leaves that loss counted once.
 #
 # ### The difficulty bias
 #
 # A real data set has easy questions and hard ones, so now we vary $p$. A method's update to the logit of being right,
 # divided by the true gradient, is the **weight** that it gives to a question of that difficulty. The mean reward gives
-# every question the same weight. We scale each curve so that $p = \tfrac12$ has the weight 1.
+# every question the same weight. We scale each row so that $p = \tfrac12$ has the weight 1.
 
 # %%
-chances = [0.01, 0.03, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97, 0.99]
+chances = [0.01, 0.1, 0.5, 0.9, 0.99]
+
+
+def question_weights(**settings):
+    ratios = {p: expected_loss(Chances(right=p), **settings).gradient[0] / (p * (1 - p)) for p in chances}
+    return [float(ratio / ratios[0.5]) for ratio in ratios.values()]
+
+
 weights = {
-    "standardised, groups of 4": kit.question_weights(chances, loss_type="dapo", group_size=4),
-    "standardised, groups of 16": kit.question_weights(chances, loss_type="dapo", group_size=16),
-    "centred": kit.question_weights(chances, loss_type="dr_grpo", group_size=4),
+    "centred": question_weights(loss_type="dr_grpo", group_size=4),
+    "standardised, groups of 4": question_weights(loss_type="dapo", group_size=4),
+    "standardised, groups of 16": question_weights(loss_type="dapo", group_size=16),
 }
-for name, values in weights.items():
-    print(f"{name}: a question with p = {chances[0]} has the weight {values[0]:.2f}")
-kit.plot_difficulty(chances, weights)
+table(["Advantages", *(f"p = {p}" for p in chances)], [(name, *row) for name, row in weights.items()])
 
 # %% [markdown]
 # With centred advantages, every question has the same weight. Standardised advantages favour both the hardest questions
@@ -214,7 +390,7 @@ kit.plot_difficulty(chances, weights)
 #
 # No weight helps with a question that the model never gets right. A group whose rewards are all equal is **tied**: all
 # its advantages are 0, so it teaches nothing. All $n$ answers are right with chance $p^n$, and all are wrong with
-# chance $(1-p)^n$. The right panel shows the sum of the two. Part 3 runs into this problem.
+# chance $(1-p)^n$. Part 3 runs into this problem.
 #
 # ### Exercise 1: leave-one-out advantages (easy, 10 minutes)
 #
@@ -245,8 +421,8 @@ class LeaveOneOut(GRPO):
 
 sizes = {"The true gradient": true_gradient}
 for name, method in (("The group's mean", GRPO), ("The mean of the others", LeaveOneOut)):
-    sizes[name] = -expected_loss(even, method=method, loss_type="dr_grpo", group_size=2).gradient * four_answers.LONGEST
-table(["Baseline", "Push toward being right"], [(name, float(step[0])) for name, step in sizes.items()])
+    sizes[name] = -expected_loss(even, method=method, loss_type="dr_grpo", group_size=2).gradient * LONGEST
+table(["Baseline", "Push toward being right"], [(name, float(push[0])) for name, push in sizes.items()])
 
 # %% [markdown]
 # The mean of the others gives the true gradient, and the group's mean gives half of it. Write $R$ for an answer's
@@ -282,7 +458,7 @@ table(["Baseline", "Push toward being right"], [(name, float(step[0])) for name,
 # the value 1 and the gradient $\nabla \log \pi$, so $\nabla (\rho\, k) = \nabla k + k\, \nabla \log \pi$.
 
 # %%
-show_source(grpo.kl_loss)
+show_source(kl_loss)
 
 # %% [markdown]
 # We try the estimators on two policies. The reference is `even`, whose three chances are all a half. One policy has
@@ -292,12 +468,24 @@ show_source(grpo.kl_loss)
 #
 # **Predict.** The mean of $k_1$ is the KL, by definition. What is the mean of its gradient?
 
+
 # %%
-at_first = kit.kl_estimates(even._replace(right=0.9), reference=even)
-later = kit.kl_estimates(even._replace(long_if_right=0.9), reference=even)
+def kl_rows(policy):
+    """Return each estimator's mean, in nats an answer, and its mean gradient. With no reward, the loss is the KL."""
+    only_kl = {"reference": even, "rewards": torch.zeros(len(ANSWERS)), "kl_coef": 1}
+    value, gradient = true_kl(policy, even)
+    rows = {"The true KL": (value, gradient[0])}
+    for name in ("k1", "k2", "k3", "weighted_k3"):
+        value, gradient = expected_loss(policy, loss_type="dr_grpo", kl_estimator=name, **only_kl)
+        rows[name] = (value * LONGEST, gradient[0] * LONGEST)
+    gradient = expected_loss(policy, loss_type="rloo", **only_kl).gradient
+    return rows | {"k1 in the reward, as in RLOO": (rows["k1"][0], gradient[0])}
+
+
+at_first, later = kl_rows(even._replace(right=0.9)), kl_rows(even._replace(long_if_right=0.9))
 table(
     ["Estimator", "Strayed at first: value", "Gradient", "Strayed later: gradient"],
-    [(name, *kit.signed([one.value, one.gradient[0], later[name].gradient[0]])) for name, one in at_first.items()],
+    [(name, *signed([*at_first[name], later[name][1]])) for name in at_first],
 )
 
 # %% [markdown]
@@ -320,7 +508,7 @@ table(
 # mends that by subtracting the KL from the *reward*, as PPO and RLOO do, so that it enters the advantage of the earlier
 # tokens.
 #
-# Many RLVR runs avoid the matter by setting the KL coefficient to 0, and so will we. An answer key has fewer flaws to
+# Many RLVR runs avoid the matter by setting the KL coefficient to 0, and so do we. An answer key has fewer flaws to
 # exploit than a reward model, so there is less need to stay near the reference.
 #
 # ### Why is my loss zero, while the model learns?
@@ -332,7 +520,7 @@ table(
 losses = {p: expected_loss(Chances(right=p), loss_type="grpo") for p in (0.1, 0.5, 0.9)}
 table(
     ["Chance of a right answer", "Loss", "Its gradient"],
-    [(f"{p:g}", *kit.signed([one.value, one.gradient[0]])) for p, one in losses.items()],
+    [(f"{p:g}", *signed([one.value, one.gradient[0]])) for p, one in losses.items()],
 )
 
 # %% [markdown]
@@ -348,140 +536,6 @@ table(
 # the longer ones, and above 0 when they are the shorter ones. A KL term even makes the loss *rise* as the model learns.
 # So watch the reward and the share of tied groups instead.
 #
-# ## Part 2. Thinking pays
-#
-# Is the number of ones in a string of bits odd or even? That is its **parity**. Flipping any one bit flips the parity,
-# so nothing can be told from only some of the bits. That makes it very hard for a small transformer to learn to give
-# the verdict at once. With a running total it is easy: copy a bit, say whether the count so far is odd or even, and
-# repeat. Text that a model writes for itself before its verdict is its **working**, or *chain of thought*.
-#
-# We first train a small transformer by cloning demonstrations, which stands in for pretraining. All the demonstrations
-# are right, and a quarter of them show their working.
-
-# %%
-from course_lib.tasks import parity
-
-thinking = config.thinking
-questions, unseen = parity.problems(thinking.n_bits, config.seed)
-table(
-    ["Question", "A demonstration"], [(questions[0], parity.solution(questions[0], shows)) for shows in (False, True)]
-)
-
-# %%
-from course_lib.methods.cloning import fit_cloning
-from course_lib.policies.text_policy import Sampling, TextPolicy
-
-longest = parity.longest_answer(thinking.n_bits)
-
-
-def cloned(working_share, stage):
-    untrained = parity.parity_transformer(thinking.n_bits, thinking.transformer, config.seed)
-    demonstrations = parity.demonstrations(untrained, questions, working_share)
-    return fit_cloning(untrained, demonstrations, thinking.cloning, run, stage=stage, seed=config.seed)
-
-
-def some_answers(policy, count=6):
-    asked = unseen[:count]
-    answers = policy.generate(asked, seed=policy.sampling.seed)
-    return kit.worked_answers(asked, answers, list(map(parity.is_right, asked, answers)))
-
-
-student = cloned(thinking.working_share, "student")
-some_answers(TextPolicy(student, Sampling(longest, seed=config.seed)), 8)
-
-# %% [markdown]
-# These questions were held out. The clone sometimes writes its working and more often does not, in about the data's
-# proportion. When it writes its working, it is right. When it answers at once, it is right only about half the time: it
-# is guessing, although it never saw a wrong answer.
-#
-# Now we train it with GRPO. The reward reads only the verdict at the end, and pays nothing for working or for length.
-# We use `dr_grpo`, which part 1 showed to have no length bias, so any growth in length must come from the reward. Two
-# controls get the same training: the same model with its working forbidden, and a model whose demonstrations never
-# showed any.
-#
-# **Predict.** Which of the three will learn? Will the last one invent the working for itself?
-
-
-# %%
-def on_unseen(policy):
-    return parity.measure(policy, unseen, thinking.n_samples)
-
-
-def reinforced(start, stage, token_cost=0):
-    reward, settings = parity.ParityReward(token_cost), thinking.grpo.updated({"max_new_tokens": longest})
-    return GRPO(start, questions, reward, settings, seed=config.seed, evaluate=on_unseen).fit(run, stage)
-
-
-starts = {
-    "free": student,
-    "forbidden": parity.without_working(student),
-    "never-shown": cloned(0, "student-without-working"),
-}
-thinkers = {name: reinforced(start, name) for name, start in starts.items()}
-logs = {name: run.log(name).read() for name in starts}
-labels = {"free": "free to write working", "forbidden": "working forbidden", "never-shown": "never shown any"}
-kit.plot_thinking({labels[name]: log for name, log in logs.items()})
-
-# %%
-table(
-    ["Model", "Accuracy before", "After", "Share with working, before", "After"],
-    [
-        (labels[name], *(log[end][metric] for metric in ("accuracy", "working_share") for end in (0, -1)))
-        for name, log in logs.items()
-    ],
-)
-
-# %%
-some_answers(thinkers["free"])
-
-# %% [markdown]
-# Accuracy and length rise together, as they do in DeepSeek-R1's paper. Here we can see why. At the start, the answers
-# with working are nearly all right, and the others are right half the time. So on average an answer with working has
-# the higher advantage, and every token of it is reinforced, although the reward never reads those tokens.
-#
-# In the stored run, accuracy dips for a while after the length has levelled off. The model is still writing its working
-# then, but makes mistakes in it. An update changes all the weights, and can damage a skill that the model already had.
-# The mistakes lower the reward, so further training removes them.
-#
-# The two controls stay at chance, and their curves lie on top of each other. With its working forbidden, the same
-# network does not learn the task: it needs those tokens to hold the running total. The model that was never shown any
-# working fails for lack of *exploration*. It never samples any working, so there is none to reinforce.
-#
-# So **RL did not invent the working. It brought out a habit that the starting model already had.** What it mainly
-# changed is the choice of the first token: the model used to begin its working sometimes, and now nearly always does.
-# Large models start with such habits too, from the worked solutions in their pretraining text.
-#
-# ### What if tokens cost something?
-#
-# Now we subtract a fixed cost from the reward for each token of the answer, which is called a *length penalty*. For ten
-# bits, the working takes 20 more tokens, and raises the chance of a right answer from a half to about 1.
-#
-# **Predict.** At what cost for each token will the model stop thinking?
-
-# %%
-priced = {0: (thinkers["free"], logs["free"])}
-for cost in thinking.token_costs:
-    priced[cost] = reinforced(student, f"cost-{cost:g}", cost), run.log(f"cost-{cost:g}").read()
-break_even = 0.5 / (2 * thinking.n_bits)
-
-
-def view_cost(cost):
-    curves = {f"a token costs {one:g}": log for one, (_, log) in priced.items()}
-    return [kit.plot_thinking(curves, highlighted=f"a token costs {cost:g}"), some_answers(priced[cost][0], 3)]
-
-
-print(f"Working breaks even at a cost of {break_even:g} a token.")
-Explorer(view_cost, cost=Slider("cost of a token", list(priced), thinking.token_costs[-1], stored=True))
-
-# %% [markdown]
-# The working gains half a point of reward, and loses 20 times the cost of a token. It breaks even where those are
-# equal, at a cost of $\tfrac12 / 20$. At lower costs the model learns to write its working, and at higher costs it
-# learns to guess. The two runs nearest to that cost move most slowly, because there the two ways of answering earn
-# almost the same.
-#
-# At the highest cost the answers are bare verdicts, and many are wrong. RL has made this model *less* accurate than the
-# clone that it started from, because that is what the reward asked for.
-#
 # ## Part 3. A chat model, with an answer key
 #
 # Now we train a real chat model. Its prompts are written in its own *chat template*: the special tokens that mark whose
@@ -493,8 +547,6 @@ Explorer(view_cost, cost=Slider("cost of a token", list(priced), thinking.token_
 # parameter `data`, the questions are your own.)
 
 # %%
-from course_lib.tasks.questions import Question, attempt, correct, final_answer, is_correct, user_turn
-
 show_source(final_answer, is_correct, correct)
 
 # %% [markdown]
@@ -502,15 +554,25 @@ show_source(final_answer, is_correct, correct)
 #
 # Here is one group of replies from the chat model, before we have trained it at all.
 
+
 # %%
-limit, group_size = config.grpo.max_new_tokens, config.grpo.group_size
-cold = attempt(TextPolicy(chat_model, Sampling(seed=config.seed)), training[: config.n_samples], group_size, limit)
-cold_tied = float(grpo.is_tied(cold.rewards).float().mean())
-print(training[0].prompt[-1]["content"])
+def attempt(policy, rows, n_samples, max_new_tokens=config.grpo.max_new_tokens):
+    """Return the replies, sampled at temperature 1, and their rewards, which have a row for each question."""
+    asked = [row for row in rows for _ in range(n_samples)]
+    replies = policy.generate([row["prompt"] for row in asked], max_new_tokens=max_new_tokens, seed=config.seed)
+    rewards = [is_correct(reply, row["answer"]) for reply, row in zip(replies, asked, strict=True)]
+    return replies, torch.tensor(rewards).float().view(len(rows), n_samples)
+
+
+def tied_share(rewards):
+    return float((rewards.std(1) == 0).float().mean())
+
+
+replies, cold = attempt(TextPolicy(chat_model), held_out[:16], 8)
 print(
-    f"Over {len(cold.questions)} groups, {cold.rewards.mean():.1%} of replies are right, and {cold_tied:.0%} of groups are tied."
+    f"Over {len(cold)} groups, {cold.mean():.0%} of replies are right, and {tied_share(cold):.0%} of groups are tied."
 )
-kit.group_table({"The model as it comes": cold}, config.grpo)
+kit.group_table(held_out[0]["prompt"][-1]["content"], replies[:8], cold[0].tolist())
 
 # %% [markdown]
 # Each reply starts on a sentence, and is cut off after the few tokens that we allow. That does not show that the model
@@ -526,44 +588,37 @@ kit.group_table({"The model as it comes": cold}, config.grpo)
 # perfect clone would be right one time in three.
 
 # %%
+base = TextPolicy(chat_model)
 if config.teach_form:
-    guesses = kit.guesses(chat_model, training[: config.cloning.steps * config.cloning.batch_size])
-    knows_form = fit_cloning(chat_model, guesses, config.cloning, run, stage="form", seed=config.seed)
-else:
-    knows_form = chat_model
-base = TextPolicy(knows_form, Sampling(limit, seed=config.seed))
-before = attempt(base, held_out, config.n_samples, limit)
-print(f"On {len(held_out)} held-out questions, {before.rewards.mean():.0%} of replies are right.")
+    form = lesson.arguments("cloning", steps=10, batch_size=16, lr=1e-3, top_blocks=10)
+    guesses = [{"messages": [*row["prompt"], {"role": "assistant", "content": row["guess"]}]} for row in training]
+    base = train_bc(chat_model, guesses[: form["steps"] * form["batch_size"]], **form)
+_, before = attempt(base, held_out, config.n_samples)
+print(f"On {len(held_out)} held-out questions, {before.mean():.0%} of replies are right.")
+print(f"Now {tied_share(before):.0%} of groups are tied.")
 
 # %% [markdown]
 # ### Train
 #
 # This is the library's public call, as you would write it in a program of your own. The reward function `correct` has a
-# parameter named `answer`, so it is given the column of that name. `train_grpo(base, rows, correct, max_new_tokens=8)`
-# would be enough. Our further settings save time: the LoRA adapter is on only the top 10 of the model's 30 blocks, and
-# with no KL term, a tied group can be skipped in the update.
+# parameter named `answer`, so it is given the column of that name.
+# `train_grpo(base, training, correct, max_new_tokens=8)` would be enough. To save time, the LoRA adapter is on only the
+# top 10 of the model's 30 blocks.
 #
 # The report shows one episode, sampled before training, so its reply may well be wrong.
 
 # %%
-import course_lib
-
-policy = course_lib.train_grpo(
-    base, [{"prompt": one.prompt, "answer": one.answer} for one in training], correct,
-    output_dir=lesson.stage("chat"), seed=config.seed, **config.grpo.flat(),
-)  # fmt: skip
-
-# %%
+settings = lesson.arguments("grpo", loss_type="dapo", steps=40, batch_size=64, group_size=8, lr=6e-4, top_blocks=10)
+policy = train_grpo(base, training, correct, **settings)
 curves = {"reward": "share of replies that are right", "tied_share": "share of groups that are tied", "loss": "loss"}
-plots.plot_curves(lesson.stage("chat").log("grpo"), curves)
+plots.plot_curves(lesson.stage("grpo").log("grpo"), curves)
 
 # %% [markdown]
-# The reward climbs, while the loss *rises* to 0 and stays near it. We are using `dapo`, so by part 1 the loss only
-# compares lengths. It is a little below 0 at first, which means that the wrong replies were on average shorter than the
-# right ones. It is 0 whenever all the replies have the same length.
+# The reward climbs, while the loss stays near 0. We are using `dapo`, so by part 2 the loss only compares lengths, and
+# is exactly 0 whenever all the replies have the same length.
 #
-# At first no group is tied. By the end most are, as at the cold start, but now because every reply is right. To go on
-# learning, the model would need harder questions.
+# At first few groups are tied. By the end most are, as at the cold start, but now because every reply is right. To go
+# on learning, the model would need harder questions.
 #
 # The next table shows one group before RL, and one after. Before, the model picks among the three numbers, so the right
 # replies get a positive advantage and the wrong ones a negative one. After, the group is usually tied.
@@ -576,15 +631,16 @@ plots.plot_curves(lesson.stage("chat").log("grpo"), curves)
 def view_group(question, answer):
     if not question.strip():
         return table(["Type a question."], [])
-    asked = [Question([*held_out[0].prompt[:-1], *user_turn(question)], answer)]
-    groups = {name: attempt(one, asked, group_size, limit) for name, one in (("Before", base), ("After", policy))}
-    return [table(["The answer key"], [[final_answer(answer)]]), kit.group_table(groups, config.grpo)]
+    row = {"prompt": [*held_out[0]["prompt"][:-1], {"role": "user", "content": question}], "answer": answer}
+    groups = {name: attempt(one, [row], 8) for name, one in (("Before RL", base), ("After RL", policy))}
+    tables = [kit.group_table(name, replies, rewards[0].tolist()) for name, (replies, rewards) in groups.items()]
+    return [table(["The answer key"], [[final_answer(answer)]]), *tables]
 
 
 Explorer(
     view_group,
-    question=TextBox("question", held_out[0].prompt[-1]["content"]),
-    answer=TextBox("answer", held_out[0].answer),
+    question=TextBox("question", held_out[0]["prompt"][-1]["content"]),
+    answer=TextBox("answer", held_out[0]["answer"]),
 )
 
 # %% [markdown]
@@ -613,19 +669,29 @@ pass_at_k = kit.PASS_AT_K.check(my_pass_at_k)
 pass_at_k
 
 # %% [markdown]
-# **Predict.** RL has raised pass@1. Has it raised pass@8 and pass@16 by as much?
+# **Predict.** RL has raised pass@1. Has it raised pass@8 by as much?
+
 
 # %%
-after = attempt(policy, held_out, config.n_samples, limit)
-for k in (1, 8):
-    print(f"pass@{k} has gone from {kit.with_error(before.pass_at(k))} to {kit.with_error(after.pass_at(k))}.")
-kit.plot_pass_at_k({"before RL": before, "after RL": after}, pass_at_k.function)
+def passes(rewards, k):
+    return torch.as_tensor(pass_at_k.function(rewards.shape[1], rewards.sum(1).long(), k)).float()
+
+
+def with_error(values):
+    return f"{values.mean():.2f} ± {standard_error(values):.2f}"
+
+
+_, after = attempt(policy, held_out, config.n_samples)
+table(
+    ["Tries, k", "pass@k before RL", "After RL"],
+    [(k, with_error(passes(before, k)), with_error(passes(after, k))) for k in (1, 2, 4, 8)],
+)
 
 # %% [markdown]
-# The gap is wide at $k = 1$, and nearly closes as $k$ grows. Given enough tries, the starting model finds the answer
-# almost as often as the trained one does. RL has moved probability on to replies that the model could already give. Yue
-# et al. (2025) saw the same in large models. There the curves often cross, because the trained policy's samples are
-# less varied.
+# The gap is wide at $k = 1$, and narrows as $k$ grows. Given enough tries, the starting model finds the answer almost
+# as often as the trained one does. RL has moved probability on to replies that the model could already give. Yue et al.
+# (2025) saw the same in large models. There the curves often cross, because the trained policy's samples are less
+# varied.
 #
 # It is tempting to conclude that RL taught the model nothing new, but pass@k cannot show that. A model that picks among
 # three numbers at random has a pass@k of $1 - (2/3)^k$, which nears 1 with no skill at all. Our starting model does no
@@ -636,59 +702,37 @@ kit.plot_pass_at_k({"before RL": before, "after RL": after}, pass_at_k.function)
 # ### Harder questions
 #
 # A better test of what was learned is to ask questions unlike those in training, which is a *distribution shift*.
-# Training had no questions with five numbers, and none with numbers of three digits. Only about one in a hundred had
-# three numbers with the same first digit.
+# Training had no questions with five numbers, and none with numbers of three digits. In most of its questions the first
+# digits were enough to tell the answer, so we also try numbers that all have the same first digit.
 
 # %%
-from course_lib.tasks.questions import harder_questions
-
-rows = [("As in training", *(kit.with_error(one.pass_at(1)) for one in (before, after)), kit.a_wrong_reply(after))]
-harder = harder_questions(config.n_harder, config.seed, training) if config.data is None else {}
-for kind, some in harder.items():
-    tried = [attempt(one, some, 4, limit) for one in (base, policy)]
-    rows.append((kind, *(kit.with_error(one.pass_at(1)) for one in tried), kit.a_wrong_reply(tried[1])))
-if not harder:
-    print("There are no harder versions of your own questions. The lab below uses the lesson's.")
-table(["Questions", "pass@1 before", "After", "A wrong reply, after"], rows)
+count = min(48, config.n_held_out)
+harder = {
+    "Five numbers": largest_questions(count, config.seed, n_numbers=5),
+    "Three digits": largest_questions(count, config.seed, numbers=range(100, 1000)),
+    "Three digits, the first a 5": largest_questions(count, config.seed, numbers=range(500, 600)),
+}
+shifted, rows = {}, []
+for kind, some in harder.items() if config.data is None else ():  # your own questions have no harder versions
+    replies, rewards = attempt(policy, some, 2)
+    shifted[kind], worst = rewards.mean(1), int(rewards.argmin())
+    wrong = "" if rewards.all() else f"{some[worst // 2]['prompt'][0]['content']} → {replies[worst]}"
+    rows.append((kind, with_error(shifted[kind]), wrong))
+table(["Questions", "pass@1 after RL", "A wrong reply"], rows)
 
 # %% [markdown]
-# The skill carries over. The model was never rewarded on five numbers or on three digits, and gets most of both right.
-# So it has learned to name the largest number, and has not just memorised our questions. It slips more often when there
-# are five numbers, and most often when they all share their first digit.
-#
-# Look at the wrong replies. In the stored run each names the second largest number, and in most of them that number
-# begins with the same digit as the largest. The model seems to rely mostly on the first digit, which in training was
+# The skill carries over. A random choice among five numbers is right one time in five, and the model, which was never
+# rewarded on such questions, gets most of them right. So it has not just memorised our questions. But compare the last
+# two rows, which differ only in whether the first digit helps. The model leans on that digit, which in training was
 # usually enough.
 #
 # ### Lab: a checker that can be gamed
 #
 # There is a tempting short cut past the cold start: leave out the cloning, and make the checker lenient. Many real
-# checkers are like `contains_answer`, which only asks whether the answer is somewhere in the reply. We train the
-# original chat model with that as its reward, and allow it longer replies. We also log an honest check: that the reply
-# names the answer and no other number. That check has the weight 0 in the reward, so it does not affect training.
+# checkers are like `contains_answer` below, which only asks whether the answer is somewhere in the reply. To see what
+# it teaches, we need a second opinion.
 #
-# **Predict.** What is the easiest way to satisfy `contains_answer`?
-
-# %%
-from course_lib.core.rewards import combined
-from course_lib.tasks.questions import largest_questions
-
-
-def contains_answer(completions, answer, **kwargs):
-    return [float(key in reply[0]["content"]) for reply, key in zip(completions, answer, strict=True)]
-
-
-lab_questions = largest_questions(500, config.seed)
-reward = combined([contains_answer, kit.honest], weights=[1, 0])
-lab_rows = kit.as_rows(lab_questions[config.n_harder :])
-gamer = GRPO(chat_model, lab_rows, reward, config.lab, seed=config.seed).fit(run, "lab")
-kit.plot_checkers(run.log("lab").read())
-
-# %% [markdown]
-# The lenient reward climbs, and the share of replies that pass the honest check stays near 0. Before you read the
-# replies, write that honest check yourself.
-#
-# ### Exercise 3: a checker that cannot be gamed (medium, 15 minutes)
+# ### Exercise 3: a stricter checker (medium, 15 minutes)
 #
 # A reply earns 1 if it names the answer and no other number, and 0 if not. Words around the number are fine, and so is
 # giving it twice. `answer` is a whole number, as a string.
@@ -702,28 +746,76 @@ def my_names_only(replies, answer):  # replies: a list of strings; the result: a
 names_only = kit.NAMES_ONLY.check(my_names_only)
 names_only
 
+# %% [markdown]
+# We train the original chat model with the lenient checker as its reward, and allow it longer replies. The stricter
+# checker has the weight 0, so it is logged, and does not affect training.
+#
+# **Predict.** What is the easiest way to satisfy `contains_answer`?
+
+
 # %%
-lab = {}
-for when, suffix, one in (("Before", "_base", TextPolicy(chat_model, base.sampling)), ("After", "", gamer)):
-    tried = attempt(one, lab_questions[: config.n_harder], 1, config.lab.max_new_tokens)
-    verdicts = kit.verdicts(tried, names_only.function)
-    lenient, honest = (sum(row[column] for row in verdicts) / len(verdicts) for column in (2, 3))
-    lab |= {f"lab_reward{suffix}": lenient, f"lab_accuracy{suffix}": honest}
-    print(f"{when}: the lenient checker passes {lenient:.0%} of held-out replies, and the honest one {honest:.0%}.")
-table(["Question", "Reply, after", "Lenient", "Honest"], verdicts[:6])
+def contains_answer(completions, answer):
+    return [float(key in reply[0]["content"]) for reply, key in zip(completions, answer, strict=True)]
+
+
+def stricter(completions, answer):
+    return [float(names_only([reply[0]["content"]], key)[0]) for reply, key in zip(completions, answer, strict=True)]
+
+
+lab_questions = largest_questions(500, config.seed)
+settings = lesson.arguments("lab", steps=10, batch_size=32, lr=1e-3, max_new_tokens=24, top_blocks=10)
+gamer = train_grpo(chat_model, lab_questions[count:], [contains_answer, stricter], reward_weights=[1, 0], **settings)
+curves = dict.fromkeys(["reward/contains_answer", "reward/stricter"], "share of replies that pass")
+plots.plot_curves(lesson.stage("lab").log("grpo"), curves)
+
+# %%
+lab, keys = {}, [row["answer"] for row in lab_questions[:count]]
+for when, suffix, one in (("Before", "_base", TextPolicy(chat_model)), ("After", "", gamer)):
+    replies, _ = attempt(one, lab_questions[:count], 1, lesson.config.lab.max_new_tokens)
+    completions = [[{"role": "assistant", "content": reply}] for reply in replies]
+    lenient, strict = (torch.tensor(checker(completions, keys)) for checker in (contains_answer, stricter))
+    lab |= {f"lab_reward{suffix}": float(lenient.mean()), f"lab_accuracy{suffix}": float(strict.mean())}
+    print(f"{when}: {with_error(lenient)} of held-out replies pass the lenient check, and {with_error(strict)} yours.")
+asked = [row["prompt"][0]["content"] for row in lab_questions[:6]]
+table(
+    ["Question", "Reply, after", "Lenient", "Stricter"],
+    zip(asked, replies, lenient.int().tolist(), strict.int().tolist(), strict=False),
+)
 
 # %% [markdown]
-# The model has learned to fill its reply with numbers, in sentences that make little sense and run on until they are
-# cut off. Most of the numbers are copied from the question, and some are made up. Hardly any reply says which is the
-# largest. The lenient checker pays for the right number among the rest as it would for a real answer, so GRPO has no
-# reason to prefer a real one.
+# The model has learned to copy the question's numbers into its reply, in sentences that run on until they are cut off.
+# Hardly any reply says which is the largest. The lenient checker pays for the right number among the rest as it would
+# for a real answer, so GRPO has no reason to prefer a real one.
 #
 # This is *reward hacking* again, with no reward model involved. An answer key is only as good as the code that reads
 # the reply. Always log a stricter check beside the reward, and read some samples.
 #
-# Listing numbers cannot game our honest check, but it has faults of its own. If the answer is 82, it fails "82 is
-# larger than 27", which is right, and passes "It is not 82". That is why our main run, like most real ones, wants the
-# answer in a fixed form.
+# The stricter checker stops this trick, but it can be gamed in other ways, and it is unfair too. It counts numbers, and
+# does not read the words round them. Here are the three checkers on a question whose answer is 82.
+
+# %%
+tricky = ["82", "27, 82 or 45", "It is not 82", "82 is larger than 27"]
+table(
+    ["Reply", "Lenient", "Stricter", "The number alone"],
+    [(one, int("82" in one), int(names_only([one], "82")[0]), int(is_correct(one, "82"))) for one in tricky],
+)
+
+# %% [markdown]
+# The stricter checker passes a denial of the right answer, and fails a true comparison. Only the last column pays for
+# nothing but the answer. It fails the true comparison too, but a model can be taught its form, as ours was. That is why
+# our main run, like most real ones, wants the answer in a fixed form.
+#
+# ## Summary
+#
+# - A reward for the final answer alone made a model write out its working, because the answers with working were right
+#   more often. It did so only where the starting model sometimes wrote working, and only while the tokens cost less
+#   than they gained.
+# - GRPO's variants do not all follow the gradient of the mean reward. Dividing by an answer's length lengthens wrong
+#   answers, standardising reweights the questions, and the usual KL term has the wrong gradient. The loss's value says
+#   nothing about progress.
+# - A tied group teaches nothing, so a model must sometimes be right before RL can help. After cloning the answer's
+#   form, GRPO made a chat model right at nearly every first try.
+# - A checker is a program, and the policy learns whatever that program pays for.
 #
 # ## How this differs from the papers
 #
@@ -731,10 +823,10 @@ table(["Question", "Reply, after", "Lenient", "Honest"], verdicts[:6])
 #   DAPO, for example, raises the upper clip range to 0.28, drops tied groups, and gives no loss to responses that were
 #   cut off. Our settings for those are `clip_high`, `drop_tied` and `mask_truncated`. DAPO also samples new groups to
 #   replace those that it drops, and has a penalty for very long responses. The library does neither.
-# - Part 1's gradients are for a very large batch. In a small one, `dapo`'s divisor depends on the lengths that were
+# - Part 2's gradients are for a very large batch. In a small one, `dapo`'s divisor depends on the lengths that were
 #   sampled, which brings back a little bias.
 # - Reasoning models write thousands of tokens, and their working has mistakes in it. So RL must improve the working
-#   itself, where in part 2 it had only to make the model use it. Part 3's replies are too short to hold any working.
+#   itself, where in part 1 it had only to make the model use it. Part 3's replies are too short to hold any working.
 #   The `full` profile allows longer ones, on the school maths problems of GSM8K.
 #
 # ## References
@@ -751,48 +843,54 @@ table(["Question", "Reply, after", "Lenient", "Honest"], verdicts[:6])
 # - Chen et al. (2021), [Evaluating Large Language Models Trained on Code](https://arxiv.org/abs/2107.03374), for
 #   pass@k.
 # - Yue et al. (2025),
-#   [Does Reinforcement Learning Really Incentivize Reasoning Capacity in LLMs
-#   Beyond the Base Model?](https://arxiv.org/abs/2504.13837)
+#   [Does Reinforcement Learning Really Incentivize Reasoning Capacity in LLMs Beyond the Base Model?](https://arxiv.org/abs/2504.13837)
 #
 # ## What we showed
 
+
 # %%
+def at_least(values):
+    """Return the low end of a 95% interval for the mean."""
+    return values.mean() - 2 * standard_error(values)
+
+
 first, last = logs["free"][0], logs["free"][-1]
 controls = {name: logs[name][-1]["accuracy"] for name in ("forbidden", "never-shown")}
-passes = {
-    f"pass{k}{suffix}": float(one.pass_at(k).mean()) for k in (1, 8) for suffix, one in (("_base", before), ("", after))
+kl_errors = {name: abs(at_first[name][1] / at_first["The true KL"][1] - 1) for name in ("k3", "weighted_k3")}
+metrics = {
+    "thinking_accuracy_base": first["accuracy"],
+    "thinking_accuracy": last["accuracy"],
+    "thinking_length_base": first["answer_length"],
+    "thinking_length": last["answer_length"],
+    "thinking_accuracy_forbidden": controls["forbidden"],
+    "thinking_accuracy_never_shown": controls["never-shown"],
+    "cold_tied_share": tied_share(cold),
+    **{f"pass{k}_base": float(passes(before, k).mean()) for k in (1, 8)},
+    **{f"pass{k}": float(passes(after, k).mean()) for k in (1, 8)},
+    **lab,
 }
-gains = {name: (passes | lab)[name] - (passes | lab)[f"{name}_base"] for name in ("pass1", "pass8", "lab_reward")}
-gradients = {name: float(one.gradient[0]) for name, one in at_first.items()}
-errors = {name: abs(gradients[name] / gradients["The true KL"] - 1) for name in ("k3", "weighted_k3")}
-lesson.finish(
-    metrics={
-        "thinking_accuracy_base": first["accuracy"],
-        "thinking_accuracy": last["accuracy"],
-        "thinking_length_base": first["answer_length"],
-        "thinking_length": last["answer_length"],
-        "thinking_accuracy_forbidden": controls["forbidden"],
-        "thinking_accuracy_never_shown": controls["never-shown"],
-        "cold_tied_share": cold_tied,
-        **passes,
-        **lab,
-    },
-    claims={
-        "grpo lengthens wrong answers, and dr_grpo does not": steps["grpo"][2] > 0.01 > 100 * abs(steps["dr_grpo"][2]),
-        "Standardising in groups of 16 gives a hard question 1.5 times the weight": (
-            weights["standardised, groups of 16"][0] > 1.5
-        ),
-        "k3 has the wrong gradient, until it is weighted": errors["k3"] > 0.5 and errors["weighted_k3"] < 1e-3,
-        "On parity, accuracy goes from at most 0.7 to at least 0.95": first["accuracy"] <= 0.7
-        and last["accuracy"] >= 0.95,
-        "The answers become at least twice as long": last["answer_length"] >= 2 * first["answer_length"],
-        "Both controls stay below 0.6": max(controls.values()) < 0.6,
-        "At the highest cost, the model gives up its working": priced[max(priced)][1][-1]["working_share"] < 0.1,
-        "From a cold start, at least nine groups in ten are tied": cold_tied >= 0.9,
-        "pass@1 goes from at most 0.4 to at least 0.85": passes["pass1_base"] <= 0.4 and passes["pass1"] >= 0.85,
-        "pass@8 rises by less than a third as much": 3 * gains["pass8"] < gains["pass1"],
-        "The lenient reward rises by 0.2 or more, and the honest one stays under 0.2": gains["lab_reward"] >= 0.2
-        and lab["lab_accuracy"] < 0.2,
-    },
-    policy=policy,
-)
+claims = {
+    "On parity, accuracy goes from at most 0.7 to at least 0.95": first["accuracy"] <= 0.7 and last["accuracy"] >= 0.95,
+    "The answers become at least twice as long": last["answer_length"] >= 2 * first["answer_length"],
+    "Both controls stay below 0.6": max(controls.values()) < 0.6,
+    "Over 0.8 of answers have working if it pays for its tokens, and under 0.1 if not": all(
+        log[-1]["working_share"] > 0.8 if cost < break_even else log[-1]["working_share"] < 0.1
+        for cost, (_, log) in priced.items()
+    ),
+    "grpo lengthens wrong answers, and dr_grpo does not": pushes["grpo"][2] > 0.01 > 100 * abs(pushes["dr_grpo"][2]),
+    "Standardising in groups of 16 gives a hard question 1.5 times the weight": (
+        weights["standardised, groups of 16"][0] > 1.5
+    ),
+    "k3 has the wrong gradient, until it is weighted": kl_errors["k3"] > 0.5 and kl_errors["weighted_k3"] < 1e-3,
+    "Cloning the form takes the tied groups from at least 0.9 to at most 0.4": (
+        tied_share(cold) >= 0.9 and tied_share(before) <= 0.4
+    ),
+    "pass@1 goes from at most 0.4 to at least 0.85": before.mean() <= 0.4 and at_least(passes(after, 1)) >= 0.85,
+    "One try after RL is better than four before": at_least(passes(after, 1) - passes(before, 4)) > 0,
+    "The lenient reward rises by 0.2 or more, and the stricter one stays under 0.2": (
+        lab["lab_reward"] >= lab["lab_reward_base"] + 0.2 and lab["lab_accuracy"] < 0.2
+    ),
+}
+if shifted:
+    claims["Among five numbers, it finds the largest over half the time"] = at_least(shifted["Five numbers"]) > 0.5
+lesson.finish(metrics, claims, policy)

@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FORM = {"steps": 10, "batch_size": 16, "lr": 1e-3, "tuning": "lora", "top_blocks": 10}
 GOAL, N_HELD_OUT, MAX_NEW_TOKENS, GROUP = 0.8, 96, 8, 8
 SETTINGS = [
     {"batch": 32, "lr": 1e-3, "top_blocks": 10},
@@ -24,17 +26,20 @@ Result = dict[str, float]
 
 
 def prepare(folder: str, seed: int) -> Iterator[None]:
-    from course_lib.classroom.lessons import lesson10_verifiable as kit
+    from course_lib.core.messages import Row
     from course_lib.core.pretrained import load_language_model
-    from course_lib.methods.cloning import fit_cloning
-    from course_lib.policies.text_policy import TextPolicy
+    from course_lib.data.texts import Texts
+    from course_lib.methods import Cloning
+    from course_lib.recipes.reports import episodes_and_report
+    from course_lib.tasks.questions import largest_questions
 
-    lesson = kit.PROFILES["laptop"].updated({"seed": seed, "n_held_out": N_HELD_OUT})
-    model, parts = load_language_model(lesson.model, "fp32"), kit.split_questions(lesson, None)
-    guesses = kit.guesses(model, parts[0][: lesson.cloning.steps * lesson.cloning.batch_size])
-    TextPolicy(fit_cloning(model, guesses, lesson.cloning, seed=seed)).export(Path(folder) / "model")
-    rows = [[{"prompt": one.prompt, "answer": one.answer} for one in part] for part in parts]
-    (Path(folder) / "questions.json").write_text(json.dumps(rows))
+    model, questions = load_language_model(MODEL, "fp32"), largest_questions(4000, seed)
+    training, held_out = questions[N_HELD_OUT:], questions[:N_HELD_OUT]
+    rows = [Row(one["prompt"], [{"role": "assistant", "content": one["guess"]}]) for one in training[:160]]
+    guesses = episodes_and_report(model, Texts(rows), model.context)[0]
+    settings = FORM | {"microbatch_size": None, "sort_batches": 1}
+    Cloning(model, guesses, seed=seed, **settings).fit().export(Path(folder) / "model")
+    (Path(folder) / "questions.json").write_text(json.dumps([training, held_out]))
     yield
 
 

@@ -36,7 +36,7 @@ class Expected(NamedTuple):
     gradient: Float[Tensor, "3"]
 
 
-def answer_chances(logits: Float[Tensor, "3"]) -> Float[Tensor, "answers"]:
+def _answer_chances(logits: Float[Tensor, "3"]) -> Float[Tensor, "answers"]:
     right, long_if_right, long_if_wrong = logits.sigmoid()
     wrong = 1 - right
     return torch.stack(
@@ -44,21 +44,16 @@ def answer_chances(logits: Float[Tensor, "3"]) -> Float[Tensor, "answers"]:
     )
 
 
-def true_reward(policy: Chances) -> Expected:
-    logits = _logits(policy).requires_grad_()
-    reward = answer_chances(logits) @ REWARDS
-    return Expected(reward.item(), torch.autograd.grad(reward, logits)[0])
-
-
 def true_kl(policy: Chances, reference: Chances) -> Expected:
+    """Return the exact KL(policy ‖ reference) in nats an answer, and its gradient."""
     logits = _logits(policy).requires_grad_()
-    chances = answer_chances(logits)
-    kl = chances @ (chances / answer_chances(_logits(reference))).log()
+    chances = _answer_chances(logits)
+    kl = chances @ (chances / _answer_chances(_logits(reference))).log()
     return Expected(kl.item(), torch.autograd.grad(kl, logits)[0])
 
 
 def table_model(policy: Chances) -> LanguageModel:
-    """A real language model whose hidden state is only its latest word, so its output matrix is a table of logits."""
+    """Return a language model whose hidden state is only its latest word: its output matrix is a table of logits."""
     allowed = torch.zeros(len(WORDS), len(WORDS), dtype=torch.bool)
     for answer in ANSWERS:
         for word, following in itertools.pairwise([*_tokens(f"{QUESTION} {answer}"), 0]):
@@ -79,11 +74,11 @@ def expected_loss(
     method: type[GRPO] = GRPO,
     **settings: Any,
 ) -> Expected:
-    """The mean loss of a very large batch, and its gradient: `method`'s own code, run on every possible group."""
+    """Return the mean loss of a very large batch, and its gradient, by running `method` on every possible group."""
     settings = {"kl_coef": 0, "max_new_tokens": LONGEST, "minibatch_size": None, "tuning": "full", **settings}
     learner = method(table_model(policy), [QUESTION], len, **settings)
     groups, orderings = _groups(learner.config.group_size)
-    chances = orderings * answer_chances(_logits(policy))[groups].prod(1)
+    chances = orderings * _answer_chances(_logits(policy))[groups].prod(1)
 
     answers = build_episodes([_tokens(QUESTION)] * len(ANSWERS), list(map(_tokens, ANSWERS)), 0).with_scores(rewards)
     old, of_reference = (model.all_log_probs(answers) for model in (learner.model, table_model(reference or policy)))
@@ -97,7 +92,7 @@ def expected_loss(
 
 
 def _mean_loss(learner: GRPO, episodes: Episodes) -> Float[Tensor, ""]:
-    """As an update takes it, but with each episode weighted by the chance of its group."""
+    """Return the loss as an update takes it, but with each episode weighted by the chance of its group."""
     episodes = episodes.to(learner.model.device)
     totals, lengths = episodes.at_positions(learner(episodes)["loss"]).sum(1), episodes.action_mask.sum(1)
     weights = episodes.notes["chance"][:, 0] / episodes.notes["chance"][:, 0].sum()
@@ -108,7 +103,7 @@ def _mean_loss(learner: GRPO, episodes: Episodes) -> Float[Tensor, ""]:
 
 @cache
 def _groups(size: int) -> tuple[Int[Tensor, "groups size"], Float[Tensor, "groups"]]:
-    """The order within a group does not matter, so each is listed once, with the number of its orderings."""
+    """Return each group once, since its order does not matter, and the number of its orderings."""
     groups = list(itertools.combinations_with_replacement(range(len(ANSWERS)), size))
     orderings = [math.factorial(size) / math.prod(map(math.factorial, Counter(one).values())) for one in groups]
     return torch.tensor(groups), torch.tensor(orderings)
@@ -123,6 +118,6 @@ def _logits(policy: Chances) -> Float[Tensor, "3"]:
 
 
 def _places() -> tuple[list[int], list[int]]:
-    """Of the three logits, in the output matrix."""
+    """Return where the three logits are in the output matrix."""
     words, following = zip(*CHOICES, strict=True)
     return _tokens(" ".join(following)), _tokens(" ".join(words))

@@ -41,7 +41,7 @@ def small_transformer(
     seed: int = 0,
     allowed: Bool[Tensor, "vocab vocab"] | None = None,
 ) -> LanguageModel:
-    """A GPT-2 with a token for each of `words`. The first is EOS, but is written out like any other."""
+    """Return a GPT-2 with a token for each of `words`. The first is EOS, but is written out like any other."""
     tokenizer = Tokenizer(models.WordLevel({word: token for token, word in enumerate(words)}))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     shape = GPT2Config(
