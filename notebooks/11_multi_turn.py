@@ -34,13 +34,13 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 #
 # By the end you will be able to
 #
-# - say why lucky games mislead filtered cloning, why a bad player's games mislead one step of policy improvement, and
-#   how ILQL copes with both;
+# - learn the values of a game with luck in it, and say when they beat filtered cloning. On our main data they do not:
+#   when both play greedily, the two come out about level;
 # - train a chat model to use a tool, rewarding only its final answer, and say which tokens must get no loss;
 # - write an environment of your own.
 #
-# Running it all takes about 10 minutes on two cores, and under 4 GB. It downloads `SmolLM2-135M-Instruct`. Reading,
-# with the exercises, takes about 90 minutes. It builds on ILQL from lesson 2, and on GRPO from lessons 9 and 10.
+# Running it all takes about 4 minutes on two cores, and under 4 GB. It downloads `SmolLM2-135M-Instruct`. Reading, with
+# the exercises, takes about 90 minutes. It builds on ILQL from lesson 2, and on GRPO from lessons 9 and 10.
 #
 # Open it in [Colab](https://colab.research.google.com/github/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/11_multi_turn.ipynb) or [Kaggle](https://kaggle.com/kernels/welcome?src=https://github.com/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/11_multi_turn.ipynb).
 
@@ -54,23 +54,27 @@ overrides = {}  # such as {"wordle.ilql.tau": 0.8}, or {"wordle.shares": [0.05, 
 model = None  # for part 2: a Hub id or a folder; None is the profile's, HuggingFaceTB/SmolLM2-135M-Instruct
 
 # %%
+import random
+import re
 from functools import partial
 
-import torch  # noqa: F401  (for your answers)
+import torch
 
-import course_lib
+from course_lib import collect, load_model, rollout, train_bc, train_grpo
 from course_lib.classroom import plots
 from course_lib.classroom.lesson import Lesson
 from course_lib.classroom.lessons import lesson11_multi_turn as kit
 from course_lib.classroom.text import show_source, table
 from course_lib.classroom.widgets import Explorer, Keypad, Slider
+from course_lib.methods import GRPO, ILQL, Cloning, shown, standard_error
+from course_lib.tasks.lookup import THINGS, lookup_questions
+from course_lib.tasks.wordle.as_text import as_episodes, as_player, wordle_transformer
+from course_lib.tasks.wordle.best_play import Solver
+from course_lib.tasks.wordle.rules import Wordle, word_list
 
-lesson = Lesson(
-    "11_multi_turn", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
-    edition=2, model=model,
-)  # fmt: skip
-config, run = lesson.config, lesson.run
-chat_model = course_lib.load_model(config.model, config.precision)  # now, so that a wrong name shows at once
+lesson = Lesson("11_multi_turn", kit.PROFILES, globals())
+config = lesson.config
+chat_model = load_model(config.model, config.precision)  # now, so that a wrong name shows at once
 
 # %% [markdown]
 # ## Part 1. Wordle
@@ -79,33 +83,13 @@ chat_model = course_lib.load_model(config.model, config.precision)  # now, so th
 #
 # One of the words below is the secret, and you have six guesses. After each, a letter turns green (`G`) if it is in the
 # right place, yellow (`Y`) if it belongs elsewhere, and grey (`.`) otherwise. **Each wrong guess costs 1.** Play a few
-# games, and keep your average. For a new secret, press *restart* and then move the slider.
+# games, and keep your average. Each game on the slider has another secret.
 
 # %%
-from course_lib.tasks.wordle.best_play import Solver, optimal_q
-from course_lib.tasks.wordle.rules import Wordle, word_list
-
-wordle = config.wordle
-words = word_list(config.seed, wordle.n_words)
+words = word_list(config.seed, config.wordle.n_words)
 solver = Solver(words)
 print(" ".join(words))
 kit.GameExplorer(solver)
-
-# %% [markdown]
-# ### Exercise 1: the colours (medium, 15 minutes)
-#
-# Return the colours as a string, such as `"YGYG"` for the guess `tale` and the secret `late`. Take care with repeated
-# letters. Each letter of the secret can colour only one letter of the guess. It goes to the letter in the same place if
-# that matches, which turns green, and otherwise to the leftmost match that has no colour yet, which turns yellow. So
-# the guess `ball` against the secret `lake` gives `".GY."`: the secret has only one `l`, so the second stays grey.
-
-
-# %%
-def my_colours(guess, secret):  # two words of one length
-    raise NotImplementedError
-
-
-kit.COLOURS.check(my_colours)
 
 # %% [markdown]
 # An environment needs only two methods. `reset` starts an episode from one row of a table, which here holds the secret,
@@ -135,12 +119,24 @@ show_source(Wordle)
 # $$Q^*_n(S, a) = \frac{1}{|S|} \sum_{w \in S,\; w \ne a} \Big({-1} + V^*_{n-1}\big(S_{a,w}\big)\Big),
 # \qquad V^*_n(S) = \max_a Q^*_n(S, a), \qquad V^*_0 = 0.$$
 #
-# Notice that we take the **maximum over what we choose, the guess, and the mean over what we do not, the secret**. Keep
-# that in mind below: filtered cloning in effect takes a maximum over both, and one step of policy improvement learns
-# its values with a mean over both.
+# Notice that we take the **maximum over what we choose, the guess, and the mean over what we do not, the secret**. A
+# method that learns from games must keep those two apart as well.
+#
+# ### Exercise 1: the mean over luck (medium, 15 minutes)
+#
+# Write the equation for $Q^*$, for many sets at once. `possible[s, w]` says whether the word $w$ is in the set $s$.
+# `v_after[s, a, w]` is $V^*_{n-1}(S_{a,w})$. Return $Q^*_n$ for each set and each guess.
+
 
 # %%
-show_source(optimal_q)
+def my_optimal_q(possible, v_after):  # [sets, words] and [sets, guesses, secrets]; the result: [sets, guesses]
+    raise NotImplementedError
+
+
+kit.OPTIMAL_Q.check(my_optimal_q)
+
+# %% [markdown]
+# The solver applies that equation six times, backward from the last guess.
 
 # %%
 print(
@@ -160,28 +156,38 @@ print(
 #   first and second guesses often appear in games that end badly.
 
 # %%
-from course_lib.core.chat import shown
-from course_lib.tasks.wordle.as_text import as_episodes, as_player, wordle_transformer
+wordle = lesson.settings(n_games=300_000, shares=(0.05, 0.65, 0.3)).wordle
 
-games = solver.mixed_games(wordle.shares, wordle.n_games, config.seed)
+
+def games_of(players):
+    counts = [round(share * wordle.n_games) for share in wordle.shares]
+    return {
+        name: solver.play(player, count, seed=(config.seed, index))
+        for index, ((name, player), count) in enumerate(zip(players.items(), counts, strict=True))
+        if count
+    }
+
+
+players = {"expert": solver.expert, "casual": solver.casual, "repeater": solver.repeater}
+games = games_of(players)
 episodes = as_episodes(solver, games.values())
-untrained = wordle_transformer(solver, wordle.transformer, config.seed)
+untrained = wordle_transformer(solver, config.seed)
 
 rows = []
 for name, some in games.items():
-    (example,) = shown(untrained, as_episodes(solver, [some])[some.returns.argsort()[len(some.secrets) // 2, None]])
-    rows.append((name, len(some.secrets), float(-some.returns.mean()), example))
+    own = as_episodes(solver, [some])
+    typical = own[own.returns.argsort()[len(own) // 2, None]]
+    rows.append((name, len(own), float(-own.returns.mean()), *shown(untrained, typical)))
 rows.append(("all", len(episodes), float(-episodes.returns.mean()), ""))
 table(["Player", "Games", "Wrong guesses", "A typical game, with the actions between ⟦ and ⟧"], rows)
 
 # %% [markdown]
-# Most of the games are the casual player's, and only a few are the expert's. In the examples, the casual player tries
-# words that the colours have already ruled out. The repeater learns a great deal from its first two guesses, and never
-# uses it.
+# Most of the games are the casual player's, and only a few are the expert's. The casual player often tries words that
+# the colours have already ruled out. The repeater learns a great deal from its first two guesses, and never uses it.
 #
-# To our small transformer a guess is one token, and the environment's reply, such as `tale:YGYG`, is another. **Only
-# the guesses are actions.** The model reads the replies, but they get no loss. The next state after a guess is the text
-# up to and including the reply, so the TD target uses the value there, after the colours are known.
+# As text, a guess is one token, and the environment's reply, such as `tale:YGYG`, is another. **Only the guesses are
+# actions.** The model reads the replies, but they get no loss. The next state after a guess is the text up to and
+# including the reply, so the TD target uses the value there, after the colours are known.
 #
 # ### Exercise 2: the action mask (easy, 5 minutes)
 #
@@ -214,42 +220,35 @@ kit.ACTION_MASK.check(my_action_mask)
 # return minus its mean total regret. A best guess has no regret however it turns out, so this estimate is much less
 # noisy than the mean of the returns. We take it over some thousands of games.
 #
-# We report it as the **gap closed**, which is 0 for the data's mean return and 1 for the best possible return. Policies
-# are sampled at temperature 1, except in the columns marked greedy.
-#
-# ### Cloning, and filtered cloning
-#
-# Filtered cloning keeps only the games with few wrong guesses. In lesson 1 it did very well on the easy graph, and
-# failed on the hard one, where no logged walk was the best. Here the data does hold perfect play, the expert's. The
-# question is whether a filter can find it. We try several limits on the number of wrong guesses, and keep the best.
-#
-# **Predict.** Our strictest filter keeps only games that were won quickly. Will nearly all of their guesses be optimal?
+# We report it as the **gap closed**, which is 0 for the data's mean return and 1 for the best possible return. A policy
+# can be *sampled*, or play *greedily*, always making its likeliest guess. That alone can change its score a great deal,
+# so we always report both.
 
 # %%
-from course_lib.methods.cloning import Cloning
+gap = solver.optimum - float(episodes.returns.mean())
 
-judge = kit.Referee(solver, float(episodes.returns.mean()), wordle.n_judged)
-clones, rows = {}, []
-for most in dict.fromkeys([*wordle.most_wrong, 6]):
-    kept = episodes[episodes.returns >= -most]
-    clones[most] = Cloning(untrained, kept, wordle.cloning, seed=config.seed).fit(run, f"clone-{most}")
-    gap = judge.gap_closed(as_player(solver, clones[most]))
-    mistakes = kit.share_of_mistakes(solver, games.values(), most)
-    rows.append((most, f"{len(kept) / len(episodes):.0%}", f"{mistakes:.0%}", kit.with_error(gap)))
 
-best = max(wordle.most_wrong, key=lambda most: judge.gap_closed(as_player(solver, clones[most])).mean())
-table(["Limit on wrong guesses", "Games kept", "Kept guesses that are not optimal", "Gap closed"], rows)
+def gap_closed(player):
+    """A player is a function from some positions to the probability of each guess."""
+    regrets = solver.play(player, wordle.n_judged, seed=0).regrets
+    return 1 - float(regrets.sum(1).mean()) / gap
+
+
+def greedy(player):
+    return lambda positions: torch.eye(len(words))[player(positions).argmax(1)]
+
+
+def best_gaps(*candidates):
+    """Return the best gap closed by any of these players if they are greedy, and the best if they are sampled."""
+    return max(gap_closed(greedy(one)) for one in candidates), max(map(gap_closed, candidates))
+
+
+def gap_table(results):
+    return table(["Gap closed by", "Greedy", "Sampled"], [(name, *gaps) for name, gaps in results.items()])
+
 
 # %% [markdown]
-# The last row keeps every game. That is plain cloning, which plays about as well as its data. A filter helps, but
-# closes only about half of the gap. The third column shows why: even in the games that were won quickly, about half of
-# the guesses are not optimal. Those games were lucky. A filter selects for good choices *and* good luck together, so it
-# cannot tell a good guess from a bad one that happened to work.
-#
-# The two strictest limits come out about equal. The stricter of them keeps slightly better guesses, but its games are
-# shorter, so they show even less of what to do late in a game.
-#
-# ### One step of improvement, and ILQL
+# ### Values in plain code
 #
 # ILQL treats choice and luck differently, as the solver does. $Q(s, a)$ is fitted to the TD target $r + V(s')$ by plain
 # squared error, which takes the *mean* over the colours that may come back. $V(s)$ is the $\tau$-expectile of $Q$,
@@ -260,77 +259,161 @@ table(["Limit on wrong guesses", "Games kept", "Kept guesses that are not optima
 # to the value of a guess if the rest of the game is played *well*. Lesson 2 showed a small case in which that
 # difference matters, and the repeater makes it matter here.
 #
+# We first learn $Q$ and $V$ as plain tables, with a row for each of the solver's states. Look at `v_next`. A batch
+# lists only the actions, so the next entry is the state at the agent's next guess, once it has read the colours. That
+# is all that many turns change.
+#
 # **Predict.** The repeater always opens with one of the best first guesses. How will $\tau = \tfrac12$ rank those?
 
-# %%
-from course_lib.methods.ilql import ILQL
 
-one_step = ILQL(untrained, episodes, wordle.ilql, seed=config.seed, tau=0.5).fit(run, "one-step")
-ilql = ILQL(untrained, episodes, wordle.ilql, seed=config.seed).fit(run, "ilql")
-kit.plot_openings(solver, {"τ = 0.5": one_step, f"τ = {wordle.ilql.tau:g}": ilql})
+# %%
+def learn_table(episodes, tau, steps=300, lr=0.2, batch_size=2048):
+    q_table = torch.full_like(solver.q, -3.0, requires_grad=True)
+    v_table = torch.full_like(solver.q[:, 0], -3.0, requires_grad=True)
+    optimizer = torch.optim.Adam([q_table, v_table], lr)
+    decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
+    generator = torch.Generator().manual_seed(config.seed)
+    for _ in range(steps):
+        batch = episodes[torch.randint(len(episodes), (batch_size,), generator=generator)]
+        states, guesses = batch.note("state"), batch.actions - 1  # token 1 is the first word
+        q, v = q_table[states, guesses], v_table[states]
+        v_next = torch.where(batch.is_last, 0, v.roll(-1)).detach()
+        q_loss = (q - batch.at_actions(batch.rewards) - v_next) ** 2  # the mean over luck
+        v_loss = torch.where(q > v, tau, 1 - tau) * (q.detach() - v) ** 2  # the expectile over guesses
+        optimizer.zero_grad()
+        (q_loss + v_loss).mean().backward()
+        optimizer.step()
+        decay.step()
+    return q_table.detach()
+
+
+one_step_q, high_tau_q = learn_table(episodes, tau=0.5), learn_table(episodes, tau=0.95)
+kit.plot_openings(solver, {"τ = 0.5": one_step_q, "high τ": high_tau_q})
 
 # %% [markdown]
 # The words are sorted by their exact value, and the repeater's first guesses are shaded. The values for
-# $\tau = \tfrac12$ lie far below the exact ones, because the behaviour policy plays badly. Those for the high $\tau$
-# are much nearer. But a policy depends only on how the guesses *compare* with each other.
+# $\tau = \tfrac12$ lie far below the exact ones, because the behaviour policy plays badly. They are worst for the
+# repeater's good openings, because most games that begin with those are wasted. The high $\tau$ gives most of the
+# weight to the games that go on well, and comes much nearer to the exact values.
 #
-# At $\tau = \tfrac12$, the second and third best words are ranked among the worst, because most games that begin with
-# them are the repeater's. The high $\tau$ ranks those two words just as badly. An expectile is not quite a maximum, and
-# too few games go on well from them to outweigh the repeater's.
+# ### Do values beat filtered cloning?
 #
-# The two differ on the very best word, with which the expert's games also begin. The high $\tau$ gives those games most
-# of the weight, so the word gets nearly its exact value, and a clear lead. At $\tau = \tfrac12$ they are averaged with
-# the repeater's, and the word is about level with several worse ones. In the stored run it just comes first, but so
-# small a lead is within the network's error.
+# To play, we tilt the behaviour policy by $e^{\beta Q}$, as in lesson 2. In a table, cloning is just counting how often
+# each guess was made. *Filtered* cloning counts only the games with few wrong guesses. Each method gets the best of
+# several values of its setting: $\beta$, or the filter's limit.
 #
-# Now we let each policy play.
+# **Predict.** The data holds perfect play, the expert's. Will a filter for quick wins find it?
+
 
 # %%
-betas = [2, 4, 8, 16, 32, 64]
-one_step_beta = max(betas, key=lambda beta: judge.gap_closed(as_player(solver, one_step, beta)).mean())
-players = {
-    "Cloning": partial(as_player, solver, clones[6]),
-    "Filtered cloning, at its best": partial(as_player, solver, clones[best]),
-    f"One step, at its best β, {one_step_beta}": partial(as_player, solver, one_step, one_step_beta),
-    f"ILQL, at β {wordle.beta:g}": partial(as_player, solver, ilql, wordle.beta),
+def table_player(episodes, tilt=0):
+    places = episodes.note("state"), episodes.actions - 1
+    counts = torch.full_like(solver.q, 1e-3).index_put(places, torch.tensor(1.0), accumulate=True)
+    probabilities = (counts.log() + tilt).softmax(1)
+    return lambda positions: probabilities[positions.states]
+
+
+def filtered_tables(episodes):
+    return best_gaps(*(table_player(episodes[episodes.returns >= -most]) for most in (2, 3, 4, 5)))
+
+
+def steered_tables(episodes, q):
+    return best_gaps(*(table_player(episodes, beta * q) for beta in (4, 16, 64)))
+
+
+quick_wins = episodes[episodes.returns >= -2]
+states = quick_wins.note("state")
+regrets = solver.q.amax(1)[states] - solver.q[states, quick_wins.actions - 1]
+print(f"In the games with at most 2 wrong guesses, {(regrets > 1e-5).float().mean():.0%} of guesses are not optimal.")
+in_tables = {
+    "Filtered cloning": filtered_tables(episodes),
+    "One step of improvement": steered_tables(episodes, one_step_q),
+    "Values at a high τ": steered_tables(episodes, high_tau_q),
 }
-judge.table(players)
+gap_table(in_tables)
 
 # %% [markdown]
-# Where does each policy lose? The next table splits the mean total regret by the guess at which it arose. A game that
-# has already ended adds 0.
+# **Played greedily, all three are about level.** Values look far better than filtered cloning only in the sampled
+# column, and that comparison is unfair: a large $\beta$ makes a steered policy almost greedy already.
+#
+# The sampled clone is poor because of luck. Even in the games that were won quickly, about half of the guesses are not
+# optimal. A filter selects for good choices *and* good luck together, so it cannot tell a good guess from a bad one
+# that happened to work. But the casual player's mistakes are scattered over many words, so the clone's *likeliest*
+# guess is usually still a best one. One step of improvement also gets away with its wrong values: a policy needs only
+# one good guess to come out on top.
+#
+# If that is why the greedy clone does well, it should suffer when the mistakes agree. So we give the casual player a
+# habit. Where it picked any of the possible words, it now picks the first of them in the alphabet.
+
 
 # %%
-judge.regret_table(players)
+def by_habit(positions):
+    first_possible = solver.possible[positions.sets].int().argmax(1)
+    return torch.eye(len(words))[first_possible] / 2 + 1 / (2 * len(words))
+
+
+habitual = as_episodes(solver, games_of(players | {"casual": by_habit}).values())
+with_habit = {
+    "Filtered cloning": filtered_tables(habitual),
+    "Values at a high τ": steered_tables(habitual, learn_table(habitual, tau=0.95)),
+}
+gap_table(with_habit)
 
 # %% [markdown]
-# - **Filtered cloning** loses at the first two guesses, where it copies lucky guesses along with good ones. It loses
-#   again in the last three, which the games that it kept were too short to show.
-# - **One step** closes most of the gap. In the stored run nearly all of its regret is at the second guess, where it
-#   avoids good words because the repeater wasted them. From the third guess on the repeater only repeats itself, so it
-#   no longer spoils the value of any good word.
-# - **ILQL** has almost no regret at any guess, although few of the games in its data were played well.
+# Now the clone's likeliest guess is the habit. That wins quickly often enough to pass the filter, so greedy play keeps
+# it. Values measure what each guess is worth, however common it is, and still close nearly all of the gap. **Values
+# earn their cost when the data's mistakes are systematic**, as people's often are.
 #
-# The greedy column matters for a fair comparison. A large $\beta$ already makes ILQL almost greedy, and when the
-# filtered clone plays greedily too, ILQL's lead is much smaller. The casual player's mistakes are scattered over many
-# words, so the clone's *likeliest* guess is often a best one, even where its other guesses are together more likely.
-# That fails when the mistakes agree. Plain cloning gets *worse* when it is greedy, because its likeliest guess is then
-# often the repeater's.
+# ### The same from text
+#
+# The tables were told the Markov state. A language model must work it out from the text of the game. We go back to the
+# first data, and train a small transformer with the library's ILQL, and two more by filtered cloning. ILQL's model also
+# clones the data, so at $\beta = 0$ it is the plain clone.
+
+# %%
+wordle = lesson.settings(beta=32).wordle
+ilql = lesson.train(
+    "wordle.ilql",
+    ILQL,
+    untrained,
+    episodes,
+    tau=0.95,
+    cql_scale=0.1,
+    steps=1200,
+    batch_size=256,
+    lr=3e-3,
+    trunk_lr=1e-2,
+)
+
+# %%
+shared = lesson.settings("wordle.cloning", steps=800, batch_size=256, lr=1e-2)
+clones = [
+    lesson.train(f"clone-{most}", Cloning, untrained, episodes[episodes.returns >= -most], config=shared)
+    for most in dict.fromkeys(lesson.settings(most_wrong=(2, 4)).wordle.most_wrong)
+]
+from_text = {
+    "Cloning": best_gaps(as_player(solver, ilql, beta=0)),
+    "Filtered cloning": best_gaps(*(as_player(solver, clone) for clone in clones)),
+    "ILQL": best_gaps(as_player(solver, ilql, wordle.beta)),
+}
+gap_table(from_text)
+
+# %% [markdown]
+# The networks tell the same story as the tables. ILQL plays almost perfectly, although few of the games in its data
+# were played well, and the greedy filtered clone is about as good.
 #
 # Now play with ILQL's advice. The table lists its likeliest next guesses. At $\beta = 0$ it imitates the data. The best
 # guess is sometimes a word that cannot be the secret, because its colours tell the remaining words apart. Does ILQL
 # find those?
 #
-# Not always. The board starts with a poor first guess, which neither the expert nor ILQL would make. In the stored run,
-# the exact $Q^*$ then favours words that cannot be the secret. ILQL's learned $Q$ is not accurate enough to see that,
-# and it picks a word that is commoner in the data. The tables above measured only the states that ILQL's own play
-# reaches. Elsewhere it has had less data, and makes mistakes.
+# The board starts with an arbitrary first guess. The gaps above measured only the states that ILQL's own play reaches.
+# Elsewhere it has had less data, so compare its learned $Q$ with the exact one.
 
 # %%
 Explorer(
     partial(kit.advice, solver, ilql),
     game=Slider("game", range(1, 21), 1, stored=True),
-    beta=Slider("β", [0, 1, *betas], wordle.beta, stored=True),
+    beta=Slider("β", [0, 1, 2, 4, 8, 16, 32, 64], wordle.beta, stored=True),
     guesses=Keypad("guesses", words, (0,)),
 )
 
@@ -345,32 +428,30 @@ Explorer(
 # a hard secret. A lucky guess still gets a high advantage in its own group, but over many secrets the luck averages
 # out.
 
+
 # %%
-from course_lib.methods.grpo import GRPO
-
-
 def gap_so_far(policy):
-    return {"gap_closed": float(judge.gap_closed(as_player(solver, policy)).mean())}
+    return {"gap_closed": gap_closed(as_player(solver, policy))}
 
 
+best_clone = max(clones, key=lambda clone: gap_closed(as_player(solver, clone)))
 secrets = [{"secret": word} for word in words]
-with plots.live_curves(run, exact={"gap_closed": 1}, gap_closed="gap closed", turns="guesses in a game"):
-    online = GRPO(
-        clones[best].model, secrets, config=wordle.online,
-        environment=partial(Wordle, words), seed=config.seed, evaluate=gap_so_far,
-    ).fit(run, "online")  # fmt: skip
-
-# %%
-print(f"It played {wordle.online.steps * wordle.online.batch_size:,} games.")
-players["Filtered cloning, then GRPO"] = partial(as_player, solver, online)
-judge.table(dict(list(players.items())[-2:]))
+with plots.live_curves(
+    lesson.run, exact={"gap_closed": 1}, gap_closed="gap closed, sampled", turns="guesses in a game"
+):
+    online = lesson.train(
+        "wordle.online", GRPO, best_clone.model, secrets, environment=partial(Wordle, words), evaluate=gap_so_far,
+        loss_type="dr_grpo", kl_coef=0, steps=40, batch_size=256, lr=3e-3,
+    )  # fmt: skip
+from_text["Filtered cloning, then GRPO"] = best_gaps(as_player(solver, online))
+gap_table(from_text)
 
 # %% [markdown]
-# GRPO closes most of the gap that the clone left, and its greedy play is as good as ILQL's. Much of the gain is from
-# putting more probability on guesses that the clone already ranked first, as the clone's own greedy result shows. The
-# policy gradient raises the *mean* return of the policy's own games, so luck does not mislead it, and it never sees the
-# repeater's games. But it had to play thousands of new ones. Offline RL is for when such trials are too costly or too
-# risky: with real users, say, or real patients.
+# GRPO closes most of the gap that the sampled clone left. Much of the gain is from putting more probability on guesses
+# that the clone already ranked first, as the clone's own greedy result shows. The policy gradient raises the *mean*
+# return of the policy's own games, so luck does not mislead it, and it never sees the repeater's games. But it had to
+# play thousands of new ones. Offline RL is for when such trials are too costly or too risky: with real users, say, or
+# real patients.
 #
 # ## Part 2. A tool
 #
@@ -379,13 +460,27 @@ judge.table(dict(list(players.items())[-2:]))
 # or learn it by heart. We read the call with a regular expression. **Never hand a model's text to `eval`**, which would
 # run whatever code the model wrote.
 
+
 # %%
-from course_lib.tasks.lookup import LookUp, guessing_player, lookup_questions
+class LookUp:
+    """One call is allowed. Any other turn is the answer, whose last line earns 1 if it is right."""
+
+    def reset(self, question, table, answer):
+        self.table, self.answer, self.has_called = table, answer, False
+        instruction = "To look a thing up, write find and its name. Then answer with the number."
+        return [{"role": "system", "content": instruction}, {"role": "user", "content": question}]
+
+    def step(self, action):
+        call = re.fullmatch(r"find (.*)", action.strip())
+        if call and not self.has_called:
+            self.has_called = True
+            return self.table.get(call[1], "not found"), 0.0, False
+        return "", float(action.strip().split("\n")[-1] == self.answer), True
+
 
 questions = lookup_questions(2000, config.seed)
 held_out = lookup_questions(config.n_held_out, config.seed, is_held_out=True)
-print(questions[0])
-show_source(LookUp)
+questions[0]
 
 # %% [markdown]
 # ### Teach only the form
@@ -395,16 +490,23 @@ show_source(LookUp)
 # two things *at random*, and answers with one of the result's two numbers *at random*. It is right only if both choices
 # are, which is one time in four.
 
+
 # %%
-demonstrations = course_lib.collect(guessing_player, LookUp, questions[:200], seed=config.seed)
-knows_form = course_lib.train_bc(
-    chat_model, demonstrations, output_dir=lesson.stage("form"), cloning=config.form, seed=config.seed
-)
+def guessing_player(messages):
+    text = messages[-1]["content"]
+    if numbers := re.findall(r"\d+", text):
+        return random.choice(numbers)
+    things = set(re.findall(r"\w+", text)) & set(THINGS)
+    return f"find {random.choice(sorted(things))}"
+
+
+form = lesson.arguments("form", steps=16, batch_size=8, lr=1e-3, top_blocks=10)
+demonstrations = collect(guessing_player, LookUp, questions[: form["steps"] * form["batch_size"]], seed=config.seed)
+knows_form = train_bc(chat_model, demonstrations, **form)
 
 # %% [markdown]
 # The report shows an episode as the model reads it. The tool's result arrives as a user's turn, in the model's own chat
-# template. It is outside the brackets, so it gets no loss. In the stored example the player looks up the wrong thing,
-# as it does half the time: the demonstrations teach only the form.
+# template. It is outside the brackets, so it gets no loss.
 #
 # ### Reward only the answer
 #
@@ -417,55 +519,54 @@ knows_form = course_lib.train_bc(
 # bring without the other?
 
 # %%
-agent = course_lib.train_grpo(
-    knows_form, questions, environment=LookUp, output_dir=lesson.stage("tool"), seed=config.seed, **config.grpo.flat()
-)
-
-# %%
+settings = lesson.arguments("grpo", steps=48, batch_size=32, lr=8e-4, max_new_tokens=6, top_blocks=10)
+agent = train_grpo(knows_form, questions, environment=LookUp, **settings)
 curves = {"reward": "share of answers that are right", "tied_share": "share of groups that are tied"}
-plots.plot_curves(lesson.stage("tool").log("grpo"), curves)
+plots.plot_curves(lesson.stage("grpo").log("grpo"), curves)
 
 # %% [markdown]
 # With either skill alone, the other choice is still a coin toss, so the accuracy would be a half. The curve goes well
 # past that, so the agent has learned both. By the end most groups are tied, because all their answers are right.
 #
 # Those were the training questions. We test on questions about things that training never mentioned. As a control, the
-# trained agent also plays with a tool that finds nothing.
+# trained agent also plays with empty tables, in which the tool finds nothing.
 
 
 # %%
-def played(policy, environment=LookUp, rows=held_out, max_new_tokens=config.grpo.max_new_tokens):
-    return course_lib.rollout(
-        policy.model, rows, environment=environment, max_new_tokens=max_new_tokens, seed=config.seed, exact=False
-    )
+def played(policy, rows, max_new_tokens=lesson.config.grpo.max_new_tokens):
+    return rollout(policy.model, rows, environment=LookUp, max_new_tokens=max_new_tokens, seed=config.seed, exact=False)
 
 
-tests = {
-    "After cloning": played(knows_form),
-    "After GRPO": played(agent),
-    "After GRPO, with no tool": played(agent, partial(LookUp, has_tool=False)),
-}
-table(["Agent", "Accuracy"], [(name, kit.with_error(one.returns)) for name, one in tests.items()])
+def with_error(values):
+    return f"{values.mean():.2f} ± {standard_error(values):.2f}"
+
+
+before, after = played(knows_form, held_out[:64]), played(agent, held_out)
+no_tool = played(agent, [row | {"table": {}} for row in held_out[:24]])
+tests = {"After cloning": before, "After GRPO": after, "After GRPO, with empty tables": no_tool}
+table(["Agent", "Questions", "Accuracy"], [(name, len(one), with_error(one.returns)) for name, one in tests.items()])
 
 # %% [markdown]
-# The agent is far better than the clone, but less accurate on these new things than it was at the end of training.
-# Without a working tool it gets next to nothing right, so its answers do come from the tool.
-#
-# Here is a question that GRPO put right, and then one that the agent still gets wrong, if there is one. The actions are
-# blue.
+# The agent is far better than the clone, on things whose names it has never had to copy. Here is a question that GRPO
+# put right, and then one that the agent still gets wrong, if there is one. The actions are blue.
+
 
 # %%
-before, after = tests["After cloning"].returns, tests["After GRPO"].returns
-kit.transcripts(chat_model, dict(list(tests.items())[:2]), [int((after - before).argmax()), int(after.argmin())])
+def transcripts(episodes, rows):
+    return [kit.transcript(text) for text in shown(chat_model, episodes[rows])]
+
+
+mended = int((after.returns[: len(before)] - before.returns).argmax())
+failed = int(after.returns.argmin())
+table(
+    ["After cloning", "After GRPO", "The worst after GRPO"],
+    [transcripts(before, [mended]) + transcripts(after, [mended, failed])],
+)
 
 # %% [markdown]
 # The clone has learned the form, and guesses the rest. After GRPO the agent usually looks up the thing that was asked
-# about, and picks the right number from the result.
-#
-# Its failure in the stored run is of another kind. Asked about a sofa, it looks up "coffee", which is not in the
-# question at all. When the tool replies "not found", it only repeats the call. This is distribution shift, twice over.
-# The thing's name was new to the agent, and its mistake then led to a state that the demonstrations never showed. As in
-# lesson 6, one error leads to another.
+# about, and picks the right number from the result. It has no way to recover from a wrong call: it is allowed only one,
+# and its demonstrations never showed "not found".
 #
 # Two details matter in any trainer for many turns. First, the episode is kept as tokens, and is never decoded to text
 # and encoded again. Encoding could split the same text into different tokens, and we would then train on actions that
@@ -474,9 +575,9 @@ kit.transcripts(chat_model, dict(list(tests.items())[:2]), [int((after - before)
 #
 # ### Lab: training on the tool's output
 #
-# Suppose that we want to clone the trained agent's episodes into a fresh model. Many logs store all that follows the
-# question as one text: the call, the result and the answer. If we train on that text as the assistant's reply, the
-# tokens of the tool's result become actions, and nothing warns us.
+# Many logs store all that follows the question as one text: the call, the result and the answer. If we train on that
+# text as the assistant's reply, the tokens of the tool's result become actions, and nothing warns us. We clone the same
+# demonstrations as above, written in that way. The replies are longer, so we take more and smaller steps.
 #
 # **Predict.** What will the new model do after it has written a call?
 
@@ -487,24 +588,30 @@ def as_one_reply(game):
     return {"messages": [system, question, {"role": "assistant", "content": "\n".join(one["content"] for one in rest)}]}
 
 
-logs = course_lib.collect(agent, LookUp, questions[: config.lab.steps * config.lab.batch_size], seed=config.seed)
-mistaken = course_lib.train_bc(
-    chat_model, list(map(as_one_reply, logs)), output_dir=lesson.stage("lab"), cloning=config.lab, seed=config.seed
-)
+settings = lesson.arguments("lab", steps=32, batch_size=4, lr=1e-3, top_blocks=10)
+mistaken = train_bc(chat_model, list(map(as_one_reply, demonstrations)), **settings)
+
 
 # %%
-lab = played(mistaken, rows=held_out[:48], max_new_tokens=4 * config.grpo.max_new_tokens)
-waits = lab.notes["turn"].amax(1) > 1
-print(f"It waits for the tool in {waits.float().mean():.0%} of episodes, and is right in {lab.returns.mean():.0%}.")
-print("The first question's true table:", held_out[0]["table"])
-kit.transcripts(chat_model, {"Trained on the tool's output": lab}, [0, 1])
+def invents(episodes):
+    """Return 1 for each episode whose first turn has a call, and goes on to a number."""
+    first_turns = [text.split("⟦")[1].split("⟧")[0] for text in shown(chat_model, episodes, len(episodes))]
+    return torch.tensor([bool(re.search(r"(?s)find.*\d", turn)) for turn in first_turns]).float()
+
+
+lab = played(mistaken, held_out[:32], max_new_tokens=4 * lesson.config.grpo.max_new_tokens)
+for name, one in (("With the turns apart", before), ("With all as one reply", lab)):
+    print(
+        f"{name}, it makes up a result in {invents(one).mean():.0%} of episodes, and is right in {one.returns.mean():.0%}."
+    )
+table(
+    ["The true table", "The episode"], zip((row["table"] for row in held_out), transcripts(lab, [0, 1]), strict=False)
+)
 
 # %% [markdown]
-# It no longer waits for the tool. It goes straight on, **makes up a result**, and answers from that. It was trained to
-# write the tool's output, so it does. It has never seen the table, so its numbers are right only by chance. This short
-# training has also garbled the form. In the stored run, the first made-up result has two prices, and the model answers
-# with one of them although it was asked for the weight. The second has no price, but it would look convincing to anyone
-# who did not check the table.
+# It no longer waits for the tool. It goes straight on, and **makes up a result**. It was trained to write the tool's
+# output, so it does. It has never seen the table, so its numbers are right only by chance, but they would look
+# convincing to anyone who did not check.
 #
 # The same fault has a form that is harder to notice, in which the turns are kept apart but the action mask covers
 # everything after the prompt. The agent then still stops for the tool. But much of its loss comes from trying to
@@ -548,7 +655,7 @@ def halving(messages):
     return str(guess)
 
 
-trials = course_lib.collect(halving, higher_or_lower.function, [{"secret": secret} for secret in range(1, 8)])
+trials = collect(halving, higher_or_lower.function, [{"secret": secret} for secret in range(1, 8)])
 table(
     ["Turns", "Rewards"],
     [(" ".join(one["content"] for one in game["messages"][1:]), game["rewards"]) for game in trials],
@@ -559,10 +666,21 @@ table(
 # a player that guesses at random, and pass it to `collect` to get `my_games`.
 #
 # ```python
-# my_clone = course_lib.train_bc(chat_model, my_games)  # imitate them
-# my_ilql = course_lib.train_ilql(chat_model, my_games, "rewards")  # do better than them, offline
-# my_agent = course_lib.train_grpo(my_clone, my_rows, environment=MyEnvironment)  # or online; also train_ppo
-# ```
+# from course_lib import train_ilql
+#
+# my_clone = train_bc(chat_model, my_games) # imitate them my_ilql = train_ilql(chat_model, my_games, "rewards") # do
+# better than them, offline my_agent = train_grpo(my_clone, my_rows, environment=MyEnvironment) # or online; also
+# train_ppo ```
+#
+# ## Summary
+#
+# - With many turns, the methods stay the same. Only the agent's own tokens are actions, and the next state is the one
+#   after the environment's reply.
+# - Values take the mean over luck, and the best over choices. A filter for good outcomes cannot tell the two apart.
+#   That hardly mattered to a greedy clone while the data's mistakes were scattered, and it did once they agreed.
+# - Compare greedy play with greedy play. Most of ILQL's apparent lead came from its being nearly greedy.
+# - A reward for the final answer alone taught a chat model both what to look up and how to read the result. Trained on
+#   the tool's output too, a model made that output up.
 #
 # ## How this differs from the papers
 #
@@ -588,25 +706,38 @@ table(
 # ## What we showed
 
 # %%
-names = ["cloning", "filtered", "one_step", "ilql", "online"]
-metrics = {}
-for name, at in zip(names, players.values(), strict=True):
-    metrics[f"gap_closed_{name}"] = float(judge.gap_closed(at()).mean())
-    metrics[f"gap_closed_{name}_greedy"] = float(judge.gap_closed(at(temperature=0)).mean())
-gaps = {name: metrics[f"gap_closed_{name}"] for name in names}
-base, trained, no_tool = (float(one.returns.mean()) for one in tests.values())
-metrics |= {"tool_accuracy_base": base, "tool_accuracy": trained, "tool_accuracy_no_tool": no_tool}
-
+rows = dict(zip(["cloning", "filtered", "ilql", "online"], from_text.values(), strict=True))
+rows |= {"one_step": in_tables["One step of improvement"]}
+rows |= dict(zip(["habit_filtered", "habit_values"], with_habit.values(), strict=True))
+greedily = {name: gaps[0] for name, gaps in rows.items()}
+sampled = {name: gaps[1] for name, gaps in rows.items()}
+one_step_error, high_tau_error = ((q - solver.q)[0].abs().mean() for q in (one_step_q, high_tau_q))
 lesson.finish(
-    metrics=metrics | {"lab_accuracy": float(lab.returns.mean())},
+    metrics={
+        **{f"gap_closed_{name}": value for name, value in sampled.items()},
+        **{f"gap_closed_{name}_greedy": value for name, value in greedily.items()},
+        "tool_accuracy_base": float(before.returns.mean()),
+        "tool_accuracy": float(after.returns.mean()),
+        "tool_accuracy_no_tool": float(no_tool.returns.mean()),
+        "lab_accuracy": float(lab.returns.mean()),
+        "lab_invented_share": float(invents(lab).mean()),
+    },
     claims={
-        "ILQL closes at least 0.8 of the gap": gaps["ilql"] >= 0.8,
-        "That is at least 0.15 more than filtered cloning": gaps["ilql"] >= gaps["filtered"] + 0.15,
-        "It is more than one step of improvement closes": gaps["ilql"] > gaps["one_step"],
-        "Online, GRPO adds at least 0.2 to filtered cloning": gaps["online"] >= gaps["filtered"] + 0.2,
-        "With the tool, accuracy goes from at most 0.5 to at least 0.85": base <= 0.5 and trained >= 0.85,
-        "With no tool, it is under 0.1": no_tool < 0.1,
-        "A model that was trained on the tool's output is right under 0.2 of the time": lab.returns.mean() < 0.2,
+        "A high τ values the first guesses with under a quarter of one step's error": 4 * high_tau_error
+        < one_step_error,
+        "ILQL closes at least 0.8 of the gap, greedy or sampled": min(rows["ilql"]) >= 0.8,
+        "Greedy, filtered cloning is within 0.1 of ILQL": abs(greedily["ilql"] - greedily["filtered"]) <= 0.1,
+        "Sampled, it is at least 0.15 behind": sampled["ilql"] >= sampled["filtered"] + 0.15,
+        "With a habit in the data, greedy values close at least 0.9, and more than a greedy filter": (
+            greedily["habit_values"] >= 0.9 and greedily["habit_values"] > greedily["habit_filtered"]
+        ),
+        "Online, GRPO adds at least 0.2 to sampled filtered cloning": sampled["online"] >= sampled["filtered"] + 0.2,
+        "With the tool, accuracy goes from at most 0.5 to at least 0.85": (
+            before.returns.mean() <= 0.5 and after.returns.mean() >= 0.85
+        ),
+        "Trained on the tool's output, a model makes it up over half the time, and otherwise under a tenth": (
+            invents(lab).mean() > 0.5 and invents(before).mean() < 0.1
+        ),
     },
     policy=agent,
 )

@@ -14,7 +14,7 @@ from course_lib.data.texts import read_texts
 from course_lib.methods.ilql import ILQL
 from course_lib.methods.ppo import PPO
 from course_lib.policies.text_policy import Sampling, TextPolicy
-from course_lib.tasks.small_models import DENSE_ILQL, TransformerConfig
+from course_lib.tasks.small_models import DENSE_ILQL
 from course_lib.tasks.wordle.as_text import as_episodes, as_player, learned_q, wordle_transformer
 from course_lib.tasks.wordle.best_play import Solver
 from course_lib.tasks.wordle.rules import Wordle, colours, word_list
@@ -27,7 +27,7 @@ def solver():
 
 @pytest.fixture
 def untrained(solver):
-    return wordle_transformer(solver, TransformerConfig(n_heads=2), seed=0)
+    return wordle_transformer(solver, seed=0)
 
 
 @pytest.mark.parametrize(
@@ -69,14 +69,16 @@ def test_q_is_that_of_plain_recursion(seed):
     solver = Solver(words)
     for number, left in itertools.product(range(len(solver.possible)), (1, 2, 6)):
         possible = tuple(itertools.compress(words, solver.possible[number]))
-        assert solver.q[6 - left, number].tolist() == pytest.approx([q(possible, left, w) for w in words], abs=1e-5)
+        state = (6 - left) * len(solver.possible) + number
+        assert solver.q[state].tolist() == pytest.approx([q(possible, left, w) for w in words], abs=1e-5)
 
 
 @pytest.mark.parametrize("name", ["expert", "casual", "repeater"])
 def test_the_optimum_less_the_regrets_is_the_mean_return(name):
     solver = Solver(word_list(0))
     games = solver.play(getattr(solver, name), 24_000, seed=0)
-    assert solver.optimum - games.regrets.sum(1).mean().item() == pytest.approx(games.returns.mean().item(), abs=0.04)
+    mean_return = as_episodes(solver, [games]).returns.mean().item()
+    assert solver.optimum - games.regrets.sum(1).mean().item() == pytest.approx(mean_return, abs=0.04)
     assert (games.regrets.max() < 1e-4) == (name == "expert")
 
 
@@ -89,6 +91,17 @@ def test_the_datas_episodes_are_those_of_the_environment(solver, untrained):
     played = with_turn_rewards(turn_episodes(untrained, marked, 12), marked, texts.turn_rewards, texts.rows)
     made = as_episodes(solver, [games])[:]
     assert_close([played.tokens, played.action_mask, played.rewards], [made.tokens, made.action_mask, made.rewards])
+
+
+def test_each_guess_is_noted_with_the_words_that_were_possible_before_it(solver):
+    games = solver.play(solver.casual, 30, seed=0)
+    states = iter(as_episodes(solver, [games]).note("state").tolist())
+    for secret, guesses in zip(games.secrets.tolist(), games.guesses.tolist(), strict=True):
+        possible = solver.words
+        for turn, guess in enumerate(solver.words[guess] for guess in guesses if guess >= 0):
+            noted_turn, noted_set = divmod(next(states), len(solver.possible))
+            assert (noted_turn, list(itertools.compress(solver.words, solver.possible[noted_set]))) == (turn, possible)
+            possible = [word for word in possible if colours(guess, word) == colours(guess, solver.words[secret])]
 
 
 def test_a_rollout_earns_what_the_solver_says_also_once_saved(solver, untrained, tmp_path):

@@ -1,9 +1,8 @@
 """Lesson 11: settings, exercises, and views of a Wordle board, of a position's values and of a transcript."""
 
-import dataclasses
 import random
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from html import escape
 from typing import Annotated, Any
@@ -17,30 +16,23 @@ from torch import Tensor
 
 from course_lib.classroom import plots
 from course_lib.classroom.checker import Exercise
-from course_lib.classroom.parameters import LessonConfig
+from course_lib.classroom.parameters import LessonConfig, Profiles
 from course_lib.classroom.text import Html, table
 from course_lib.classroom.widgets import Explorer, Keypad, Slider
-from course_lib.core.chat import shown
-from course_lib.core.episodes import Episodes
 from course_lib.core.errors import WorkbookError
-from course_lib.core.models import LanguageModel
 from course_lib.core.pretrained import Precision
 from course_lib.methods.cloning import CloningConfig
-from course_lib.methods.evaluation import standard_error
 from course_lib.methods.grpo import GRPOConfig
 from course_lib.methods.ilql import ILQLConfig
-from course_lib.policies.adapters import Lora
 from course_lib.policies.steering import ILQLPolicy
 from course_lib.runtime.config import Config, Positive, Share
-from course_lib.tasks.small_models import DENSE_ILQL, WHOLE_BATCHES, TransformerConfig
+from course_lib.tasks.small_models import DENSE_ILQL, WHOLE_BATCHES
 from course_lib.tasks.wordle.as_text import as_player, learned_q
-from course_lib.tasks.wordle.best_play import Games, Player, Solver
+from course_lib.tasks.wordle.best_play import GOOD_ENOUGH, Solver, optimal_q
 from course_lib.tasks.wordle.rules import MAX_GUESSES, colours
 
-ON_TOP = Lora(top_blocks=10)
 PAINTS = {"G": plots.GREEN, "Y": plots.ORANGE, ".": plots.GREY}
 TILE = "color:black;font-family:monospace;padding:.2em .5em"
-QUIET: dict[str, Any] = {"log_every": 50, "eval_every": 10_000}
 
 
 @dataclass(frozen=True)
@@ -48,117 +40,61 @@ class WordleSettings(Config):
     n_words: Annotated[int, Field(ge=4, le=36)] = 24
     n_games: Annotated[int, Field(ge=100)] = 300_000
     shares: tuple[Share, Share, Share] = (0.05, 0.65, 0.3)  # of the expert's, the casual player's and the repeater's
-    # Wrong guesses in a game that a filter keeps.
-    most_wrong: tuple[Annotated[int, Field(ge=0, le=6)], ...] = (2, 3, 4, 5)
+    most_wrong: tuple[Annotated[int, Field(ge=0, le=6)], ...] = (2, 4)  # wrong guesses in a game that a filter keeps
     beta: Positive = 32
     n_judged: Annotated[int, Field(ge=2)] = 4800  # games behind each figure
-    cloning: CloningConfig = CloningConfig(steps=800, batch_size=256, lr=1e-2, **WHOLE_BATCHES, **QUIET)
-    ilql: ILQLConfig = ILQLConfig(
-        steps=1200,
-        batch_size=256,
-        lr=3e-3,
-        trunk_lr=1e-2,
-        tau=0.95,
-        weight_decay=0,
-        cql_scale=0.1,
-        **DENSE_ILQL,
-        **QUIET,
-    )
-    online: GRPOConfig = GRPOConfig(
-        steps=60,
-        batch_size=256,
-        lr=2e-3,
-        max_new_tokens=1,
-        loss_type="dr_grpo",
-        kl_coef=0,
-        tuning="full",
-        minibatch_size=None,
-        schedule="cosine",
-    )
-    transformer: TransformerConfig = TransformerConfig(n_layers=2, n_heads=2)
+    cloning: CloningConfig = CloningConfig(log_every=50, **WHOLE_BATCHES)
+    ilql: ILQLConfig = ILQLConfig(weight_decay=0, log_every=50, **DENSE_ILQL)
+    online: GRPOConfig = GRPOConfig(max_new_tokens=1, tuning="full", minibatch_size=None, schedule="cosine")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if abs(sum(self.shares) - 1) > 1e-6:
             raise WorkbookError(f"shares must add up to 1, and {list(self.shares)} do not.")
-        if not self.most_wrong:
-            raise WorkbookError("most_wrong needs at least one number, such as [3].")
 
 
 @dataclass(frozen=True)
-class MultiTurnLesson(LessonConfig):
+class Settings(LessonConfig):
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     precision: Precision = "auto"
     n_held_out: Annotated[int, Field(ge=2)] = 128  # questions
-    grpo: GRPOConfig = GRPOConfig(
-        steps=60,
-        batch_size=32,
-        lr=8e-4,
-        schedule="linear",
-        max_new_tokens=6,
-        kl_coef=0,
-        lora=ON_TOP,
-        minibatch_size=None,
-    )
-    form: CloningConfig = CloningConfig(
-        steps=16, batch_size=8, lr=1e-3, tuning="lora", lora=ON_TOP, log_every=1, microbatch_size=None, sort_batches=1
-    )
-    lab: CloningConfig = CloningConfig(
-        steps=30, batch_size=4, lr=1e-3, tuning="lora", lora=ON_TOP, log_every=1, microbatch_size=None, sort_batches=1
-    )
+    grpo: GRPOConfig = GRPOConfig(minibatch_size=None, kl_coef=0, schedule="linear")
+    form: CloningConfig = CloningConfig(tuning="lora", **WHOLE_BATCHES)
+    lab: CloningConfig = form
     wordle: WordleSettings = WordleSettings()
 
 
-PROFILES = {
-    "smoke": MultiTurnLesson().updated(
-        {
-            "n_held_out": 2,
-            "grpo": {"steps": 1, "batch_size": 2, "group_size": 2, "max_new_tokens": 2, "lora.top_blocks": 1},
-            **{part: {"steps": 1, "batch_size": 2, "lora.top_blocks": 1} for part in ("form", "lab")},
-            "wordle": {"n_words": 6, "n_games": 200, "most_wrong": (3,), "n_judged": 12},
-            **{f"wordle.{part}": {"steps": 2, "batch_size": 8} for part in ("cloning", "ilql", "online")},
-        }
-    ),
-    "laptop": MultiTurnLesson(),
-    "full": MultiTurnLesson().updated(
-        {
-            "model": "Qwen/Qwen2.5-0.5B-Instruct",
-            "n_held_out": 1000,
-            "grpo": {"steps": 100, "batch_size": 128, "lr": 1e-4, "lora.top_blocks": None},
-            "wordle": {"n_words": 36, "n_games": 1_000_000, "cloning.steps": 4000, "ilql.steps": 8000},
-        }
-    ),
-}
-
-
-def _two_words() -> tuple[str, str]:
-    """Of few letters, so that some repeat."""
-    return "".join(random.choices("abc", k=7)), "".join(random.choices("abcd", k=7))
-
-
-def _without_counting(guess: str, secret: str) -> str:
-    return "".join("G" if g == s else "Y" if g in secret else "." for g, s in zip(guess, secret, strict=True))
-
-
-def _greens_not_first(guess: str, secret: str) -> str:
-    return "".join(
-        "G" if letter == secret[place] else "Y" if guess[:place].count(letter) < secret.count(letter) else "."
-        for place, letter in enumerate(guess)
-    )
-
-
-COLOURS = Exercise(
-    colours,
-    _two_words,
-    {
-        "A letter of the secret can colour only one letter of the guess. Count them off.": _without_counting,
-        "A green letter has the first claim on its letter of the secret, even if it comes later.": _greens_not_first,
-        "This colours the secret's letters. It is the guess that is shown.": lambda guess, secret: colours(
-            secret, guess
-        ),
-        "Of two equal letters, the leftmost is the yellow one.": lambda g, s: colours(g[::-1], s[::-1])[::-1],
+ONE_STEP = {"steps": 1, "batch_size": 2, "lora.top_blocks": 1}
+PROFILES = Profiles(
+    Settings(),
+    smoke={
+        "n_held_out": 2,
+        "grpo": ONE_STEP | {"group_size": 2, "max_new_tokens": 2},
+        **dict.fromkeys(("form", "lab"), ONE_STEP),
+        "wordle": {"n_words": 6, "n_games": 200, "most_wrong": (3,), "n_judged": 12},
+        **{f"wordle.{stage}": {"steps": 2, "batch_size": 8} for stage in ("cloning", "ilql", "online")},
     },
-    "First count the secret's letters that are not matched in place. Then go from left to right, and use them up.",
+    full={
+        "model": "Qwen/Qwen2.5-0.5B-Instruct",
+        "n_held_out": 1000,
+        "grpo": {"steps": 100, "batch_size": 128, "lr": 1e-4, "lora.top_blocks": None},
+        "wordle": {"n_words": 36, "n_games": 1_000_000, "cloning.steps": 4000, "ilql.steps": 8000},
+    },
+    parameters=("model",),
+)
+
+OPTIMAL_Q = Exercise(
+    optimal_q,
+    lambda: (torch.rand(3, 5).argsort(1) <= torch.randint(1, 4, (3, 1)), -3 * torch.rand(3, 5, 5)),
+    {
+        "Average only over the secrets that are possible.": lambda possible, v: optimal_q(possible | True, v),
+        "A right guess costs nothing, and ends the game.": (
+            lambda possible, v: ((v - 1) * possible[:, None]).sum(2) / possible.sum(1, keepdim=True)
+        ),
+        "A wrong guess also has the reward −1.": lambda possible, v: optimal_q(possible, v + 1),
+        "The secrets are the last axis of v_after.": lambda possible, v: optimal_q(possible, v.mT),
+    },
+    "1 - torch.eye(words) says whether a guess is wrong for a secret. Weight each secret by its chance.",
 )
 
 
@@ -254,63 +190,21 @@ ENVIRONMENT = Exercise(
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Referee:
-    """Measures a player against the data's mean return and the optimum's."""
-
-    solver: Solver
-    data_return: float
-    n_games: int
-
-    def gap_closed(self, player: Player) -> Float[Tensor, "games"]:
-        """An estimate from each game. Their mean is the share of the gap that the player closes."""
-        return 1 - self.regrets(player).sum(1) / (self.solver.optimum - self.data_return)
-
-    def regrets(self, player: Player) -> Float[Tensor, "games 6"]:
-        return self.solver.play(player, self.n_games, seed=0).regrets
-
-    def table(self, players: Mapping[str, Callable[..., Player]]) -> Html:
-        """Each is given a temperature, and returns a player."""
-        rows = []
-        for name, at in players.items():
-            sampled, greedy = (self.gap_closed(at(temperature=one)) for one in (1, 0))
-            wrong = -(self.data_return + sampled.mean() * (self.solver.optimum - self.data_return))
-            rows.append((name, f"{wrong:.2f}", with_error(sampled), with_error(greedy)))
-        return table(["Player", "Wrong guesses", "Gap closed", "Gap closed, if greedy"], rows)
-
-    def regret_table(self, players: Mapping[str, Callable[..., Player]]) -> Html:
-        rows = [(name, *(f"{x:.2f}" for x in self.regrets(at()).mean(0))) for name, at in players.items()]
-        return table(["Regret, at guess", *map(str, range(1, MAX_GUESSES + 1))], rows)
-
-
-def with_error(values: Float[Tensor, "n"]) -> str:
-    return f"{values.mean():z.3f} ± {standard_error(values):.3f}"
-
-
-def share_of_mistakes(solver: Solver, games: Iterable[Games], most_wrong: int) -> float:
-    """Of the guesses in the games that a filter keeps, those that are not among the best."""
-    flags = []
-    for some in games:
-        for turn in range(MAX_GUESSES):
-            kept = (some.returns >= -most_wrong) & (some.guesses[:, turn] >= 0)
-            best = solver.expert(solver.positions(some.guesses[kept, :turn], some.secrets[kept]))
-            flags.append(best.gather(1, some.guesses[kept, turn, None])[:, 0] == 0)
-    return float(torch.cat(flags).float().mean())
-
-
 def secret_of(solver: Solver, game: int) -> int:
-    return random.Random(game).randrange(len(solver.words))
+    """Return a game's secret. Every word comes once before any comes again."""
+    order = random.Random(0).sample(range(len(solver.words)), len(solver.words))
+    return order[game % len(order)]
 
 
 def _so_far(solver: Solver, game: int, pressed: Sequence[int]) -> tuple[list[int], int, bool]:
-    """The guesses that count, the secret, and whether the game is over."""
+    """Return the guesses that count, the secret, and whether the game is over."""
     secret, guesses = secret_of(solver, game), list(pressed[:MAX_GUESSES])
     guesses = guesses[: guesses.index(secret) + 1] if secret in guesses else guesses
     return guesses, secret, secret in guesses or len(guesses) == MAX_GUESSES
 
 
 def board(solver: Solver, game: int, guesses: Sequence[int]) -> Html:
-    """Each row also has its colours in letters, for those who cannot tell them apart."""
+    """Return the game so far. Each row also has its colours in letters, for those who cannot tell them apart."""
     played, secret, is_over = _so_far(solver, game, guesses)
     rows = []
     for turn, guess in enumerate(played, 1):
@@ -321,8 +215,8 @@ def board(solver: Solver, game: int, guesses: Sequence[int]) -> Html:
         )
         left = solver.possible[solver.positions(torch.tensor([played[:turn]]), torch.tensor([secret])).sets].sum()
         rows.append((Html(tiles, word), marks, int(left)))
-    title = f"Game {game}: it was {solver.words[secret]}" if is_over else f"Game {game}"
-    return table([title, "Colours", "Words still possible"], rows)
+    outcome = f": {'won' if secret in played else 'lost'}, and it was {solver.words[secret]}" if is_over else ""
+    return table([f"Game {game}{outcome}", "Colours", "Words still possible"], rows)
 
 
 class GameExplorer(Explorer):
@@ -346,51 +240,37 @@ class GameExplorer(Explorer):
 
 
 def advice(solver: Solver, policy: ILQLPolicy, game: int, guesses: Sequence[int], beta: float) -> list[Html]:
-    """The board, and the guesses that the agent would most likely make next."""
+    """Return the board, and the guesses that the agent would most likely make next."""
     played, secret, is_over = _so_far(solver, game, guesses)
     if is_over:
         return [board(solver, game, guesses)]
     at = solver.positions(torch.tensor([played], dtype=torch.long), torch.tensor([secret]))
-    columns = [as_player(solver, policy)(at), learned_q(solver, policy, at), solver.q_at(at)]
-    columns.append(as_player(solver, policy, beta)(at))
+    steered = as_player(solver, policy, beta)(at)
+    columns = torch.cat([as_player(solver, policy)(at), learned_q(solver, policy, at), solver.q_at(at), steered]).T
     rows = [
-        (
-            solver.words[word],
-            "yes" if solver.possible[at.sets[0], word] else "",
-            *(f"{c[0, word]:z.2f}" for c in columns),
-        )
-        for word in columns[-1][0].argsort(descending=True)[:8].tolist()
+        (solver.words[word], "yes" if solver.possible[at.sets[0], word] else "", *columns[word].tolist())
+        for word in steered[0].argsort(descending=True)[:8].tolist()
     ]
     header = ["Guess", "Possible", "Chance in the data", "Learned Q", "Exact Q*", f"Chance at β = {beta:g}"]
     return [board(solver, game, guesses), table(header, rows)]
 
 
-def plot_openings(solver: Solver, policies: Mapping[str, ILQLPolicy]) -> Figure:
-    """Q of each first guess. The repeater's are shaded."""
-    start = solver.positions(torch.zeros(1, 0, dtype=torch.long), torch.tensor([0]))
-    exact, order = solver.q_at(start)[0].sort(descending=True, stable=True)
+def plot_openings(solver: Solver, tables: Mapping[str, Float[Tensor, "states words"]]) -> Figure:
+    """Return each table's Q of every first guess, beside the exact one. The repeater's guesses are shaded."""
+    exact, order = solver.q[0].sort(descending=True, stable=True)
     figure, (ax,) = plots.panels(1, width=9.0, height=3.6)
-    n_good = int((solver.repeater(start) > 0).sum())
+    n_good = int((exact > exact[0] - GOOD_ENOUGH).sum())
     ax.axvspan(-0.5, n_good - 0.5, color=plots.GREY, alpha=0.15, label="the repeater's openings")
     ax.plot(exact, marker=".", label="exact Q*", **plots.EXACT)
-    for name, policy in policies.items():
-        ax.plot(learned_q(solver, policy, start)[0, order], "o", markersize=4, label=name)
+    for name, q in tables.items():
+        ax.plot(q[0, order], "o", markersize=4, label=name)
     ax.set_xticks(range(len(order)), [solver.words[word] for word in order], rotation=90)
     ax.set(ylabel="Q: minus the wrong guesses to come", xlim=(-0.5, len(order) - 0.5))
     figure.legend(loc="outside upper center", ncols=4)
     return figure
 
 
-def transcripts(model: LanguageModel, columns: Mapping[str, Episodes], rows: Sequence[int]) -> Html:
-    """Exactly as the model reads them, with its actions in blue. Each column is of one policy."""
-    paint = partial(re.sub, "(?s)⟦(.*?)⟧", r'<span style="background:rgba(86,180,233,0.45)">\1</span>')
-    cells = [
-        [
-            Html(f'<pre style="white-space:pre-wrap">{paint(escape(text))}</pre>Reward: {reward:g}', text)
-            for text, reward in zip(
-                shown(model, one[list(rows)], len(rows)), one.returns[list(rows)].tolist(), strict=True
-            )
-        ]
-        for one in columns.values()
-    ]
-    return table(list(columns), zip(*cells, strict=True))
+def transcript(text: str) -> Html:
+    """Return an episode as `shown` writes it, with its actions in blue."""
+    painted = re.sub("(?s)⟦(.*?)⟧", r'<span style="background:rgba(86,180,233,0.45)">\1</span>', escape(text))
+    return Html(f'<pre style="white-space:pre-wrap">{painted}</pre>', text)

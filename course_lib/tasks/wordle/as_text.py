@@ -11,7 +11,6 @@ from torch import Tensor
 
 from course_lib.core.episodes import Episodes
 from course_lib.core.models import LanguageModel
-from course_lib.core.sampler import probabilities
 from course_lib.policies.steering import ILQLPolicy
 from course_lib.policies.text_policy import TextPolicy
 from course_lib.tasks.small_models import TransformerConfig, small_transformer
@@ -19,29 +18,30 @@ from course_lib.tasks.wordle.best_play import Games, Player, Positions, Solver
 from course_lib.tasks.wordle.rules import MAX_GUESSES, START
 
 
-def wordle_transformer(solver: Solver, config: TransformerConfig, seed: int) -> LanguageModel:
-    """Untrained. It may write only the listed words."""
+def wordle_transformer(solver: Solver, seed: int) -> LanguageModel:
+    """Return an untrained model that may write only the listed words."""
     vocabulary = [START, *solver.words, *solver.colour_rows]
     allowed = torch.zeros(len(vocabulary), len(vocabulary), dtype=torch.bool)
     allowed[:, _guesses(solver)] = True
-    model = small_transformer(vocabulary, 2 * MAX_GUESSES, config, seed, allowed)
+    model = small_transformer(vocabulary, 2 * MAX_GUESSES, TransformerConfig(n_layers=2, n_heads=2), seed, allowed)
     model.chat_format = "bare"
     return model
 
 
 def as_episodes(solver: Solver, games: Iterable[Games]) -> Episodes:
-    guesses, secrets = (torch.cat(parts) for parts in zip(*((one.guesses, one.secrets) for one in games), strict=True))
+    """Return the games as tokens. Only guesses are actions, and the note `state` has the solver's state before each."""
+    secrets, guesses, states, _ = map(torch.cat, zip(*games, strict=True))
     is_played, is_right = guesses >= 0, guesses == secrets[:, None]
     tokens = _tokens(solver, solver.positions(guesses, secrets))[:, :-1]
     lengths = 2 * is_played.sum(1)
-    action_mask, rewards = torch.zeros_like(tokens[:, 1:], dtype=torch.bool), torch.zeros(tokens[:, 1:].shape)
-    action_mask[:, ::2], rewards[:, ::2] = is_played, is_right.float() - is_played.float()
+    by_turn = (is_played, is_right.float() - is_played.float(), states)
+    action_mask, rewards, states = (torch.stack([one, torch.zeros_like(one)], 2).flatten(1)[:, :-1] for one in by_turn)
     tokens = tokens * (torch.arange(tokens.shape[1]) < lengths[:, None])
-    return Episodes(tokens, lengths, action_mask, rewards, torch.ones(len(tokens), dtype=torch.bool))
+    return Episodes(tokens, lengths, action_mask, rewards, torch.ones(len(tokens), dtype=torch.bool), {"state": states})
 
 
-def as_player(solver: Solver, policy: TextPolicy, beta: float = 0, temperature: float = 1) -> Player:
-    """`beta` is for an ILQL policy."""
+def as_player(solver: Solver, policy: TextPolicy, beta: float = 0) -> Player:
+    """Return the policy as a player for the solver, at temperature 1. `beta` steers an ILQL policy."""
 
     @torch.no_grad()
     def choose(positions: Positions) -> Float[Tensor, "games words"]:
@@ -50,7 +50,7 @@ def as_player(solver: Solver, policy: TextPolicy, beta: float = 0, temperature: 
         scores = policy.model.logits(hidden, distinct[:, -1].to(hidden.device))
         if isinstance(policy, ILQLPolicy):
             scores = scores + beta * policy.advantage(hidden)
-        return probabilities(scores[:, _guesses(solver)], temperature).cpu()[which]
+        return scores[:, _guesses(solver)].softmax(1).cpu()[which]
 
     return choose
 

@@ -23,14 +23,14 @@ RHYMES = {
 
 
 def word_list(seed: int, count: int = 24) -> list[str]:
-    """From six rhymes."""
+    """Return `count` words of four letters, from six rhymes that the seed chooses."""
     generator = random.Random(seed)
     words = [letter + ending for ending in generator.sample(list(RHYMES), 6) for letter in RHYMES[ending]]
     return sorted(generator.sample(words, count))
 
 
 def colours(guess: str, secret: str) -> str:
-    """G for a letter in its place, Y for one that belongs elsewhere, and a dot for the rest.
+    """Return G for a letter in its place, Y for one that belongs elsewhere, and a dot for the rest.
 
     Each letter of the secret colours only one of the guess's: first a green one, and then the leftmost.
     """
@@ -43,7 +43,7 @@ def colours(guess: str, secret: str) -> str:
 
 
 def coloured_row(guess: str, secret: str) -> str:
-    """As the board shows it, with its letters: "tale:YGYG"."""
+    """Return the guess with its colours, as in "tale:YGYG"."""
     return f"{guess}:{colours(guess, secret)}"
 
 

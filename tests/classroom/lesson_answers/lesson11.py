@@ -1,14 +1,13 @@
 """Right answers as a learner might write them, apart from the library's code."""
 
 
-def plain_colours(guess, secret):
-    row = ["G" if g == s else "." for g, s in zip(guess, secret, strict=True)]
-    spare = [s for s, mark in zip(secret, row, strict=True) if mark != "G"]
-    for place, letter in enumerate(guess):
-        if row[place] == "." and letter in spare:
-            row[place] = "Y"
-            spare.remove(letter)
-    return "".join(row)
+def plain_optimal_q(possible, v_after):
+    def q(is_possible, guess, values):
+        secrets = [secret for secret, flag in enumerate(is_possible) if flag]
+        return sum(values[secret] - 1 for secret in secrets if secret != guess) / len(secrets)
+
+    sets = zip(possible.tolist(), v_after.tolist(), strict=True)
+    return [[q(flags, guess, values) for guess, values in enumerate(rows)] for flags, rows in sets]
 
 
 class PlainEnvironment:
@@ -26,7 +25,7 @@ class PlainEnvironment:
 
 
 ANSWERS = {
-    "COLOURS": (plain_colours),
+    "OPTIMAL_Q": plain_optimal_q,
     "ACTION_MASK": (lambda lengths, flags: [f for n, f in zip(lengths, flags, strict=True) for _ in range(n)][1:]),
     "ENVIRONMENT": (PlainEnvironment),
 }
