@@ -48,23 +48,25 @@ seed = 0  # chooses the graph, the walks and the initial weights
 num_processes = 1
 output_dir = None  # None is a new folder under runs/
 resume = None  # True goes on with the latest run of these settings, or loads it
-overrides = {}  # any setting, such as {"steps": 1000}
+overrides = {}  # any setting, such as {"steps": 1000} or {"best_share": 0.3}
 
 # %%
-import torch  # noqa: F401  (for your answers)
+from itertools import pairwise
+
+import torch
 
 from course_lib.classroom import labs, plots, walk_plots
 from course_lib.classroom.lesson import Lesson
 from course_lib.classroom.lessons import lesson1_random_walks as kit
 from course_lib.classroom.text import show_source, table
 from course_lib.classroom.widgets import Explorer, Slider
-from course_lib.tasks.walks import solver
+from course_lib.methods import Cloning
+from course_lib.tasks.selecting import best_for_each_prompt
+from course_lib.tasks.walks import random_graph, solver
+from course_lib.tasks.walks.graph import best_episodes
+from course_lib.tasks.walks.language import network_policy, sentences, walk_transformer
 
-lesson = Lesson(
-    "01_random_walks", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
-    edition=2,
-)  # fmt: skip
-config = lesson.config
+lesson = Lesson("01_random_walks", kit.PROFILES, globals())
 
 # %% [markdown]
 # ## A language of twenty words
@@ -74,9 +76,7 @@ config = lesson.config
 # to its right.
 
 # %%
-from course_lib.tasks.walks.graph import best_episodes, random_graph
-
-graph = random_graph(config.seed)
+graph = random_graph(lesson.config.seed)
 print("Nodes that cannot reach the goal at all:", graph.distances.isinf().nonzero()[:, 0].tolist() or "none")
 walk_plots.plot_graph(graph)
 
@@ -89,8 +89,7 @@ walk_plots.plot_graph(graph)
 # reward of −1. The sum of a walk's rewards is its **return**.
 
 # %%
-from course_lib.tasks.walks.language import sentences
-
+config = lesson.settings(n_walks=1000)
 walks = graph.random_walks(config.n_walks, config.seed)
 print(f"{len(walks)} walks, of which {walks.ended.float().mean():.0%} reach the goal.")
 table(["Walk", "Return"], zip(sentences(walks[:8]), walks.returns.int().tolist(), strict=False))
@@ -237,44 +236,93 @@ cloning_loss = kit.CLONING_LOSS.check(my_cloning_loss)
 cloning_loss
 
 # %% [markdown]
-# All the lessons share one training loop. A method gives it just this: a loss for each action of a batch. (Ignore the
-# `with` line. It does nothing until lesson 4 brings in adapters.)
+# Our model is a tiny GPT-2 with the nodes as its vocabulary. Moves along missing edges are masked out, so it need not
+# learn the grammar, only what to choose. Before training, it chooses about evenly. This loop is all that it takes to
+# train it:
+
 
 # %%
-from course_lib.methods.cloning import Cloning, fit_cloning
+def clone_by_hand(walks, steps=80, batch_size=64, lr=3e-3):
+    network = walk_transformer(graph, config.transformer, config.seed)
+    optimizer = torch.optim.Adam(network.parameters(), lr=lr)
+    for _ in range(steps):
+        batch = walks[torch.randint(len(walks), (batch_size,))].to(network.device)
+        logits = network.logits(network.states(batch), batch.previous)  # a row for each action, and none for padding
+        loss = cloning_loss.function(logits, batch.actions).mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    return network
 
+
+# %% [markdown]
+# The model reads the whole walk so far. There are few enough possible walks (`graph.histories`) that we can run it on
+# every one, so its optimality is exact, with no sampling.
+#
+# We give it two teachers. The *poor* walker finds a wrong move four times as tempting as a right one, and the *good*
+# walker a quarter as tempting.
+#
+# **Predict before you run.** Will each clone be worse than its teacher, as good, or better? Can training make a model
+# worse than it was?
+
+
+# %%
+def optimality_of(network):
+    return solver.optimality(graph.histories, network_policy(network, graph))
+
+
+torch.manual_seed(config.seed)
+untrained = walk_transformer(graph, config.transformer, config.seed)
+teachers, clones = {}, {}
+for name, wrong_odds in {"Poor walker": 4, "Good walker": 1 / 4}.items():
+    chances = graph.move_chances(wrong_odds)
+    teachers[name] = solver.optimality(states, chances[states.node])
+    clones[name] = optimality_of(clone_by_hand(graph.random_walks(config.n_walks, config.seed, chances)))
+
+print(f"Optimality before training: {optimality_of(untrained):.3f}")
+table(["Teacher", "Its optimality", "Its clone's"], [(name, teachers[name], clones[name]) for name in teachers])
+
+# %% [markdown]
+# Each clone ends where its teacher is, even if that means getting worse. Nothing in the loss says which moves were
+# good.
+#
+# ### The same loop, in the library
+#
+# All the lessons share one training loop. It is the one above, with a schedule for the learning rate, a log,
+# checkpoints, and as many processes as you like. A method gives it just this: a loss for each action of a batch.
+# (Ignore the `with` line. It does nothing until lesson 4 brings in adapters.)
+
+# %%
 show_source(Cloning.forward)
 
 # %% [markdown]
-# Our model is a tiny GPT-2 with the nodes as its vocabulary. Moves along missing edges are masked out, so it need not
-# learn the grammar, only what to choose. It reads the whole walk so far, and there are few enough possible walks that
-# we can run it on every one. Its optimality is therefore exact, with no sampling.
-#
-# **Predict before you run.** Will the trained transformer be worse than the random walker, as good, or better?
+# `lesson.train` runs that loop, and leaves the model that it was given as it is. The numbers in the call are yours:
+# change one, and run the cell again. This time the teacher is the random walker.
+
 
 # %%
-from course_lib.tasks.walks.language import network_policy, walk_transformer
+class MyCloning(Cloning):  # with your loss, once it is right
+    loss = staticmethod(cloning_loss.function)
 
 
-def grade(model):
-    return {"optimality": solver.optimality(graph.histories, network_policy(model, graph))}
+def grade(policy):
+    return {"optimality": optimality_of(policy.model)}
 
 
-untrained = walk_transformer(graph, config.transformer, config.seed)
 walkers_loss = float(graph.edges[walks.previous].sum(1).log().mean())  # the log of the number of ways out
 exact = {"loss": walkers_loss, "optimality": random_optimality}
 
 with plots.live_curves(lesson.run, exact, loss="loss (nats a move)", optimality="optimality"):
-    clone = fit_cloning(
-        untrained, walks, config.cloning, lesson.run, seed=config.seed, loss=cloning_loss.function, evaluate=grade
+    clone = lesson.train(
+        "cloning", MyCloning, untrained, walks, lr=3e-3, steps=200, batch_size=64, weight_decay=0.3, evaluate=grade
     )
-bc_optimality = grade(clone)["optimality"]
+bc_optimality = optimality_of(clone.model)
 print(f"Optimality of the random walker: {random_optimality:.3f}. Of its clone: {bc_optimality:.3f}.")
 
 # %% [markdown]
-# The dashed lines are the random walker's own loss and optimality. An untrained model chooses about evenly among the
-# legal moves, so it starts out on both. The loss then creeps lower only because the model learns some of the walker's
-# coin tosses by heart. However long we train, it stays as lost as its teacher.
+# The dashed lines are the random walker's own loss and optimality. An untrained model is already such a walker, so it
+# starts out near both, and has nothing to learn but the walker's coin tosses. However long we train, it stays as lost
+# as its teacher.
 #
 # ## Imitating only the best
 #
@@ -283,7 +331,9 @@ print(f"Optimality of the random walker: {random_optimality:.3f}. Of its clone: 
 # rank them all together, or rank only those that share a start. Look at what each filter keeps.
 
 # %%
-kept = {name: keep(walks, config.best_share) for name, keep in kit.FILTERS.items()}
+config = lesson.settings(best_share=0.1)
+filters = {"overall": best_episodes, "from each start": best_for_each_prompt}
+kept = {name: keep(walks, config.best_share) for name, keep in filters.items()}
 
 figure, axes = plots.panels(2, width=4.4, height=2.6)
 for ax, (name, some) in zip(axes, kept.items(), strict=True):
@@ -299,24 +349,17 @@ figure
 # with the luck of the prompt. Comparing only the walks that share a prompt takes that luck out. (Lesson 9 builds GRPO
 # on the same idea.)
 #
-# **Predict.** We now clone the walks on the right. How near the best policy will that come?
+# **Predict.** We now clone the walks on the right, with the same settings. How near the best policy will that
+# come?
 
 # %%
 with plots.live_curves(lesson.run, loss="loss (nats a move)", optimality="optimality"):
-    filtered = fit_cloning(
-        untrained,
-        kept["from each start"],
-        config.cloning,
-        lesson.run,
-        stage="filtered-by-start",
-        seed=config.seed,
-        loss=cloning_loss.function,
-        evaluate=grade,
+    filtered = lesson.train(
+        "filtered-by-start", MyCloning, untrained, kept["from each start"], config=lesson.config.cloning, evaluate=grade
     )
-filtered_optimality = grade(filtered)["optimality"]
-walk_plots.plot_policies(
-    graph, {"Clone of all walks": network_policy(clone, graph), "Filtered clone": network_policy(filtered, graph)}
-)
+filtered_optimality = optimality_of(filtered.model)
+trained = {"Clone of all walks": clone, "Filtered clone": filtered}
+walk_plots.plot_policies(graph, {name: network_policy(one.model, graph) for name, one in trained.items()})
 
 # %% [markdown]
 # Very near. So a copy *can* be better than its data, if we choose what it copies. Filtered cloning is simple and
@@ -326,20 +369,30 @@ walk_plots.plot_policies(
 # kept walks did. Move the slider, and watch where the orange goes.
 
 # %%
-grades = kit.filtered_by_counting(graph, walks)
+shares = [0.01, 0.02, 0.03, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 1.0]
+
+
+def grade_filters(graph, walks, shares):
+    def optimality(some):
+        return solver.optimality(graph.states, solver.counted_policy(graph, some))
+
+    return {name: {share: optimality(keep(walks, share)) for share in shares} for name, keep in filters.items()}
+
+
+grades = grade_filters(graph, walks, shares)
 
 
 def view_filter(share):
     figure, (left, right) = plots.panels(2, width=5.0, height=3.2)
     policy = solver.counted_policy(graph, best_episodes(walks, share))
     walk_plots.draw_graph(left, graph, moves=solver.moves_made(states, policy))
-    left.set_title(f"Imitating the best {share:.0%} overall: optimality {grades['overall', share]:.3f}")
+    left.set_title(f"Imitating the best {share:.0%} overall: optimality {grades['overall'][share]:.3f}")
     kit.draw_filters(right, grades)
-    right.plot(share, grades["overall", share], "o", color=plots.BLUE, markersize=9)
+    right.plot(share, grades["overall"][share], "o", color=plots.BLUE, markersize=9)
     return figure
 
 
-Explorer(view_filter, share=Slider("share kept", kit.SHARES, 0.1, stored=True))
+Explorer(view_filter, share=Slider("share kept", shares, 0.1, stored=[0.01, 0.03, 0.3, 1.0]))
 
 # %% [markdown]
 # If the overall filter keeps few walks, the far nodes go unseen, and the clone must guess there. If either filter keeps
@@ -348,22 +401,23 @@ Explorer(view_filter, share=Slider("share kept", kit.SHARES, 0.1, stored=True))
 # ## What imitation cannot do
 #
 # The filter worked because this graph is easy: from every start, the random walker sometimes takes the best walk by
-# luck. Real tasks are seldom so kind. So we picked a graph with longer ways to the goal, and a worse behaviour policy.
-# At every node, this walker finds a wrong move four times as tempting as a right one. We log twice as many walks as
+# luck. Real tasks are seldom so kind. So we picked a graph with longer ways to the goal, the one among forty on which
+# filtering falls furthest behind lesson 2's method. The poor walker makes the data, and we log twice as many walks as
 # before.
 #
 # **Predict.** How good will the filters be now, at their best setting?
 
 # %%
-hard_graph = kit.HARD_GRAPH
-poor_walks = kit.wrong_way_walks(hard_graph, 2 * config.n_walks, config.seed)
-hard_grades = kit.filtered_by_counting(hard_graph, poor_walks)
+hard_graph = random_graph(18)
+poor_walks = hard_graph.random_walks(2 * config.n_walks, config.seed, hard_graph.move_chances(wrong_odds=4))
+arrived = float(poor_walks.ended.float().mean())
+hard_grades = grade_filters(hard_graph, poor_walks, sorted({*shares, arrived}))  # one keeps just those that arrive
+hard_filtered_optimality = max(max(curve.values()) for curve in hard_grades.values())
 
 figure, (left, right) = plots.panels(2, width=5.0, height=3.2)
-walk_plots.draw_graph(
-    left, hard_graph, moves=solver.moves_made(hard_graph.states, solver.counted_policy(hard_graph, poor_walks))
-)
-left.set_title(f"The data: {poor_walks.ended.float().mean():.0%} of the walks arrive")
+poor_policy = solver.counted_policy(hard_graph, poor_walks)
+walk_plots.draw_graph(left, hard_graph, moves=solver.moves_made(hard_graph.states, poor_policy))
+left.set_title(f"The data: {arrived:.0%} of the walks arrive")
 kit.draw_filters(right, hard_grades)
 figure
 
@@ -373,11 +427,9 @@ figure
 # the data makes each move of the latter.
 
 # %%
-from itertools import pairwise
-
 rows = []
 for start in hard_graph.distances.argsort(descending=True, stable=True)[:4].tolist():
-    logged, shortest = poor_walks[poor_walks.tokens[:, 0] == start], kit.shortest_walk(hard_graph, start)
+    logged, shortest = poor_walks[poor_walks.tokens[:, 0] == start], hard_graph.shortest_walk(start)
     counts = [int(((poor_walks.previous == a) & (poor_walks.actions == b)).sum()) for a, b in pairwise(shortest)]
     rows.append((" ".join(map(str, shortest)), counts, sentences(best_episodes(logged, 0))[0]))
 table(["The best possible walk", "Times each of its moves was made", "The best logged walk"], rows)
@@ -397,9 +449,17 @@ table(["The best possible walk", "Times each of its moves was made", "The best l
 # loss looks fine. What is the bug?
 
 # %%
-labs.MASKED_EOS.show(profile)
+labs.MASKED_EOS.show(lesson.profile)
 
 # %% [markdown]
+# ## Summary
+#
+# - Writing is a decision process: the text so far is the state, and the next token is the action.
+# - $V$ and $Q$ say how good a state and an action are. On a small task, the Bellman equations give them exactly.
+# - Cloning makes a model as good as its data, or as bad.
+# - Cloning only the best episodes for each prompt can beat the data, and is the baseline for everything that follows.
+# - A filter keeps or drops an episode whole. It falls short when the best episodes were never logged.
+#
 # ## How this differs from the paper
 #
 # The task comes from the Decision Transformer paper, whose model is conditioned on the return. Here the model only
@@ -415,19 +475,20 @@ labs.MASKED_EOS.show(profile)
 # ## What we showed
 
 # %%
-from course_lib.policies.text_policy import Sampling, TextPolicy
-
+teachers["Random walker"], clones["Random walker"] = random_optimality, bc_optimality
+largest_gap = max(abs(clones[name] - teachers[name]) for name in teachers)
 lesson.finish(
     metrics={
         "random_optimality": random_optimality,
         "bc_optimality": bc_optimality,
+        "largest_clone_gap": largest_gap,
         "filtered_bc_optimality": filtered_optimality,
-        "hard_filtered_optimality": max(hard_grades.values()),
+        "hard_filtered_optimality": hard_filtered_optimality,
     },
     claims={
-        "A clone is as good as its data, to within 0.05": abs(bc_optimality - random_optimality) < 0.05,
+        "The clones of a poor, a random and a good walker are each within 0.05 of their teacher": largest_gap < 0.05,
         "Cloning the best walks from each start reaches an optimality of 0.95": filtered_optimality >= 0.95,
-        "On the hard graph, no filter reaches 0.9": max(hard_grades.values()) < 0.9,
+        "On the hard graph, no filter reaches 0.9": hard_filtered_optimality < 0.9,
     },
-    policy=TextPolicy(filtered, Sampling(max_new_tokens=graph.max_moves, seed=config.seed)),
+    policy=filtered,
 )

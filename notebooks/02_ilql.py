@@ -30,15 +30,15 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 # Lesson 1 ended on a need: to judge single moves, not whole episodes. *Implicit language Q-learning* (ILQL) does that.
 # It is **offline** RL: it learns from a fixed set of episodes, and never tries anything for itself. It is also
 # **off-policy**: the policy whose values it learns is not the behaviour policy that made the data. We build it in three
-# steps on lesson 1's easy graph, and check each against the exact answer. Then we try it where filtered cloning failed.
+# steps, and check each against the exact answer. Then we try it where filtered cloning failed.
 #
 # By the end you will be able to
 #
 # - say what an expectile is, and why it can stand in for a maximum;
-# - write each term of ILQL's loss;
+# - write each term of ILQL's loss, and say what is gained by learning values from other values;
 # - steer a language model with learned values, and say what its two settings, τ and β, each do.
 #
-# Running it all takes under two minutes and 1 GB; reading, with the exercises, about an hour.
+# Running it all takes about a minute and 1 GB; reading, with the exercises, about an hour.
 #
 # Open it in [Colab](https://colab.research.google.com/github/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/02_ilql.ipynb) or [Kaggle](https://kaggle.com/kernels/welcome?src=https://github.com/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/02_ilql.ipynb).
 
@@ -51,7 +51,6 @@ resume = None  # True goes on with the latest run of these settings, or loads it
 overrides = {}  # any setting, such as {"tau": 0.7}
 
 # %%
-import matplotlib.pyplot as plt
 import torch
 
 from course_lib.classroom import labs, plots, walk_plots
@@ -59,20 +58,25 @@ from course_lib.classroom.lesson import Lesson
 from course_lib.classroom.lessons import lesson2_ilql as kit
 from course_lib.classroom.text import show_source, table
 from course_lib.classroom.widgets import Explorer, Slider
-from course_lib.tasks.walks import solver
-from course_lib.tasks.walks.graph import random_graph
+from course_lib.methods import ILQL, Cloning, returns_to_go, standard_error
+from course_lib.tasks.selecting import best_for_each_prompt
+from course_lib.tasks.walks import random_graph, solver
+from course_lib.tasks.walks.graph import best_episodes, graph_from_edges
+from course_lib.tasks.walks.language import network_policy, walk_transformer
+from course_lib.tasks.walks.offline import learned_values, read_out, tabular_iql
 
-lesson = Lesson(
-    "02_ilql", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
-    edition=2,
-)  # fmt: skip
-config = lesson.config
-tau, gamma = config.ilql.tau, config.ilql.gamma
+lesson = Lesson("02_ilql", kit.PROFILES, globals())
 
-graph = random_graph(config.seed)  # the graph and the walks of lesson 1
+# %% [markdown]
+# Here are lesson 1's easy graph and its random walker, whose walks are all the data that we get.
+
+# %%
+config = lesson.settings(n_walks=1000)
+graph = random_graph(config.seed)
 walks = graph.random_walks(config.n_walks, config.seed)
 states = graph.states
 random_policy = solver.uniform_policy(states)
+walk_plots.plot_policies(graph, {"The data": random_policy})
 
 # %% [markdown]
 # ## Step 1: a maximum that stays inside the data
@@ -115,7 +119,7 @@ figure
 #
 # ### Exercise 1: the expectile loss (easy, 5 minutes)
 #
-# This loss trains $V$ alone, so no gradient may reach `q`. Once it is right, the transformer below is trained with it.
+# This loss trains $V$ alone, so no gradient may reach `q`. Once it is right, the training below uses it.
 
 
 # %%
@@ -132,21 +136,29 @@ expectile_loss
 # the best ones.
 
 # %%
-random_v = solver.policy_values(states, random_policy, gamma).v[states.starts]
-best_v = solver.optimal_values(states, gamma).v[states.starts]
+random_v = solver.policy_values(states, random_policy).v[states.starts]
+best_v = solver.optimal_values(states).v[states.starts]
+order = (best_v + random_v / 100).argsort()
+nodes = [str(node) for node in states.node[states.starts][order].tolist()]
 
 
 def view_fixed_point(tau):
-    v = solver.expectile_values(states, random_policy, tau, gamma).v[states.starts]
-    return walk_plots.plot_fixed_point(graph, tau, v, random_v, best_v)
+    v = solver.expectile_values(states, random_policy, tau).v[states.starts]
+    figure, (ax,) = plots.panels(1, width=6.0, height=3.0)
+    ax.plot(nodes, best_v[order], label="best policy", **plots.EXACT)
+    ax.plot(nodes, v[order], "o", label=f"fixed point at τ = {tau}")
+    ax.plot(nodes, random_v[order], color=plots.GREY, label="random walker")
+    ax.set(xlabel="starting node", ylabel="V")
+    ax.legend(loc="lower right")
+    return figure
 
 
-Explorer(view_fixed_point, tau=Slider("τ", [0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 0.999], tau, stored=True))
+Explorer(view_fixed_point, tau=Slider("τ", [0.5, 0.6, 0.7, 0.8, 0.9, 0.99, 0.999], 0.9, stored=True))
 
 # %% [markdown]
 # ### When τ matters
 #
-# To choose well, we need only the right *order* of a state's $Q$s. On this graph even τ = ½ gets that nearly right. But
+# To choose well, we need only the right *order* of a state's $Q$s. Even τ = ½ often gets that right. But
 # its $Q$ assumes that after one move we go back to walking at random, and that can reverse the order.
 #
 # In the small graph below, node 1 has a safe road of five moves, and a shortcut of two, by way of node 6. At node 6 the
@@ -155,8 +167,6 @@ Explorer(view_fixed_point, tau=Slider("τ", [0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99
 # weights 0.9 and 0.1, so $V(6) = -1.8$, and the shortcut's $Q$ is $-2.8$.
 
 # %%
-from course_lib.tasks.walks.graph import graph_from_edges
-
 fork = graph_from_edges([(1, 2), (2, 3), (3, 4), (4, 5), (5, 0), (1, 6), (6, 0), (6, 7), (7, 8), (8, 7)])
 from_node_1 = {}
 figure, axes = plots.panels(2, width=4.6, height=2.9)
@@ -176,58 +186,14 @@ figure
 # ## Step 2: learning the values in a table
 #
 # The solver knew the graph. **Implicit Q-learning** knows only the data: a list of states, actions, rewards and next
-# states. Each *sweep* through the data makes two updates: $Q$ from $V$, then $V$ from $Q$.
-
-# %%
-from course_lib.tasks.walks.offline import tabular_iql
-
-show_source(tabular_iql)
-
-# %% [markdown]
-# **Predict before you run.** The values start at 0. How many sweeps will it take until they stop changing?
-
-# %%
-exact = solver.expectile_values(states, random_policy, tau, gamma)
-visited = graph.states_in(walks)
-sweeps = tabular_iql(graph, walks, tau, gamma)
-errors = [float((values.v - exact.v)[visited].abs().mean()) for values in sweeps]
-tabular_optimality = solver.optimality(states, solver.greedy_policy(states, sweeps[-1].q))
-
-plt.plot(range(1, len(errors) + 1), errors, marker="o")
-plt.xlabel("sweep")
-plt.ylabel("mean error of V (moves)")
-plt.ylim(bottom=0)
-print(f"Last error: {errors[-1]:.2f} moves. Optimality of taking the move of highest Q: {tabular_optimality:.3f}.")
-
-# %% [markdown]
-# Each sweep makes the values right for one more move before the end, so nine are enough. A little error stays, because
-# the data is finite. A good ending raises the value of its state, whichever walk it was found in, and so raises the
-# value of every move into that state. That is how values stitch walks together.
+# states. It has a loss for each of the two Bellman equations. The *V term* is your expectile loss, and the *Q term* is
+# a squared error:
 #
-# ## Step 3: a transformer in place of the table
-#
-# A table needs a row for every state, and no text is ever seen twice. So ILQL reads the values off a language model's
-# hidden state, with small networks called **heads**:
-#
-# ```
-#                                      ┌─ language-model head ─▶  π(a | s) for every token
-# tokens so far ─▶ transformer ─▶ h ───┼─ V head ──────────────▶  V(s)
-#                  (the "trunk")       ├─ two Q heads ─────────▶  Q(s, a) for every token
-#                                      └─ two target networks ─▶  Q̄(s, a), the lower of the two
-# ```
-#
-# The table's two updates become two terms of a loss. Two more terms look after the rest.
-#
-# ### The Q term
-#
-# $$L_Q = \big(Q(s, a) - r - \gamma V(s')\big)^2$$
+# $$L_V = L_\tau\big(Q(s, a) - V(s)\big) \qquad\qquad L_Q = \big(Q(s, a) - r - \gamma V(s')\big)^2$$
 #
 # $r + \gamma V(s')$ is the **TD target** (TD is for *temporal difference*), and the gap between it and $Q$ is the **TD
-# error**. The target takes one real reward, and our own estimate for the rest, which is called **bootstrapping**. The
-# alternative is a **Monte Carlo** target: the real return to the end of the episode. That could not stitch, since it
-# reports only how this one episode went on.
-#
-# A target is like a label, so no gradient flows into it. After an episode's last action, $V(s') = 0$.
+# error**. The target takes one real reward, and our own estimate for the rest, which is called **bootstrapping**. A
+# target is like a label, so no gradient flows into it. After an episode's last action, $V(s') = 0$.
 #
 # ### Exercise 2: the targets of Q (medium, 15 minutes)
 #
@@ -245,13 +211,124 @@ q_targets = kit.Q_TARGETS.check(my_q_targets)
 q_targets
 
 # %% [markdown]
-# ### The V term
+# Now the whole method, in plain code. The "network" is a table, with a weight for each $V$ and each $Q$.
 #
-# $$L_V = L_\tau\big(\bar Q(s, a) - V(s)\big)$$
+# **Predict before you run.** Each value is fitted to other values, and all of them start at 0. Will they settle? And
+# will the loss fall to zero?
+
+# %%
+tau, gamma = 0.9, 1.0
+visited, rewards, is_last = graph.states_in(walks), walks.at_actions(walks.rewards), walks.is_last
+fixed_point = solver.expectile_values(states, random_policy, tau, gamma)
+
+v_table = torch.zeros(len(states), requires_grad=True)
+q_table = torch.zeros(len(states), graph.n_nodes, requires_grad=True)
+optimizer = torch.optim.Adam([v_table, q_table], lr=0.1)
+log = []
+for step in range(300):
+    v, q = v_table[visited], q_table[visited, walks.actions]  # one of each for every action in the data
+    q_loss = ((q - q_targets.function(rewards, v, is_last, gamma)) ** 2).mean()
+    v_loss = expectile_loss.function(q, v, tau).mean()
+    optimizer.zero_grad()
+    (q_loss + v_loss).backward()
+    optimizer.step()
+    error = (v - fixed_point.v[visited]).abs().mean()
+    log.append({"step": step, "q_loss": q_loss.item(), "v_loss": v_loss.item(), "value_error": error.item()})
+
+learned_q = q_table.detach().masked_fill(q_table == 0, -torch.inf)  # a move that the data never made is still at 0
+tabular_optimality = solver.optimality(states, solver.greedy_policy(states, learned_q))
+print(f"Error of V: {error:.2f} moves. Optimality of taking the move of highest Q: {tabular_optimality:.3f}.")
+curves = {"q_loss": "Q term", "v_loss": "V term", "value_error": "mean error of V (moves)"}
+plots.plot_curves(log, curves)
+
+# %% [markdown]
+# They settle near the exact fixed point, and a little error stays because the data is finite. The last moves have true
+# targets from the start, and the truth spreads back from them. The Q term can fall to zero, since each move has one
+# outcome. The V term cannot: a state has one $V$, and its good and bad moves have different $Q$s. So in RL a loss says
+# little about success.
 #
-# This is your expectile loss. $Q$ is fitted to $V$, and $V$ to $Q$, so an error could go round that loop and grow. Two
-# devices prevent it. $\bar Q$ comes from a **target network**: a copy of each Q head, whose weights move only slowly
-# toward the trained ones. And it is the *lower* of the two copies, which works against overestimation.
+# A good ending raises the value of its state, whichever walk it was found in, and so raises the value of every move
+# into that state. That is how values stitch walks together.
+#
+# ### Why bootstrap?
+#
+# There is a simpler target for $Q$: the real return to the end of the episode. It is called the **Monte Carlo** target,
+# and needs no $V$ at all. Its mean is the behaviour policy's own $Q$, which is also what TD targets give at τ = ½. So
+# with endless data, the two would agree.
+#
+# We compare them on lesson 1's hard graph, on ten logs of the poor walker. A table needs no gradient descent, so from
+# here on we set each entry straight to its best fit. For TD targets, that takes one *sweep* for each move of a walk:
+
+# %%
+show_source(tabular_iql)
+
+# %% [markdown]
+# **Predict.** Each row below takes the move of highest $Q$. The first three estimate the same $Q$. Will they play
+# equally well?
+
+# %%
+hard_graph = random_graph(18)
+hard_states, poor_chances = hard_graph.states, hard_graph.move_chances(wrong_odds=4)
+poor_policy = poor_chances[hard_states.node]
+logs = [hard_graph.random_walks(2 * config.n_walks, config.seed + n, poor_chances) for n in range(10)]
+
+
+def monte_carlo_q(walks):
+    """Return the mean return after each move in each state, or −∞ if it was never made."""
+    moves, zeros = (hard_graph.states_in(walks), walks.actions), torch.zeros(hard_states.legal.shape)
+    totals = zeros.index_put(moves, walks.at_actions(returns_to_go(walks.rewards)), accumulate=True)
+    counts = zeros.index_put(moves, torch.tensor(1.0), accumulate=True)
+    return torch.where(counts > 0, totals / counts, -torch.inf)
+
+
+def greedy_optimality(q):
+    return solver.optimality(hard_states, solver.greedy_policy(hard_states, q))
+
+
+estimators = {
+    "The walker's exact Q, as from endless data": lambda _: solver.policy_values(hard_states, poor_policy).q,
+    "Monte Carlo targets": monte_carlo_q,
+    "TD targets, τ = ½": lambda walks: tabular_iql(hard_graph, walks, tau=0.5)[-1].q,
+    "TD targets, τ = 0.9": lambda walks: tabular_iql(hard_graph, walks, tau=0.9)[-1].q,
+}
+by_log = {name: torch.tensor([greedy_optimality(q_of(one)) for one in logs]) for name, q_of in estimators.items()}
+by_exact_q, by_monte_carlo, by_td, _ = by_log.values()
+td_gain = by_td - by_monte_carlo
+print(f"At τ = ½, TD targets gain {td_gain.mean():.2f} ± {standard_error(td_gain):.2f} over Monte Carlo targets.")
+table(
+    ["Optimality", "The first log", "Mean of ten", "Worst of ten"],
+    [(name, row[0].item(), row.mean().item(), row.min().item()) for name, row in by_log.items()],
+)
+
+# %% [markdown]
+# The first row shows that Monte Carlo aims at a good enough $Q$: here even the poor walker's own values put the moves
+# in the right order. What spoils it is **variance**. Far from the goal, a move is made in a few walks, nearly all of
+# which fail. Its mean return then says only whether one of them happened to be lucky later on. A TD target replaces
+# that luck with $V(s')$, which pools *every* walk through the next state, and through the states after that.
+#
+# So bootstrapping does two jobs. It cuts the variance, which is what matters on this graph. And it lets τ act at every
+# later move, which is what mattered at the fork. Its price is that an error in $V$ is handed on to $Q$.
+#
+# ## Step 3: a transformer in place of the table
+#
+# A table needs a row for every state, and no text is ever seen twice. So ILQL reads the values off a language model's
+# hidden state, with small networks called **heads**:
+#
+# ```
+#                                      ┌─ language-model head ─▶  π(a | s) for every token
+# tokens so far ─▶ transformer ─▶ h ───┼─ V head ──────────────▶  V(s)
+#                  (the "trunk")       ├─ two Q heads ─────────▶  Q(s, a) for every token
+#                                      └─ two target networks ─▶  Q̄(s, a), the lower of the two
+# ```
+#
+# The loss keeps the table's two terms, with one change, and gains two more.
+#
+# ### Target networks
+#
+# $Q$ is fitted to $V$, and $V$ to $Q$. In a network, a change to one value moves many others, so an error could go
+# round that loop and grow. The V term therefore uses $\bar Q$, from a **target network**: a copy of each Q head, whose
+# weights move only slowly toward the trained ones. And it takes the *lower* of the two copies, which works against
+# overestimation.
 #
 # ### The conservative term
 #
@@ -268,8 +345,6 @@ q_targets
 # them. Its setting `awac_scale` is the weight of this last one.
 
 # %%
-from course_lib.methods.ilql import ILQL
-
 show_source(ILQL.forward, ILQL.step)
 
 # %% [markdown]
@@ -280,12 +355,11 @@ show_source(ILQL.forward, ILQL.step)
 #    makes ILQL an *offline* method. (The first line matters only in lesson 3, where the network under the heads is
 #    frozen, and its states are computed once.)
 # 2. `update` calls `forward`, averages the loss over the batch's actions, computes the gradient, and lets the optimiser
-#    move the weights. In plain PyTorch that is `loss.mean().backward()` and `optimizer.step()`.
+#    move the weights. Those are the three lines that we wrote for the table.
 # 3. `move_targets` moves each target network a share `alpha` of the way toward its Q head.
 #
 # Every method in this workbook is such a pair of `step` and `forward`.
-
-# %% [markdown]
+#
 # ### From values to a policy
 #
 # The **advantage** $A(s, a) = \bar Q(s, a) - V(s)$ says how much better an action is than we expected of its state.
@@ -312,52 +386,40 @@ kit.STEERED_PROBABILITIES.check(my_steered_probabilities)
 # %% [markdown]
 # ## The run
 #
-# **Predict.** Which will be right first, the policy or the values? And will the losses fall to zero?
+# `cql_scale` is the weight of the conservative term, and `alpha` the speed of the target networks.
+#
+# **Predict.** Which will be right first, the policy or the values?
+
 
 # %%
-from course_lib.tasks.walks.language import walk_transformer
-from course_lib.tasks.walks.offline import learned_values, read_out, value_error
-
-
 class MyILQL(ILQL):  # with your functions, once they are right
     q_targets = staticmethod(q_targets.function)
     expectile_loss = staticmethod(expectile_loss.function)
 
 
+settings = lesson.settings("ilql", tau=0.9, cql_scale=0.01, alpha=0.5, lr=1e-3, steps=1000)
+steering = lesson.settings("steering", beta=20)
+exact = solver.expectile_values(states, random_policy, settings.tau, settings.gamma)
+
+
 def grade(policy):
-    steered = read_out(policy, graph).policy(policy.sampling)
     return {
-        "optimality": solver.optimality(graph.histories, steered),
-        "value_error": value_error(policy, graph, walks, exact),
+        "optimality": solver.optimality(graph.histories, read_out(policy, graph).policy(policy.sampling)),
+        "value_error": (learned_values(policy, walks) - exact.v[visited]).abs().mean().item(),
     }
 
 
-with plots.live_curves(
-    lesson.run,
-    {"optimality": 1, "value_error": 0},
-    q_loss="Q term",
-    v_loss="V term",
-    optimality=f"optimality at β = {config.steering.beta:g}",
-    value_error="mean error of V (moves)",
-):
-    policy = MyILQL(
-        walk_transformer(graph, config.transformer, config.seed),
-        walks,
-        config.ilql,
-        seed=config.seed,
-        steering=config.steering,
-        evaluate=grade,
-    ).fit(lesson.run)
+untrained = walk_transformer(graph, config.transformer, config.seed)
+with plots.live_curves(lesson.run, {"optimality": 1, "value_error": 0}, **curves, optimality="optimality"):
+    policy = lesson.train("ilql", MyILQL, untrained, walks, config=settings, steering=steering, evaluate=grade)
 grades = grade(policy)
-print(f"Optimality: {grades['optimality']:.3f}. Error of V: {grades['value_error']:.2f} moves.")
+print(
+    f"Optimality at β = {steering.beta:g}: {grades['optimality']:.3f}. Error of V: {grades['value_error']:.2f} moves."
+)
 
 # %% [markdown]
-# The policy is good well before the values have settled, since it needs only their order. The Q term can fall toward
-# zero, because each move has one outcome. The V term cannot: a state has one $V$, and its good and bad moves have
-# different $Q$s.
-#
-# So in RL a loss says little about success, and a good policy does not prove the code right. Here we can check the
-# values themselves.
+# The policy is good well before the values have settled, since it needs only their order. So a good policy does not
+# prove the code right. Here we can check the values themselves.
 
 # %%
 readout = read_out(policy, graph)
@@ -391,16 +453,15 @@ figure
 
 # %%
 def view_policy(beta, temperature, top_k):
-    steering = policy.sampling.updated({"beta": beta, "temperature": temperature, "top_k": top_k})
-    policies = {"The data": random_policy, f"ILQL at β = {beta:g}": readout.policy(steering)}
-    return walk_plots.plot_policies(graph, policies)
+    chosen = policy.sampling.updated({"beta": beta, "temperature": temperature, "top_k": top_k})
+    return walk_plots.plot_policies(graph, {f"ILQL at β = {beta:g}": readout.policy(chosen)})
 
 
 Explorer(
     view_policy,
-    beta=Slider("β", [-5, -1, 0, 0.25, 0.5, 1, 2, 5, 10, 20, 50], config.steering.beta, stored=True),
-    temperature=Slider("temperature", [0, 0.25, 0.5, 1, 2, 4], config.steering.temperature, stored=True),
-    top_k=Slider("top-k", [1, 2, 3, None], config.steering.top_k),
+    beta=Slider("β", [-5, -1, 0, 0.25, 0.5, 1, 2, 5, 10, 20, 50], steering.beta, stored=[-5, 0, 0.5, 1, 2, 5]),
+    temperature=Slider("temperature", [0, 0.25, 0.5, 1, 2, 4], steering.temperature, stored=[0.25, 4]),
+    top_k=Slider("top-k", [1, 2, 3, None], steering.top_k),
 )
 
 # %% [markdown]
@@ -412,10 +473,10 @@ furthest = graph.distances.nan_to_num(posinf=0).argsort(descending=True, stable=
 prompts = [str(node) for node in furthest]
 columns = [
     [start + rest for start, rest in zip(prompts, policy.generate(prompts, beta=beta, seed=config.seed), strict=True)]
-    for beta in (0, config.steering.beta)
+    for beta in (0, steering.beta)
 ]
 table(
-    ["β = 0", f"β = {config.steering.beta:g}", "Fewest moves"],
+    ["β = 0", f"β = {steering.beta:g}", "Fewest moves"],
     zip(*columns, graph.distances[furthest].int().tolist(), strict=True),
 )
 
@@ -426,41 +487,46 @@ table(
 # ## Where ILQL is needed
 #
 # So far ILQL has only matched lesson 1's filtered cloning, which was simpler. The real test is lesson 1's hard graph,
-# where the best walks were never logged. ILQL keeps the settings above. The baseline gets every advantage: we pick its
-# filter and its share by the exact solver, try both a table of counts and a transformer, and let it play greedily too,
-# always taking its likeliest move.
+# where the best walks were never logged. We take the first of the ten logs. ILQL keeps the settings above, with twice
+# the steps for twice the walks.
 #
 # **Predict.** Few of these walks ever reach the goal. How near the best policy can ILQL come?
 
 # %%
-from course_lib.classroom.lessons import lesson1_random_walks as lesson1
-from course_lib.methods.cloning import fit_cloning
-from course_lib.tasks.walks.language import network_policy
-
-hard_graph = lesson1.HARD_GRAPH
-poor_walks, tree = lesson1.wrong_way_walks(hard_graph, 2 * config.n_walks, config.seed), hard_graph.histories
+poor_walks, tree = logs[0], hard_graph.histories
 untrained = walk_transformer(hard_graph, config.transformer, config.seed)
-
-counted, counted_greedy = (lesson1.filtered_by_counting(hard_graph, poor_walks, greedy) for greedy in (False, True))
-best_filter, best_share = max(counted, key=counted.get)
-kept, cloning = lesson1.FILTERS[best_filter](poor_walks, best_share), lesson1.PROFILES[profile].cloning
-filtered = network_policy(
-    fit_cloning(untrained, kept, cloning, lesson.run, stage="filtered", seed=config.seed), hard_graph
+stitcher = lesson.train(
+    "hard", MyILQL, untrained, poor_walks, config=settings, steps=2 * settings.steps, steering=steering
 )
+hard_readout = read_out(stitcher, hard_graph)
+stitched = hard_readout.policy(stitcher.sampling)
+print(f"Optimality of the poor walker: {solver.optimality(hard_states, poor_policy):.3f}.")
+print(f"Of ILQL, which has seen only its walks: {solver.optimality(tree, stitched):.3f}.")
 
-stitcher = MyILQL(untrained, poor_walks, config.ilql, seed=config.seed, steering=config.steering).fit(
-    lesson.run, "hard"
-)
-stitched = read_out(stitcher, hard_graph).policy(stitcher.sampling)
-walk_plots.plot_policies(hard_graph, {f"Cloning the best {best_share:.0%} {best_filter}": filtered, "ILQL": stitched})
+# %% [markdown]
+# The baseline gets every advantage. We pick its filter and its share by the exact solver, try both a table of counts
+# and a transformer, and let it play greedily too, always taking its likeliest move.
+
+# %%
+shares = [0.01, 0.02, 0.03, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 1.0, float(poor_walks.ended.float().mean())]
+kept = [keep(poor_walks, share) for keep in (best_episodes, best_for_each_prompt) for share in shares]
+
+
+def sampled_and_greedy(states, policy):
+    return [solver.optimality(states, one) for one in (policy, solver.greedy_policy(states, policy))]
+
+
+by_counts = torch.tensor([sampled_and_greedy(hard_states, solver.counted_policy(hard_graph, some)) for some in kept])
+best_kept = kept[by_counts[:, 0].argmax()]
+filtered = lesson.train("filtered", Cloning, untrained, best_kept, lr=3e-3, steps=200)
+filtered_policy = network_policy(filtered.model, hard_graph)
+walk_plots.plot_policies(hard_graph, {f"Cloning the best {len(best_kept)} walks": filtered_policy, "ILQL": stitched})
 
 # %%
 on_hard_graph = {
-    "Filtered cloning, by counts": [max(counted.values()), max(counted_greedy.values())],
-    **{
-        name: [solver.optimality(tree, one) for one in (moves, solver.greedy_policy(tree, moves))]
-        for name, moves in (("Filtered cloning, by a transformer", filtered), ("ILQL", stitched))
-    },
+    "Filtered cloning, by counts": by_counts.amax(0).tolist(),
+    "Filtered cloning, by a transformer": sampled_and_greedy(tree, filtered_policy),
+    "ILQL": sampled_and_greedy(tree, stitched),
 }
 table(["Optimality", "Sampled", "Greedy"], [(name, *row) for name, row in on_hard_graph.items()])
 
@@ -477,9 +543,17 @@ table(["Optimality", "Sampled", "Greedy"], [(name, *row) for name, row in on_har
 # lowest that a true value on this graph can be, and what could push V below that?
 
 # %%
-labs.LATE_VALUE.show(profile)
+labs.LATE_VALUE.show(lesson.profile)
 
 # %% [markdown]
+# ## Summary
+#
+# - An expectile is a soft maximum over the actions that the data took. τ sets how near the best its values are.
+# - A TD target pools all the episodes that pass through a state, so it is far less noisy than one episode's return.
+# - ILQL learns $Q$ and $V$ as heads on a language model, and tilts that model by the advantage. β sets how hard, and
+#   can be chosen after training.
+# - Where good episodes are common, filtered cloning does as well, and is simpler. ILQL pays where they are rare.
+#
 # ## How this differs from the paper
 #
 # - The paper trains separate transformers for the language model, the values and their targets. Here one trunk carries
@@ -499,15 +573,18 @@ labs.LATE_VALUE.show(profile)
 # ## What we showed
 
 # %%
-random_optimality = solver.optimality(states, random_policy)
-unsteered_optimality = solver.optimality(graph.histories, readout.policy(policy.sampling.updated({"beta": 0})))
+unsteered = solver.optimality(tree, hard_readout.policy(stitcher.sampling.updated({"beta": 0})))
+unsteered_gap = abs(unsteered - solver.optimality(hard_states, poor_policy))
 *baselines, (hard_optimality, _) = on_hard_graph.values()
 hard_filtered, hard_filtered_greedy = map(max, zip(*baselines, strict=True))
 lesson.finish(
     metrics={
         **grades,
         "tabular_optimality": tabular_optimality,
-        "random_optimality": random_optimality,
+        "random_optimality": solver.optimality(states, random_policy),
+        "hard_exact_q_optimality": by_exact_q.mean(),
+        "hard_monte_carlo_optimality": by_monte_carlo.mean(),
+        "hard_td_optimality": by_td.mean(),
         "hard_optimality": hard_optimality,
         "hard_filtered_optimality": hard_filtered,
         "hard_filtered_optimality_greedy": hard_filtered_greedy,
@@ -515,9 +592,12 @@ lesson.finish(
     claims={
         "From random walks, ILQL reaches an optimality of 0.95 or more": grades["optimality"] >= 0.95,
         "Its values are within 0.3 moves of the exact fixed point": grades["value_error"] <= 0.3,
-        "At β = 0 it is as good as its data, to within 0.05": abs(unsteered_optimality - random_optimality) < 0.05,
         "At the fork, τ = 0.9 finds the shortcut and τ = ½ does not": from_node_1[0.9] > from_node_1[0.5],
-        "On the hard graph, it beats the best filtered cloning by 0.1 or more": hard_optimality >= hard_filtered + 0.1,
+        "TD targets beat Monte Carlo's by 0.1, with two standard errors to spare": (
+            td_gain.mean() - 2 * standard_error(td_gain) >= 0.1
+        ),
+        "On the hard graph, ILQL at β = 0 is as poor as its data, to within 0.02": unsteered_gap < 0.02,
+        "Steered, it beats the best filtered cloning by 0.1 or more": hard_optimality >= hard_filtered + 0.1,
         "It also beats the best one that plays greedily": hard_optimality > hard_filtered_greedy,
     },
     policy=policy,

@@ -142,7 +142,7 @@ def test_an_updated_handout_runs_from_the_top_and_its_answer_is_solved(trains):
 
     notebook = read_notebook(STORED)
     if not trains:
-        del notebook.cells[next(place for place, source in enumerate(sources()) if "fit_cloning(" in source) :]
+        del notebook.cells[next(place for place, source in enumerate(sources()) if "lesson.train(" in source) :]
     executed, failure = execute(notebook, {"profile": "smoke"})
     assert failure is None
     shown = str([cell.get("outputs") for cell in executed.cells])

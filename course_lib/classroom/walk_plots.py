@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from torch import Tensor
 
-from course_lib.classroom.plots import BLUE, EXACT, GREEN, GREY, ORANGE, panels
+from course_lib.classroom.plots import BLUE, GREEN, ORANGE, panels
 from course_lib.tasks.walks.graph import GOAL, Graph
 from course_lib.tasks.walks.solver import Policy, moves_made, optimality
 
@@ -23,7 +23,7 @@ VALUE_LABEL: dict[str, Any] = {"ha": "right", "va": "center_baseline", "size": 7
 
 
 def layout(graph: Graph) -> NDArray[np.float64]:
-    """Columns by distance from the goal, which is on the right. Within one, nodes sit near those that they lead to."""
+    """Return the nodes' places: in columns by distance from the goal, and near the nodes that they lead to."""
     distances, edges = graph.distances.numpy(), graph.edges.numpy()
     columns = np.unique(distances)
     places = np.zeros((graph.n_nodes, 2))
@@ -42,7 +42,7 @@ def draw_graph(
     moves: Float[Tensor, "nodes nodes"] | None = None,
     values: Float[Tensor, "nodes-1"] | None = None,
 ) -> None:
-    """`moves` sets the arrows' weight: blue along a shortest path, orange otherwise. `values` label the nodes."""
+    """Draw the graph. `moves` weights the arrows, which are blue along a shortest path. `values` labels the nodes."""
     places = layout(graph)
     _draw_edges(ax, graph, places, moves, opacity=0.6 if values is None else 0.25)
     nodes = EllipseCollection(2 * RADIUS, 2 * RADIUS, 0, units="xy", offsets=places, offset_transform=ax.transData)
@@ -63,7 +63,7 @@ def draw_graph(
 
 @lru_cache(maxsize=8)
 def routes(graph: Graph) -> dict[tuple[int, int], NDArray[np.float64]]:
-    """Each edge as a curve, bent just enough to miss every other node: one that passed behind would seem to end."""
+    """Return each edge as a curve, bent just enough to miss the other nodes, at which it would seem to end."""
     places, t, found = layout(graph), np.linspace(0, 1, 80)[:, None], {}
     for source, target in graph.edges.nonzero().tolist():
         if source == target:
@@ -78,7 +78,7 @@ def routes(graph: Graph) -> dict[tuple[int, int], NDArray[np.float64]]:
 
 
 def _draw_edges(ax: Axes, graph: Graph, places: NDArray[np.float64], moves: Tensor | None, opacity: float) -> None:
-    """As two collections, since matplotlib's own arrows are too slow for a slider."""
+    """Draw the arrows as two collections, since matplotlib's own arrows are too slow for a slider."""
     curves, heads, colours, widths = [], [], [], []
     for (source, target), curve in routes(graph).items():
         end = places[target]
@@ -98,13 +98,14 @@ def _draw_edges(ax: Axes, graph: Graph, places: NDArray[np.float64], moves: Tens
 
 
 def plot_graph(graph: Graph) -> Figure:
+    """Return a picture of the graph, with the goal on the right."""
     figure, (ax,) = panels(1, 6.5, 3.9)
     draw_graph(ax, graph)
     return figure
 
 
 def plot_policies(graph: Graph, policies: Mapping[str, Policy]) -> Figure:
-    """Each policy's moves, under its name and exact optimality. A policy may be on the states or on the histories."""
+    """Return a picture of each policy's moves, with its exact optimality. It may be on the states or the histories."""
     figure, axes = panels(len(policies), 5.2, 3.3, columns=2)
     for ax, (name, policy) in zip(axes, policies.items(), strict=True):
         states = graph.states if len(policy) == len(graph.states) else graph.histories
@@ -114,33 +115,10 @@ def plot_policies(graph: Graph, policies: Mapping[str, Policy]) -> Figure:
 
 
 def plot_values(graph: Graph, values: Mapping[str, Float[Tensor, "starts"]]) -> Figure:
-    """V of each node, as the start of a walk."""
+    """Return a picture of each set of values, with V of each node as the start of a walk."""
     figure, axes = panels(len(values), 5.2, 3.3, columns=2)
     for ax, (name, v) in zip(axes, values.items(), strict=True):
         draw_graph(ax, graph, values=v)
         ax.set_title(name)
     figure.colorbar(axes[0].collections[-1], ax=axes, label="V (minus the cost to come)", shrink=0.75, pad=0.01)
-    return figure
-
-
-def plot_fixed_point(
-    graph: Graph,
-    tau: float,
-    v: Float[Tensor, "starts"],
-    random_v: Float[Tensor, "starts"],
-    best_v: Float[Tensor, "starts"],
-) -> Figure:
-    """V on the graph, and between that of the random walker and the best."""
-    figure = Figure(figsize=(10, 3.2))
-    figure.set_layout_engine("none")  # laying it out would take a quarter of a slider's wait
-    left, right = figure.add_axes((0, 0.02, 0.48, 0.88)), figure.add_axes((0.54, 0.15, 0.45, 0.8))
-    draw_graph(left, graph, values=v)
-    left.set_title("V at the exact fixed point")
-    order = (best_v + random_v / 100).argsort()
-    names = [str(node + 1) for node in order.tolist()]
-    right.plot(names, best_v[order], label="best policy", **EXACT)
-    right.plot(names, v[order], "o", label=f"τ = {tau}")
-    right.plot(names, random_v[order], color=GREY, label="random walker")
-    right.set(xlabel="starting node", ylabel="V")
-    right.legend(loc="lower right")
     return figure

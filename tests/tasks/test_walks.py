@@ -15,7 +15,7 @@ from course_lib.tasks.walks import solver
 from course_lib.tasks.walks.frontier import estimated_gradient, exact_gradient
 from course_lib.tasks.walks.graph import graph_from_edges, random_graph
 from course_lib.tasks.walks.language import TransformerConfig, network_policy, walk_transformer
-from course_lib.tasks.walks.offline import read_out, tabular_iql, value_error
+from course_lib.tasks.walks.offline import learned_values, read_out, tabular_iql
 
 
 @pytest.fixture(params=range(3))
@@ -61,6 +61,17 @@ def test_optimality_by_hand():
     assert solver.optimality(graph.states, solver.uniform_policy(graph.states)) == pytest.approx(0.5)
 
 
+def test_a_greedy_policy_keeps_to_the_edges_where_no_move_has_a_value(graph):
+    unknown = torch.full(graph.states.legal.shape, -torch.inf)
+    assert_close(solver.greedy_policy(graph.states, unknown), solver.uniform_policy(graph.states))
+
+
+def test_a_poor_walkers_chances_and_a_shortest_walk_by_hand():
+    graph = graph_from_edges([(1, 0), (1, 2), (2, 1), (2, 3), (3, 2)])
+    assert graph.move_chances(wrong_odds=4)[1].tolist() == pytest.approx([0.2, 0, 0.8, 0])
+    assert graph.shortest_walk(3) == [3, 2, 1, 0]
+
+
 def test_expectiles_run_from_the_average_to_the_best(graph):
     states, uniform = graph.states, solver.uniform_policy(graph.states)
     assert solver.expectile(torch.tensor([0.0, 10]), torch.ones(2), 0.9).item() == pytest.approx(9)
@@ -92,7 +103,7 @@ def test_ilql_learns_the_exact_values_and_samples_the_policy_that_is_graded():
         walk_transformer(graph, TransformerConfig(width=32)), data, config, steering=Steering(5, beta=20)
     ).fit()
     exact = solver.expectile_values(graph.states, solver.uniform_policy(graph.states), config.tau)
-    assert value_error(policy, graph, data, exact) < 0.2
+    assert (learned_values(policy, data) - exact.v[graph.states_in(data)]).abs().mean() < 0.2
     readout = read_out(policy, graph)
     assert solver.optimality(graph.histories, readout.policy(policy.sampling)) > 0.97
 

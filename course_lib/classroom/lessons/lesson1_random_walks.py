@@ -1,5 +1,6 @@
-"""Lesson 1: settings, exercises, and filtered cloning at each of its settings."""
+"""Lesson 1: settings, exercises, and the plot of filtered cloning."""
 
+from collections.abc import Mapping
 from typing import Annotated
 
 import torch
@@ -10,16 +11,12 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.classroom.checker import Exercise
-from course_lib.classroom.parameters import LessonConfig
+from course_lib.classroom.parameters import LessonConfig, Profiles
 from course_lib.classroom.plots import EXACT
-from course_lib.core.episodes import Episodes, returns_to_go
+from course_lib.core.episodes import returns_to_go
 from course_lib.methods.cloning import CloningConfig, cloning_loss
 from course_lib.runtime.config import Count
-from course_lib.tasks.selecting import best_for_each_prompt
-from course_lib.tasks.small_models import WHOLE_BATCHES
-from course_lib.tasks.walks import solver
-from course_lib.tasks.walks.graph import Graph, best_episodes, random_graph
-from course_lib.tasks.walks.language import TransformerConfig
+from course_lib.tasks.small_models import WHOLE_BATCHES, TransformerConfig
 from course_lib.tasks.walks.solver import best_value
 
 
@@ -27,21 +24,12 @@ from course_lib.tasks.walks.solver import best_value
 class RandomWalksLesson(LessonConfig):
     n_walks: Count = 1000
     best_share: Annotated[float, Field(ge=1e-6, le=1)] = 0.1  # of each start's walks, which filtered cloning keeps
-    cloning: CloningConfig = CloningConfig(
-        steps=400, batch_size=64, lr=1.5e-3, weight_decay=0.3, eval_every=20, **WHOLE_BATCHES
-    )
+    cloning: CloningConfig = CloningConfig(eval_every=20, **WHOLE_BATCHES)
     transformer: TransformerConfig = TransformerConfig()
 
 
 PUBLISHED_WALKS = {"n_layers": 6, "width": 144, "n_heads": 12, "batch_size": 500, "lr": 1e-3, "weight_decay": 0}
-
-
-PROFILES = {
-    "smoke": RandomWalksLesson().updated({"n_walks": 100, "steps": 20}),
-    "laptop": RandomWalksLesson(),
-    "full": RandomWalksLesson().updated(PUBLISHED_WALKS),
-}
-
+PROFILES = Profiles(RandomWalksLesson(), smoke={"n_walks": 100, "steps": 20}, full=PUBLISHED_WALKS | {"steps": 400})
 
 RETURNS_TO_GO = Exercise(
     returns_to_go,
@@ -100,41 +88,12 @@ CLONING_LOSS = Exercise(
 )
 
 
-HARD_GRAPH = random_graph(18)  # of the first 40, the one on which a table's ILQL led filtered cloning most
-FILTERS = {"overall": best_episodes, "from each start": best_for_each_prompt}
-SHARES = (0.01, 0.02, 0.03, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0)
-Grades = dict[tuple[str, float], float]  # the optimality for each filter and share
-
-
-def wrong_way_walks(graph: Graph, n_walks: int, seed: int) -> Episodes:
-    """Of a walker to whom a move that leads no nearer the goal is four times as tempting as one that does."""
-    odds = graph.edges * torch.where(graph.distances < graph.distances[:, None], 1.0, 4.0).double()
-    return graph.random_walks(n_walks, seed, odds / odds.sum(1, keepdim=True))
-
-
-def filtered_by_counting(graph: Graph, walks: Episodes, is_greedy: bool = False) -> Grades:
-    """Filtered cloning with a table of counts in place of the network, at every setting."""
-    grades = {}
-    for name, keep in FILTERS.items():
-        for share in sorted({*SHARES, float(walks.ended.float().mean())}):  # one keeps just the walks that arrive
-            policy = solver.counted_policy(graph, keep(walks, share))
-            policy = solver.greedy_policy(graph.states, policy) if is_greedy else policy
-            grades[name, share] = solver.optimality(graph.states, policy)
-    return grades
-
-
-def draw_filters(ax: Axes, grades: Grades) -> None:
-    for name in FILTERS:
-        curve = {share: grade for (kind, share), grade in grades.items() if kind == name}
+def draw_filters(ax: Axes, grades: Mapping[str, Mapping[float, float]]) -> None:
+    """Draw each filter's optimality against the share of the walks that it keeps."""
+    for name, curve in grades.items():
         ax.plot(list(curve), list(curve.values()), marker=".", label=f"the best {name}")
     ax.axhline(1, label="best policy", **EXACT)
     ax.set(xlabel="share of the walks kept", ylabel="optimality", ylim=(0, 1.05), xscale="log")
     ax.set_xticks([0.01, 0.03, 0.1, 0.3, 1], ["1%", "3%", "10%", "30%", "all"])
+    ax.minorticks_off()
     ax.legend(loc="best")
-
-
-def shortest_walk(graph: Graph, start: int) -> list[int]:
-    walk = [start]
-    while 0 < graph.distances[walk[-1]] < torch.inf:
-        walk.append(int(graph.distances.where(graph.edges[walk[-1]], torch.inf).argmin()))
-    return walk

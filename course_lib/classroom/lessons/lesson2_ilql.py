@@ -7,42 +7,29 @@ from torch import Tensor
 
 from course_lib.classroom.checker import Exercise, between
 from course_lib.classroom.lessons.lesson1_random_walks import PUBLISHED_WALKS
-from course_lib.classroom.parameters import LessonConfig
+from course_lib.classroom.parameters import LessonConfig, Profiles
+from course_lib.methods.cloning import CloningConfig
 from course_lib.methods.ilql import ILQLConfig, expectile_loss, q_targets
 from course_lib.policies.steering import Steering
 from course_lib.runtime.config import Count
-from course_lib.tasks.small_models import DENSE_ILQL
-from course_lib.tasks.walks.language import TransformerConfig
+from course_lib.tasks.small_models import DENSE_ILQL, WHOLE_BATCHES, TransformerConfig
 
 
 @dataclass(frozen=True)
 class ILQLLesson(LessonConfig):
     n_walks: Count = 1000
-    ilql: ILQLConfig = ILQLConfig(
-        steps=2000,
-        batch_size=64,
-        weight_decay=0.3,
-        tau=0.9,
-        alpha=0.5,
-        cql_scale=0.01,
-        log_every=20,
-        eval_every=100,
-        lr=1e-3,
-        trunk_lr=None,
-        **DENSE_ILQL,
-    )
-    steering: Steering = Steering(max_new_tokens=9, beta=20)
+    ilql: ILQLConfig = ILQLConfig(batch_size=64, weight_decay=0.3, trunk_lr=None, **DENSE_ILQL)
+    steering: Steering = Steering(max_new_tokens=9)
     transformer: TransformerConfig = TransformerConfig()
+    filtered: CloningConfig = CloningConfig(batch_size=64, weight_decay=0.3, **WHOLE_BATCHES)
 
 
-PROFILES = {
-    "smoke": ILQLLesson().updated({"n_walks": 100, "steps": 40}),
-    "laptop": ILQLLesson(),
-    "full": ILQLLesson().updated(
-        PUBLISHED_WALKS | {"tau": 0.7, "gamma": 0.99, "cql_scale": 0.1, "alpha": 0.1, "sync_every": 10}
-    ),
-}
-
+PUBLISHED_ILQL = {"steps": 2000, "tau": 0.7, "gamma": 0.99, "cql_scale": 0.1, "alpha": 0.1, "sync_every": 10}
+PROFILES = Profiles(
+    ILQLLesson(),
+    smoke={"n_walks": 100, "steps": 20, "filtered.steps": 10},
+    full=PUBLISHED_WALKS | PUBLISHED_ILQL | {"filtered": {"steps": 400, "batch_size": 500, "lr": 1e-3}},
+)
 
 EXPECTILE_LOSS = Exercise(
     expectile_loss,
@@ -97,6 +84,7 @@ Q_TARGETS = Exercise(
 def steered_probabilities(
     logits: Float[Tensor, "rows vocab"], advantage: Float[Tensor, "rows vocab"], beta: float, temperature: float
 ) -> Float[Tensor, "rows vocab"]:
+    """Return the language model's probabilities, tilted by the advantage."""
     return ((logits + beta * advantage) / temperature).softmax(1)
 
 

@@ -51,7 +51,7 @@ class Histories(States):
 
 @dataclass(frozen=True)
 class Graph:
-    """Every move costs 1, and a last move that misses the goal costs 2."""
+    """A directed graph, on which a walk ends at node 0. A move costs 1, and a last one that misses it costs 2."""
 
     edges: Bool[Tensor, "nodes nodes"]
     max_moves: int = 9
@@ -68,7 +68,7 @@ class Graph:
         return -1.0 - ((moves_left == 1) & (to != GOAL)).float()
 
     def state_of(self, node: Tensor | int, moves_left: Tensor | int) -> Int[Tensor, "*shape"]:
-        """The row of `states` for standing at a node, which is not the goal, with so many moves left."""
+        """Return the row of `states` for standing at a node, which is not the goal, with so many moves left."""
         return torch.as_tensor((moves_left - 1) * (self.n_nodes - 1) + node - 1)
 
     @cached_property
@@ -109,21 +109,34 @@ class Graph:
             distances = distances.minimum(1 + torch.where(self.edges, distances, torch.inf).amin(1))
         return distances
 
+    def shortest_walk(self, start: int) -> Walk:
+        """Return the nodes of a shortest walk from `start` to the goal."""
+        walk = [start]
+        while 0 < self.distances[walk[-1]] < torch.inf:
+            walk.append(int(self.distances.where(self.edges[walk[-1]], torch.inf).argmin()))
+        return walk
+
+    def move_chances(self, wrong_odds: float) -> Float[Tensor, "nodes nodes"]:
+        """Return a walker's chances, if a move that leads no nearer the goal is `wrong_odds` times as tempting."""
+        odds = self.edges * torch.where(self.distances < self.distances[:, None], 1.0, wrong_odds)
+        return odds / odds.sum(1, keepdim=True)
+
     def random_walks(
         self, n_walks: int, seed: int = 0, chances: Float[Tensor, "nodes nodes"] | None = None
     ) -> Episodes:
-        """Walks from uniformly chosen starts, which take each way out with equal chance, or with these `chances`."""
+        """Return walks from random starts, which take each way out with equal chance, or with these `chances`."""
         generator = np.random.default_rng([seed, 1])
         ways_out = [row.nonzero()[:, 0].tolist() for row in self.edges]
+        table = None if chances is None else chances.numpy()
         walks = [[start] for start in generator.integers(1, self.n_nodes, n_walks).tolist()]
         for walk in walks:
             while walk[-1] != GOAL and len(walk) <= self.max_moves:
                 ways = ways_out[walk[-1]]
-                walk.append(int(generator.choice(ways, p=None if chances is None else chances[walk[-1], ways].numpy())))
+                walk.append(int(generator.choice(ways, p=None if table is None else table[walk[-1], ways])))
         return self.episodes(walks)
 
     def episodes(self, walks: list[Walk]) -> Episodes:
-        """Finished walks as episodes: the start is the prompt, and each move is an action with its own reward."""
+        """Return finished walks as episodes: the start is the prompt, and each move an action with its own reward."""
         edges = self.edges.tolist()  # a list is far quicker to index
         for walk in walks:
             finished = len(walk) == self.max_moves + 1 or (walk[-1] == GOAL and len(walk) <= self.max_moves)
@@ -134,11 +147,11 @@ class Graph:
         return Episodes(blank.tokens, blank.lengths, blank.action_mask, rewards, blank.ended)
 
     def returns_of(self, sentences: list[str]) -> Float[Tensor, "batch"]:
-        """The reward as a function of text: each finished walk's return."""
+        """Return the score of each finished walk, given as text. This is the task's reward function."""
         return self.episodes([[int(node) for node in sentence.split()] for sentence in sentences]).returns
 
     def states_in(self, episodes: Episodes) -> Int[Tensor, "actions"]:
-        """The row of `states` in which each action was taken."""
+        """Return the row of `states` in which each action was taken."""
         return episodes.at_actions(self.state_of(episodes.tokens[:, :-1], self._moves_left(episodes)))
 
     def _moves_left(self, episodes: Episodes) -> Int[Tensor, "time-1"]:
@@ -146,12 +159,13 @@ class Graph:
 
 
 def best_episodes(episodes: Episodes, share: float) -> Episodes:
-    """The episodes of highest return; at least one."""
+    """Return the `share` of the episodes that scored highest, and at least one."""
     order = episodes.returns.argsort(descending=True, stable=True)
     return episodes[order[: max(1, round(share * len(episodes)))]]
 
 
 def graph_from_edges(edges: list[tuple[int, int]], max_moves: int = 9) -> Graph:
+    """Return the graph with these (from, to) edges. Node 0 is the goal."""
     n_nodes = max(map(max, edges)) + 1
     matrix = torch.zeros(n_nodes, n_nodes, dtype=torch.bool)
     for edge in [*edges, (GOAL, GOAL)]:
@@ -160,7 +174,7 @@ def graph_from_edges(edges: list[tuple[int, int]], max_moves: int = 9) -> Graph:
 
 
 def random_graph(seed: int, n_nodes: int = 20, edge_probability: float = 0.1, max_moves: int = 9) -> Graph:
-    """Drawn again until most nodes can reach the goal in time."""
+    """Return a random graph, drawn again until most nodes can reach the goal in time."""
     generator = np.random.default_rng([seed, 0])
     while True:
         edges = np.zeros((n_nodes, n_nodes), dtype=bool)

@@ -13,13 +13,13 @@ from course_lib.tasks.walks.solver import Policy
 
 
 def walk_transformer(graph: Graph, config: TransformerConfig, seed: int = 0) -> LanguageModel:
-    """An untrained GPT-2 whose words are the nodes, and which can only move along edges. The goal is its EOS."""
+    """Return an untrained GPT-2 whose words are the nodes, and which only moves along edges. The goal is its EOS."""
     words = [str(node) for node in range(graph.n_nodes)]
     return small_transformer(words, graph.max_moves + 1, config, seed, graph.edges.clone())
 
 
 def random_walker(graph: Graph, config: TransformerConfig | None = None, seed: int = 0) -> LanguageModel:
-    """An untrained network whose logits are all 0, so that it takes each way out with exactly equal chance."""
+    """Return an untrained network whose logits are all 0, so that it takes each way out with exactly equal chance."""
     model = walk_transformer(graph, config or TransformerConfig(), seed)
     model.embeddings.data.zero_()
     # The best move depends on the node and the moves left together. Bent features find that far sooner than flat ones.
@@ -30,13 +30,14 @@ def random_walker(graph: Graph, config: TransformerConfig | None = None, seed: i
 
 
 def sentences(episodes: Episodes) -> list[str]:
+    """Return each walk as text, such as "6 19 2 0"."""
     rows = zip(episodes.tokens.tolist(), episodes.lengths.tolist(), strict=True)
     return [" ".join(map(str, tokens[:length])) for tokens, length in rows]
 
 
 @torch.no_grad()
 def history_hidden(model: LanguageModel, graph: Graph) -> Float[Tensor, "histories width"]:
-    """The model's hidden state after every unfinished walk, in the order of `graph.histories`."""
+    """Return the model's hidden state after every unfinished walk, in the order of `graph.histories`."""
     tree = graph.histories
     hidden = torch.empty(len(tree), model.embeddings.shape[1], device=model.device)
 
@@ -56,5 +57,5 @@ def history_hidden(model: LanguageModel, graph: Graph) -> Float[Tensor, "histori
 
 @torch.no_grad()
 def network_policy(model: LanguageModel, graph: Graph) -> Policy:
-    """The model's next-token probabilities, as a policy on `graph.histories`."""
+    """Return the model's next-token probabilities, as a policy on `graph.histories`."""
     return model.logits(history_hidden(model, graph), graph.histories.node.to(model.device)).softmax(1).cpu()

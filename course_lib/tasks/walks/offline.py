@@ -18,7 +18,7 @@ from course_lib.tasks.walks.solver import Policy, Values, expectile
 
 
 def tabular_iql(graph: Graph, data: Episodes, tau: float, gamma: float = 1.0) -> list[Values]:
-    """Implicit Q-learning with one number for each state and move. Returns the values after each sweep.
+    """Run implicit Q-learning with one number for each state and move. Return the values after each sweep.
 
     It reads only the data, never the graph's edges. A move that the data never made has a Q of −∞.
     """
@@ -44,8 +44,7 @@ class Readout:
     v: Float[Tensor, "histories"]
 
     def policy(self, steering: Steering) -> Policy:
-        """Exactly the distribution that the sampler draws from with these settings."""
-
+        """Return exactly the distribution that the sampler draws from with these settings."""
         tilts = tilt_of(self.advantage + self.v[:, None], self.v, steering)
 
         def tilt(tokens: Tensor | None) -> Tensor:
@@ -58,6 +57,7 @@ class Readout:
 
 @torch.no_grad()
 def read_out(policy: ILQLPolicy, graph: Graph) -> Readout:
+    """Return what an ILQL policy says after every possible walk, so that it can be graded exactly."""
     hidden = history_hidden(policy.model, graph)
     logits = policy.model.logits(hidden, graph.histories.node.to(hidden.device))
     return Readout(logits.cpu(), policy.advantage(hidden).cpu(), policy.heads.value(hidden).cpu())
@@ -65,13 +65,8 @@ def read_out(policy: ILQLPolicy, graph: Graph) -> Readout:
 
 @torch.no_grad()
 def learned_values(policy: ILQLPolicy, data: Episodes) -> Float[Tensor, "actions"]:
-    """The network's V before each of the data's actions."""
+    """Return the network's V before each of the data's actions."""
     return policy.heads.value(policy.model.states(data.to(policy.model.device))).cpu()
-
-
-def value_error(policy: ILQLPolicy, graph: Graph, data: Episodes, exact: Values) -> float:
-    """The mean distance, in moves, from the network's V to the exact one, over the states that the data visits."""
-    return float((learned_values(policy, data) - exact.v[graph.states_in(data)]).abs().mean())
 
 
 def tilted_walker(graph: Graph, skill: float) -> Policy:

@@ -23,7 +23,7 @@ class Values(NamedTuple):
 
 
 def backup(states: States, summary: Summary, gamma: float = 1.0, reward: Tensor | None = None) -> Values:
-    """Q is a move's reward plus V of where it leads. V is some `summary` of a state's Qs: that choice is the method."""
+    """Return V and Q. Q is a move's reward plus V of where it leads, and V is a `summary` of a state's Qs."""
     reward = states.reward if reward is None else reward
     v, q = torch.zeros(len(states) + 1), torch.zeros(states.legal.shape)  # v[END], the extra entry, stays 0
     for rows in states.levels:
@@ -33,23 +33,24 @@ def backup(states: States, summary: Summary, gamma: float = 1.0, reward: Tensor 
 
 
 def policy_values(states: States, policy: Policy, gamma: float = 1.0, reward: Tensor | None = None) -> Values:
-    """The expected return of following `policy`."""
+    """Return the values of following `policy`."""
     return backup(states, lambda q, rows: (policy[rows] * q).sum(1), gamma, reward)
 
 
 def best_value(q: Float[Tensor, "states nodes"], legal: Bool[Tensor, "states nodes"]) -> Float[Tensor, "states"]:
+    """Return the highest Q among each state's legal moves."""
     return q.masked_fill(~legal, -torch.inf).amax(1)
 
 
 def optimal_values(states: States, gamma: float = 1.0) -> Values:
-    """The return of always making the best move."""
+    """Return the values of always making the best move."""
     return backup(states, lambda q, rows: best_value(q, states.legal[rows]), gamma)
 
 
 def expectile(
     values: Float[Tensor, "*rows n"], weights: Float[Tensor, "*rows n"], tau: float
 ) -> Float[Tensor, "*rows"]:
-    """The point at which the values above, weighted τ, balance the values below, weighted 1 − τ."""
+    """Return the point at which the values above, weighted τ, balance the values below, weighted 1 − τ."""
     low, high = values.amin(-1, keepdim=True), values.amax(-1, keepdim=True)
     for _ in range(30):  # bisection
         middle = (low + high) / 2
@@ -60,34 +61,34 @@ def expectile(
 
 
 def expectile_values(states: States, behaviour: Policy, tau: float, gamma: float = 1.0) -> Values:
-    """What implicit Q-learning converges to, on unlimited data from `behaviour`."""
+    """Return the values that implicit Q-learning converges to, on unlimited data from `behaviour`."""
     return backup(states, lambda q, rows: expectile(q, behaviour[rows], tau), gamma)
 
 
 def regularised_optimum(
     states: States, reference: Policy, kl_coef: float, reward: Tensor | None = None
 ) -> tuple[Policy, Values]:
-    """The policy that maximises E[return] − kl_coef · KL(policy ‖ reference), and that objective's values."""
+    """Return the policy that maximises E[return] − kl_coef · KL(policy ‖ reference), and that objective's values."""
     log_reference = reference.log()
     values = backup(states, lambda q, rows: kl_coef * (log_reference[rows] + q / kl_coef).logsumexp(1), reward=reward)
     return (log_reference + values.q / kl_coef).softmax(1), values
 
 
 def tempered_policy(states: States, policy: Policy, temperature: float) -> Policy:
-    """The policy under which a whole walk x has probability proportional to p(x)^(1/temperature)."""
+    """Return the policy under which a whole walk x has probability proportional to p(x)^(1/temperature)."""
     log_p = torch.where(policy > 0, policy.log(), 0.0)
     return regularised_optimum(states, policy, 1.0, reward=(1 / temperature - 1) * log_p)[0]
 
 
 def kl(states: States, policy: Policy, reference: Policy) -> float:
-    """KL(policy ‖ reference) of whole walks, in nats, averaged over the starts."""
+    """Return KL(policy ‖ reference) of whole walks, in nats, averaged over the starts."""
     log_ratio = torch.where(policy > 0, policy.log() - reference.log(), 0.0)
     chance = visits(states, policy)
     return float((chance * (policy * log_ratio).sum(1))[chance > 0].sum())
 
 
 def visits(states: States, policy: Policy, start: int | None = None) -> Float[Tensor, "states"]:
-    """The chance of passing through each state, from the node `start` or from a random one."""
+    """Return the chance of passing through each state, from the node `start` or from a random one."""
     chance = torch.zeros(len(states) + 1)
     first = states.starts if start is None else states.starts[states.node[states.starts] == start]
     chance[first] = 1 / len(first)
@@ -97,36 +98,38 @@ def visits(states: States, policy: Policy, start: int | None = None) -> Float[Te
 
 
 def mean_return(states: States, policy: Policy) -> float:
+    """Return the policy's expected return, averaged over the starts."""
     return float(policy_values(states, policy).v[states.starts].mean())
 
 
 def optimality(states: States, policy: Policy) -> float:
-    """1 for a policy that always takes a shortest path, and 0 for one that never arrives."""
+    """Return 1 for a policy that always takes a shortest path, and 0 for one that never arrives."""
     worst_cost = len(states.levels) + 1
     best_return = float(optimal_values(states).v[states.starts].mean())
     return (worst_cost + mean_return(states, policy)) / (worst_cost + best_return)
 
 
 def uniform_policy(states: States) -> Policy:
+    """Return the random walker, who takes each way out with equal chance."""
     return states.legal / states.legal.sum(1, keepdim=True)
 
 
 def moves_made(states: States, policy: Policy) -> Float[Tensor, "nodes nodes"]:
-    """Of the times that the policy leaves each node, the share that it goes to each other."""
+    """Return the share of the policy's moves from each node that go to each other."""
     n_nodes = policy.shape[1]
     flow = torch.zeros(n_nodes, n_nodes).index_add_(0, states.node, visits(states, policy)[:, None] * policy)
     return flow / flow.sum(1, keepdim=True).clamp(min=1e-12)
 
 
 def greedy_policy(states: States, q: Float[Tensor, "states nodes"]) -> Policy:
-    """Equal chances for the legal moves of highest Q."""
+    """Return the policy that takes the legal move of highest Q, and breaks ties at random."""
     q = q.masked_fill(~states.legal, -torch.inf)
-    best = q == q.amax(1, keepdim=True)
+    best = (q == q.amax(1, keepdim=True)) & states.legal  # every Q may be −∞, in a state with no data
     return best / best.sum(1, keepdim=True)
 
 
 def counted_policy(graph: Graph, episodes: Episodes) -> Policy:
-    """Imitation by counting: at each node, moves as often as these walks made them; at random where they never came."""
+    """Return a clone made by counting these walks' moves at each node. Where they never came, it moves at random."""
     counts = torch.zeros(graph.edges.shape)
     counts.index_put_((episodes.previous, episodes.actions), torch.tensor(1.0), accumulate=True)
     counts = torch.where(counts.any(1, keepdim=True), counts, graph.edges.float())
