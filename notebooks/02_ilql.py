@@ -225,7 +225,7 @@ v_table = torch.zeros(len(states), requires_grad=True)
 q_table = torch.zeros(len(states), graph.n_nodes, requires_grad=True)
 optimizer = torch.optim.Adam([v_table, q_table], lr=0.1)
 log = []
-for step in range(300):
+for step in range(400):
     v, q = v_table[visited], q_table[visited, walks.actions]  # one of each for every action in the data
     q_loss = ((q - q_targets.function(rewards, v, is_last, gamma)) ** 2).mean()
     v_loss = expectile_loss.function(q, v, tau).mean()
