@@ -18,7 +18,7 @@ from course_lib.core.templates import Marked
 from course_lib.data.arrays import array_pairs
 from course_lib.data.columns import Columns
 from course_lib.data.texts import Texts
-from course_lib.methods.cloning import DEFAULT_SAMPLING, CloningConfig, fit_cloning
+from course_lib.methods.cloning import DEFAULT_SAMPLING, Cloning, CloningConfig, fit_cloning
 from course_lib.methods.evaluation import beta_for_budget, held_out_loss
 from course_lib.methods.ilql import DEFAULT_STEERING, ILQL, ILQLConfig
 from course_lib.methods.offline_learner import steps_for
@@ -38,7 +38,6 @@ from course_lib.recipes.reports import (
 )
 from course_lib.recipes.splits import prompt_keys
 from course_lib.runtime.config import Positive
-from course_lib.runtime.run import Run
 from course_lib.runtime.storage import cache_folder, read_record
 
 
@@ -139,6 +138,15 @@ class ILQLRecipe(TextRecipe):
 
 
 @dataclass(frozen=True)
+class RatingsRecipe(ILQLRecipe):
+    """The defaults when the reward is a column. People's ratings are noisy, and three passes find what they hold."""
+
+    def defaults_for(self, n_rows: int) -> dict[str, Any]:
+        steps = min(self.ilql.default_steps(n_rows), steps_for(n_rows, self.ilql.batch_size, 3, 700, 5000))
+        return super().defaults_for(n_rows) | {"ilql.steps": steps}
+
+
+@dataclass(frozen=True)
 class GamesRecipe(ILQLRecipe):
     """The defaults when each turn has a reward. A turn's value must be that of good play later, not of the data's."""
 
@@ -191,6 +199,7 @@ def train_ilql(
     texts = call.read(columns, rating, drop_unrated=call.recipe.drop_unrated, for_reward=not rating)
     if texts.ratings:
         check_varied(texts.ratings)
+        call.defaults = RatingsRecipe()
     has_beta = "steering.beta" in call.given
     if texts.turn_rewards:  # most of a turn's tokens are no choice at all, so a budget for each token suits games badly
         refuse_unused("games are steered by beta", kl_budget="kl_budget" in call.given and not has_beta)
@@ -206,7 +215,12 @@ def train_ilql(
         will_cache = recipe.ilql.n_layers_unfrozen == 0 and not run.is_finished
         episodes, report = rewarded_episodes(base, call.texts, judge, recipe, run.num_processes if will_cache else 0)
         call.show(report)
-        policy = steer(base, episodes, recipe, run)
+        # With γ below 1, a shift at the last turn would be a reason to end a game sooner, or later.
+        scaled = standardised(episodes, is_centred=not texts.turn_rewards)
+        clone = base
+        if recipe.clone_first:
+            clone = Cloning(base, scaled, recipe.cloning, seed=recipe.seed).fit(run, "ilql-cloning").model
+        policy = ILQL(clone, scaled, recipe.ilql, seed=recipe.seed, steering=recipe.steering).fit(run)
         if not has_beta and not texts.turn_rewards:
             _choose_beta(policy, episodes, call)
 
@@ -251,14 +265,3 @@ def standardised(episodes: Episodes, is_centred: bool = True) -> Episodes:
     check_varied(returns.tolist())
     shift = episodes.with_scores([float(returns.mean()) * is_centred] * len(episodes)).rewards
     return replace(episodes, rewards=(episodes.rewards - shift) / float(returns.std()))
-
-
-def steer(
-    model: LanguageModel, episodes: Episodes, recipe: ILQLRecipe, run: Run | None, stage: str = "ilql"
-) -> ILQLPolicy:
-    """Clone the episodes, if the recipe says so, and train ILQL on them."""
-    # With γ below 1, a shift at the last turn would be a reason to end a game sooner, or later.
-    episodes = standardised(episodes, is_centred=not isinstance(recipe, GamesRecipe))
-    if recipe.clone_first:
-        model = fit_cloning(model, episodes, recipe.cloning, run, stage=f"{stage}-cloning", seed=recipe.seed)
-    return ILQL(model, episodes, recipe.ilql, seed=recipe.seed, steering=recipe.steering).fit(run, stage)

@@ -50,3 +50,14 @@ def test_a_class_has_the_defaults_of_its_call(call, arguments, options, method, 
     assert ours.config == theirs.config.updated({"steps": ours.config.steps})
     assert ours.config.steps == pytest.approx(theirs.config.steps, rel=0.15)  # a call also counts held-out rows
     assert ours.sampling == theirs.sampling
+
+
+@pytest.mark.parametrize(("reward", "steps"), [("stars", 700), (lengths, 900)])
+def test_ilql_makes_fewer_passes_over_many_ratings(reward, steps, tiny, tmp_path, monkeypatch):
+    def stop(learner, *rest):
+        raise ReachedError(learner.config.steps)
+
+    monkeypatch.setattr(ILQL, "fit", stop)
+    rows = {name: column * 8 for name, column in TEXTS.items()}
+    with pytest.raises(ReachedError, match=f"^{steps}$"):
+        course_lib.train_ilql(tiny / "gpt2", rows, reward, output_dir=tmp_path, clone_first=False)
