@@ -28,14 +28,14 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 # **You have a spreadsheet of rated texts, or a function that scores them. How do you get a steered model, and how do
 # you know that it worked?**
 #
-# The training is ILQL, as in lessons 2 and 3. What is new is where the reward comes from: a column of ratings, then a
-# reward that you describe in English, and then a cell of your own.
+# The training is ILQL, as in lessons 2 and 3, and it takes one call. What is new is where the reward comes from: first
+# a column of ratings, and then a wish that you write in English.
 #
 # By the end you will be able to
 #
-# - steer a model from ratings alone, and judge it without trusting its own opinion;
-# - spread a score over a text's tokens, and see which of them earned it;
-# - go from a file to a saved policy in one call.
+# - go from a table of ratings to a saved policy in one call;
+# - judge that policy without trusting its own opinion, and against a simpler method;
+# - spread a score over a text's tokens, and say when that is worth its price.
 #
 # Running it all takes about 4 minutes on two cores with bf16 (longer without), and 3 GB. It uses `distilgpt2`, and
 # downloads `all-MiniLM-L6-v2`. Reading, with the exercises, takes about an hour.
@@ -54,44 +54,41 @@ reward_model = None  # a sentence encoder; None is the profile's, sentence-trans
 data = None  # a table with "text" and "rating", or Simulacra's SQLite file; None is generated captions
 stories = None  # a table with "text"; None is the model's own stories
 review = "a happy ending"  # what the stories are rewarded for: type your own
-encoding = None  # of your text files, such as "cp1251"; None finds it out
+encoding = None  # of your text files, such as "cp1251"; None is UTF-8 or UTF-16
 
 # %%
-import random
+import math
 
 import torch
 from IPython.display import display
 
-from course_lib import WorkbookError
+from course_lib import SentenceEncoder, load_model, train_ilql
 from course_lib.classroom import plots
 from course_lib.classroom.lesson import Lesson
 from course_lib.classroom.lessons import lesson8_own_data as kit
-from course_lib.classroom.text import show_source, table
+from course_lib.classroom.text import table
 from course_lib.classroom.widgets import Explorer, Slider, TextBox
-from course_lib.core.judges import SentenceEncoder
-from course_lib.core.pretrained import load_language_model
-from course_lib.data.texts import Columns, read_texts
-from course_lib.recipes.reports import check_varied
-from course_lib.tasks.ratings import generated_ratings
-from course_lib.tasks.sentiment import read_reviews, repeat_to
+from course_lib.methods import (
+    Cloning,
+    Sampling,
+    TextPolicy,
+    build_episodes,
+    continuations,
+    distinct2,
+    score,
+    score_rewards,
+    standard_error,
+    whole_texts,
+    with_dense_rewards,
+)
+from course_lib.tasks.ratings import Regressor, generated_ratings, rank_correlation, read_ratings, split_ratings
+from course_lib.tasks.sentiment import read_reviews, repeat_to, review_episodes
+from course_lib.tasks.stories import HELD_OUT_OPENINGS, TRAINING_OPENINGS
 
-lesson = Lesson(
-    "08_your_own_data", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
-    edition=2, model=model, reward_model=reward_model, data=data, stories=stories, review=review, encoding=encoding,
-)  # fmt: skip
-config = lesson.config
-
-# Files are read first, so that a fault in one shows at once.
-source = lesson.tables["data"] if "data" in lesson.tables else generated_ratings(config.n_ratings, config.seed)
-rated = read_texts(source, Columns(config.text_column), config.rating_column, config.ratings.drop_unrated)
-check_varied(rated.ratings)
-if "stories" in lesson.tables:
-    told = read_reviews(lesson.tables["stories"], config.story_column, config.n_stories, config.n_samples, config.seed)
-base = load_language_model(config.model, config.ratings.precision)
-encoder = SentenceEncoder(config.reward_model, config.critic.precision)
+lesson = Lesson("08_your_own_data", kit.PROFILES, globals())
 
 # %% [markdown]
-# ## Ratings, with no reward model
+# ## Ratings, in one call
 #
 # People give captions to an image generator, and rate the pictures. Can we learn to write captions whose pictures they
 # will like? PPO could not: it needs each new text scored, and our raters have gone home. Lesson 5 got round that with a
@@ -100,118 +97,232 @@ encoder = SentenceEncoder(config.reward_model, config.critic.precision)
 # The built-in table is **generated**. Each phrase has an invented effect on the rating, and noise is added, as if
 # raters disagreed. Give `data=` for real ones.
 #
-# Look at data before you train on it. Were rows dropped, or cut? Do the rewards differ?
+# We hold some rows out, for the tests below. People write the same caption again with small changes, and a near copy
+# of a training row would flatter the test. So captions that begin alike stay on the same side.
 
 # %%
-from course_lib.recipes.from_texts import rewarded_episodes, standardised, steer
+config = lesson.config
+if "data" in lesson.tables:
+    rated = read_ratings(lesson.tables["data"], config.text_column, config.rating_column, config.ratings.drop_unrated)
+else:
+    rated = generated_ratings(config.n_ratings // 4, config.seed)  # invented tastes need fewer rows than real ones
+if len(rated) > config.n_ratings:
+    print(f"Using n_ratings = {config.n_ratings} of the {len(rated)} rows.")
+    rated = rated.sample(config.n_ratings, random_state=config.seed)
+if "stories" in lesson.tables:  # for the second half; read now, so that a fault shows at once
+    told = read_reviews(lesson.tables["stories"], config.story_column, config.n_stories, config.n_samples, config.seed)
 
-episodes, report = rewarded_episodes(base, rated, config.rating_column, config.ratings)
-display(*kit.data_report(episodes, report))
-table(["Rating", "Text"], zip(rated.ratings[:4], rated.whole, strict=False))
+training, held_out = split_ratings(rated, 0.3, config.seed)
+print(f"{len(training)} rows to train on, and {len(held_out)} held out.")
+table(["Rating", "Text"], training[["rating", "text"]].head(4).to_numpy())
 
 # %% [markdown]
-# With no reward model there is also no judge, so we must set rows aside to make one. We split the table three ways: for
-# the policy, for a judge, and for testing both. Copies of a text stay in the same part.
+# Here is the call. It first *clones* the texts, since ILQL only chooses among what the model might say. Then it trains
+# the value heads, on ratings scaled to mean 0 and deviation 1. Last, it looks for the β at which steering adds
+# `kl_budget` nats to each token, since no one β suits every reward.
 #
-# Training has two stages. The model first *clones* the texts, since ILQL only chooses among what the model might say.
-# Then the value heads learn. Ratings are standardised on the way, to mean 0 and deviation 1, so that one β suits any
-# scale.
+# The four numbers are the defaults, written out so that you can change them. `lesson.arguments` only adds this lesson's
+# folder and seed. In a program of your own, `train_ilql("distilbert/distilgpt2", "ratings.csv", "rating")` is all.
 
 # %%
-from course_lib.recipes.reports import split_rows
-
-keys = rated.whole
-used = random.Random(config.seed).sample(range(len(rated)), min(config.n_ratings, len(rated)))
-training, aside = ([used[i] for i in side] for side in split_rows([keys[row] for row in used], 0.4, 4000, config.seed))
-judging, testing = (
-    [aside[i] for i in side] for side in split_rows([keys[row] for row in aside], 0.4, 2000, config.seed)
+captioner = train_ilql(
+    config.model, training, "rating", **lesson.arguments("ratings", lr=7e-4, tau=0.65, td_lambda=0.95, kl_budget=0.4)
 )
-if min(len(judging), len(testing)) < 2:
-    raise WorkbookError(f"{len(set(keys))} different texts are too few to split three ways. Give at least 15.")
-print(
-    f"Of {len(rated)} rows: {len(training)} for the policy, {len(judging)} for the judge, {len(testing)} for testing."
-)
-show_source(standardised, steer)
 
-# %%
-with plots.live_curves(lesson.run, q_loss="Q loss", advantage_std="spread of the advantage"):
-    captioner = steer(base, episodes[training], config.ratings, lesson.run, stage="ratings")
+beta = captioner.sampling.beta
+beginnings = repeat_to([" ".join(text.split()[:2]) for text in held_out.text], config.n_samples)
+columns = {
+    f"β = {b:g}": whole_texts(captioner.model, captioner.sample(beginnings[:5], beta=b)) for b in (-beta, 0, beta)
+}
+table(list(columns), zip(*columns.values(), strict=True))
 
 # %% [markdown]
-# ### The first test: can it rank?
+# The middle column is the clone. On the right it is steered toward what the raters like, and on the left, by the same
+# heads, toward what they dislike. Nobody told it that sunsets are good and parking lots are bad.
 #
-# At a text's last token, Q is the reward that the heads expect for the whole. If they have learned anything, they will
-# put held-out texts in about the raters' order. Ratings are coarse, so we compare *ranks*.
-#
-# ### Exercise 1: rank correlation (medium, 10 minutes)
-#
-# It is the ordinary correlation of the two lists' ranks. Equal values share the mean of their ranks.
-
+# Always read the report above the samples: were rows dropped, and do the rewards differ? Then look at the curves.
 
 # %%
-def my_rank_correlation(first, second):  # both [n]; the result is one number
-    raise NotImplementedError
-
-
-rank_correlation = kit.RANK_CORRELATION.check(my_rank_correlation)
-rank_correlation
+plots.plot_curves(lesson.stage("ratings").log("ilql"), {"q_loss": "Q loss", "advantage_std": "spread of the advantage"})
 
 # %% [markdown]
-# **Predict before you run.** Suppose that the heads had learned the raters' tastes perfectly. Would the correlation be
-# 1?
+# The loss stays far from 0, since most of it is noise that nothing could predict. So it cannot tell us whether training
+# worked, and nor can five samples. We need tests.
+#
+# ## The first test: can it rank?
+#
+# A rating comes only at the end, so $Q(s_t, a_t)$ at *every* token is a guess at that same rating. The last guess has
+# seen the whole text. But the heads read a frozen model's hidden state, which was made to predict the next token and
+# keeps little of a long text's start. So we take the mean of the guesses, and show the last one beside it.
+#
+# If the heads have learned anything, they will put held-out texts in about the raters' order. The **rank correlation**
+# says how nearly: it is 1 for the same order, and 0 for chance.
+#
+# **Predict before you run.** Suppose that the heads had learned the raters' tastes perfectly. Would it be 1?
 
 # %%
-truth, predicted = torch.tensor(rated[testing].ratings), captioner.predicted_scores(episodes[testing])
-correlation = float(rank_correlation.function(predicted, truth))
-kit.plot_ranking(predicted, truth, correlation)
+clone = captioner.model
+
+
+def text_episodes(texts, limit):
+    """Each text's first token is its prompt, and the others are actions."""
+    rows = clone.encode_prompts(list(texts))
+    return build_episodes([row[:1] for row in rows], [[*row[1:], clone.eos_id] for row in rows], clone.eos_id, limit)
+
+
+def mean_and_last_q(texts):
+    batch = text_episodes(texts, config.ratings.max_tokens or clone.context).to(clone.device)
+    q = captioner.heads.target_q(clone.states(batch), clone.embeddings, batch.actions[:, None])[:, 0]
+    return torch.stack([batch.at_positions(q).sum(1) / batch.action_mask.sum(1), q[batch.is_last]]).cpu()
+
+
+tested = held_out.head(2000)
+truth = torch.tensor(tested.rating.tolist(), dtype=torch.float32)
+mean_q, last_q = torch.cat([mean_and_last_q(tested.text.iloc[n : n + 32]) for n in range(0, len(tested), 32)], dim=1)
+correlation, last_correlation = rank_correlation(mean_q, truth), rank_correlation(last_q, truth)
+print(f"Rank correlation on {len(tested)} rows: {correlation:.2f} by the mean Q, {last_correlation:.2f} by the last.")
+kit.plot_ranking(mean_q, truth)
 
 # %% [markdown]
 # No: nobody can predict the noise. With real ratings, most of the spread is often noise, and a low correlation may be
-# all there is to find. So compare it with another learner's.
+# all there is to find. What is it worth, in points of rating?
 #
-# ### The second test: a separate judge
+# ### Exercise 1: off-policy evaluation (easy, 10 minutes)
 #
-# Ranking old texts is not writing good new ones. And the policy cannot mark its own work: steering seeks out exactly
-# the texts that its Q overrates. So we fit a judge that shares nothing with it: a linear regression, on other rows.
-# Its inputs come from a **sentence encoder**, another model, which turns a text into one vector.
+# Imagine a policy that writes what the data's authors wrote, but makes each text $x$ more likely by the factor
+# $e^{\beta\, q(x)}$, where $q$ is the heads' prediction. We can estimate its rating with no new samples and no raters.
+# Give each held-out text that factor as its weight, and average the ratings $r_i$ that we have:
 #
-# ### Exercise 2: ridge regression (medium, 10 minutes)
+# $$\hat{R}(\beta) = \frac{\sum_i e^{\beta q_i}\, r_i}{\sum_i e^{\beta q_i}}.$$
 #
-# Each row of $X$ is a text's vector, and $y$ holds the ratings. Find the weights $w$ that minimise
-# $\lVert Xw - y \rVert^2 + \text{penalty} \cdot \lVert w \rVert^2$.
+# This is *importance sampling*: one policy is judged by another's data.
 
 
 # %%
-def my_ridge(features, targets, penalty):  # features: [n, width]; targets: [n]; the result: [width]
+def my_tilted_rating(predicted, ratings, beta):  # both [n]; the result is one number
     raise NotImplementedError
 
 
-ridge = kit.RIDGE.check(my_ridge)
-ridge
+tilted_rating = kit.TILTED_RATING.check(my_tilted_rating)
+tilted_rating
 
 # %%
-from course_lib.methods.evaluation import standard_error
-from course_lib.tasks.ratings import Regressor
-
-judge = Regressor(encoder, rated[judging].whole, rated[judging].ratings, ridge.function)
-judge_correlation = float(rank_correlation.function(judge(rated[testing].whole), truth))
-print(f"Rank correlation on the test rows: the judge {judge_correlation:.2f}, the policy's heads {correlation:.2f}.")
-
-beginnings = repeat_to([" ".join(text.split()[:2]) for text in rated[testing].whole], config.n_samples)
-beta = config.ratings.steering.beta
-captions = {b: kit.measure(captioner, judge, beginnings, b) for b in (0, beta / 3, beta)}
-kit.plot_steering({"captions": captions}, "the judge's rating")
-
-# %%
-Explorer(
-    lambda prompt, beta: kit.samples_table(captioner, judge, prompt, beta),
-    prompt=TextBox("prompt", beginnings[0]),
-    beta=Slider("β", [-6, -3, -1, 0, 1, 3, 6], beta, stored=True),
+standard_q = (mean_q - mean_q.mean()) / mean_q.std()
+table(
+    ["β, for each deviation of q", "Estimated rating", "Effective number of rows"],
+    [
+        (b, float(tilted_rating(standard_q, truth, b)), round(1 / float((b * standard_q).softmax(0).square().sum())))
+        for b in (-1, 0, 1, 2, 4, 8)
+    ],
 )
 
 # %% [markdown]
-# A negative β writes what the raters would hate, from the same training.
+# The last column is the catch. As β grows, a few texts get all the weight, and the estimate is as noisy as a mean of so
+# few ratings. Nor can it say anything of a text that nobody wrote, and our policy writes many.
 #
+# ## The second test: a separate judge
+#
+# So we need a score for new texts, and the policy cannot mark its own work: steering seeks out exactly the texts that
+# its Q overrates. We fit a judge that shares neither its model nor its rows. A **sentence encoder**, another model,
+# turns each held-out text into one vector, and a linear regression maps that to the rating. The judge is tested in its
+# turn on rows that *it* never saw: the policy's.
+
+# %%
+encoder = SentenceEncoder(config.reward_model, config.critic.precision)
+judge = Regressor(encoder, held_out.text.tolist(), held_out.rating.tolist())
+unseen = training.head(2000)
+judge_correlation = rank_correlation(judge(unseen.text.tolist()), torch.tensor(unseen.rating.tolist()))
+print(f"Rank correlation: the judge {judge_correlation:.2f}, the policy's heads {correlation:.2f}.")
+
+# %% [markdown]
+# A gain means little until something simpler has failed to match it. The simplest use of ratings is **filtered
+# cloning**: go on training the same clone, on the best-rated rows alone. We try two filters, and credit it with the
+# better.
+#
+# Every policy gets the same beginnings and the same random numbers, so each sample has a partner at β = 0, and the gain
+# is a mean of differences. All choose among their 20 likeliest tokens. The KL is from the clone's whole softmax, so
+# that cut has a small cost even at β = 0.
+#
+# **Predict.** Which will the judge prefer: ILQL, or filtered cloning?
+
+
+# %%
+def measure(episodes, reward, kl=None):
+    scores = score(reward, clone, episodes)
+    return {
+        "scores": scores,
+        "score": float(scores.mean()),
+        "kl": float(episodes.notes["whole_kl"].sum(1).mean()) if kl is None else kl,
+        "tokens": episodes.n_actions / len(episodes),
+        "distinct2": distinct2(continuations(clone, episodes)),
+    }
+
+
+def gain(after, before):
+    """The mean gain, and its standard error."""
+    changes = after["scores"] - before["scores"]
+    return float(changes.mean()), standard_error(changes)
+
+
+def compare(results, label):
+    """Show each policy's gain over the first, and its price."""
+    first, keys = next(iter(results.values())), ("score", "kl", "tokens", "distinct2")
+    rows = [(name, "{:+.3f} ± {:.3f}".format(*gain(one, first)), *map(one.get, keys)) for name, one in results.items()]
+    display(table(["Policy", "Gain", "Score", "KL", "Tokens", "Distinct-2"], rows), kit.plot_gains(results, label))
+
+
+def kl_from_clone(policy, batch):
+    """The KL of a tuned model's top k tokens, in nats a text. ILQL's sampler notes its own."""
+    batch = batch.to(clone.device)
+    own, reference = (one.logits(one.states(batch), batch.previous) for one in (policy.model, clone))
+    kept = own.topk(policy.sampling.top_k or own.shape[1])
+    log_q, log_p = kept.values.log_softmax(1), reference.log_softmax(1).gather(1, kept.indices)
+    return float((log_q.exp() * (log_q - log_p)).sum()) / len(batch)
+
+
+# %%
+captions = {
+    name: measure(captioner.sample(beginnings, beta=b), judge) for name, b in {"clone": 0, "ILQL": beta}.items()
+}
+
+steering = captioner.sampling
+sampling = Sampling(steering.max_new_tokens, steering.temperature, steering.top_k, steering.seed)
+shared = lesson.settings("filtered", lr=2e-3, steps=30, batch_size=16)
+for percent in (5, 20):
+    best = training.nlargest(math.ceil(len(training) * percent / 100), "rating")
+    episodes = text_episodes(best.text, steering.max_new_tokens + 8)  # no sample gets further
+    filtered = lesson.train(f"best-{percent}", Cloning, clone, episodes, config=shared, sampling=sampling)
+    written = filtered.sample(beginnings)
+    captions[f"clone of the best {percent}%"] = measure(written, judge, kl_from_clone(filtered, written[:64]))
+
+compare(captions, "the judge's rating")
+rival = max(list(captions)[2:], key=lambda name: captions[name]["score"])
+lead, lead_error = gain(captions["ILQL"], captions[rival])
+winner = "It is a tie" if abs(lead) < 2 * lead_error else "ILQL wins" if lead > 0 else "Filtered cloning wins"
+print(f"{winner}: ILQL's rating, less that of the {rival}, is {lead:+.3f} ± {lead_error:.3f}.")
+
+# %% [markdown]
+# Read the gain beside its price. Filtered cloning is a strong rival here, since a caption is short and is rated once.
+# But it can at best write like the rows that it kept, some of which were only lucky. ILQL learns from the bad rows too,
+# and its strength is a number that you can change after training.
+#
+# Move β, and look for the largest value at which the captions still read well. The judge will not tell you: it hardly
+# minds a phrase that comes twice, or a caption that breaks off.
+
+
+# %%
+def view_captions(prompt, beta):
+    texts = whole_texts(clone, captioner.sample([prompt] * 4, beta=beta))
+    return table(["The judge's rating", "Sample"], zip(judge(texts).tolist(), texts, strict=True))
+
+
+Explorer(
+    view_captions,
+    prompt=TextBox("prompt", beginnings[0]),
+    beta=Slider("β", [times * beta for times in (-1, 0, 0.5, 2, 4)], beta, stored=True),
+)
+
+# %% [markdown]
 # ## A reward that you describe in English
 #
 # Often there are no ratings, only a wish. So let the sentence encoder turn a story into one vector, and a *review*,
@@ -220,25 +331,30 @@ Explorer(
 # have a new reward, with no labels at all. (The settings and metrics call it `critic`, as in a literary critic. It has
 # nothing to do with PPO's.)
 #
+# A reward is any function from a list of texts to a number for each. To try your own, assign it to `critic`.
+#
 # **Predict.** Which of these three stories will score highest?
 
-# %%
-from course_lib.tasks.stories import HELD_OUT_OPENINGS, TRAINING_OPENINGS, StoryCritic
 
-critic = StoryCritic(encoder, config.review)
+# %%
+def similarity_to(review):
+    wish = encoder([review])[0]
+    return lambda texts: encoder(texts) @ wish
+
+
+critic = similarity_to(config.review)
 trials = ["They married, and were glad ever after.", "The ship sank, and all were lost.", "It was not a happy ending."]
-table([f"Score for {config.review!r}", "Story"], zip(critic(trials).tolist(), trials, strict=True))
+table(["Score", "Story"], zip(map(float, critic(trials)), trials, strict=True))
 
 # %% [markdown]
 # For "a happy ending", the winner is the story that says it was *not* one, and by a wide margin. The encoder measures
 # what a text is *about*, and hardly notices a negation. So this reward pays for talking of happiness and of endings,
 # and a policy will give us just that. Always try a reward on a few texts that ought to lose, before you train on it.
 #
-# ### Dense rewards
+# ### Two ways to get the reward to the token that earned it
 #
-# So far a text got one score, at its end, and the value heads had to do the credit assignment. But this reward can
-# score an unfinished story. So we can give **dense** rewards, and pay each token the *change* that it makes. With
-# $x_{\le t}$ for the text up to token $t$,
+# So far a text got one score, at its end. But this reward can score an unfinished story. So we can give **dense**
+# rewards, and pay each token the *change* that it makes. With $x_{\le t}$ for the text up to token $t$,
 #
 # $$r_t = \text{score}(x_{\le t+1}) - \text{score}(x_{\le t}).$$
 #
@@ -246,10 +362,10 @@ table([f"Score for {config.review!r}", "Story"], zip(critic(trials).tolist(), tr
 # the same, and only the reward arrives sooner. Adding rewards that help learning without changing the best policy is
 # called **reward shaping**, and this kind, made of differences, is *potential-based* shaping.
 #
-# ### Exercise 3: differences (easy, 10 minutes)
+# ### Exercise 2: differences (easy, 10 minutes)
 #
 # Column `t` of `prefix_scores` scores the text up to token `t`. Action `t` writes token `t + 1`. Where the mask is
-# false the reward is 0. Once your function is right, the training below uses it.
+# false the reward is 0.
 
 
 # %%
@@ -261,19 +377,41 @@ differences = kit.DIFFERENCES.check(my_differences)
 differences
 
 # %% [markdown]
-# Write a story, or another review, and see where the reward falls. Hover over a token for its value.
+# Ratings cannot be made dense: nobody rated half a caption. The other way leaves the reward at the end, and changes Q's
+# target. Lesson 2's was $r_t + V(s_{t+1})$, so a final reward goes back one token at a time, and only as far as V can
+# carry it. The **λ-return** trusts V less, and mixes in the next action's own target:
+#
+# $$G_t = r_t + (1 - \lambda)\, V(s_{t+1}) + \lambda\, G_{t+1}.$$
+#
+# After the last action, V and $G$ are 0. At λ = 0 this is lesson 2's target. At λ = 1 it is the sum of the rewards to
+# come, which needs no V, but carries the luck of every later token. The setting is `td_lambda`.
+#
+# ### Exercise 3: λ-returns (medium, 15 minutes)
+#
+# Return $G_t$ for each action of one episode. `next_values[t]` is $V(s_{t+1})$.
+
 
 # %%
-from course_lib.core.episodes import build_episodes
-from course_lib.core.rewards import score, with_dense_rewards
+def my_td_targets(rewards, next_values, td_lambda):  # both [actions], and so is the result
+    raise NotImplementedError
 
 
-def view_story(story, review):
-    tokens = base.encode([story])[0][:100]
-    episode = build_episodes([tokens[:1]], [[*tokens[1:], base.eos_id]], base.eos_id)
-    return kit.reward_table(
-        base, with_dense_rewards(StoryCritic(encoder, review), base, episode, differences.function), 0.1
-    )
+td_targets = kit.TD_TARGETS.check(my_td_targets)
+td_targets
+
+# %% [markdown]
+# Here is what each token is told at the very start of training, when V is still 0. Blue is above 0 and orange below;
+# hover for the value. Write a story, or another review, and move λ.
+
+
+# %%
+def view_story(story, review, td_lambda):
+    episode = text_episodes([story], 100)
+    dense = with_dense_rewards(similarity_to(review), clone, episode, differences.function).rewards
+    final = score_rewards(dense.sum(1), episode.action_mask)[0]
+    targets = td_targets(final, torch.zeros_like(final), td_lambda)[None]
+    rows = {"dense reward": dense, "λ-return of the final reward": targets}
+    return table(["Target", "Story"], [(name, *kit.coloured(clone, episode, one, 0.15)) for name, one in rows.items()])
 
 
 Explorer(
@@ -282,164 +420,86 @@ Explorer(
         "story", "The dog was lost in the storm, but in the end it came home, and the children cried for joy."
     ),
     review=TextBox("review", config.review),
+    td_lambda=Slider("λ", [0, 0.5, 0.8, 0.95, 1], 0.8, stored=True),
 )
 
 # %% [markdown]
-# The built-in stories are the model's own. We train twice on them, for as many steps: once on the final score, and once
-# on the differences. (Given `stories=`, the model first clones those, and then writes its own from their first words.)
+# A dense reward points at single words. A λ-return praises or blames all the recent ones alike, and it takes many
+# stories to find out which of them mattered.
 #
-# **Predict.** Which will get more score for its KL?
+# The built-in stories are the model's own, so there is no need to clone them. (Given `stories=`, the model first clones
+# those, and then writes its own from their first words.) We train three times on the same stories: with neither help,
+# and with each. All three get the same KL budget.
+#
+# **Predict.** In what order will they finish?
 
 # %%
-from course_lib.methods.cloning import fit_cloning
-from course_lib.tasks.sentiment import own_samples, review_episodes
+shared = lesson.arguments("critic", clone_first=False, lr=7e-4, steps=500, kl_budget=0.2, max_new_tokens=20)
+steering = lesson.config.critic.steering
+sampling = Sampling(steering.max_new_tokens, steering.temperature, steering.top_k, steering.seed)
 
-teller, openings, held_out, steering = base, TRAINING_OPENINGS, HELD_OUT_OPENINGS, config.critic.steering
+teller, openings, new_openings = load_model(config.model, config.critic.precision), TRAINING_OPENINGS, HELD_OUT_OPENINGS
 if "stories" in lesson.tables:
     display(table(["The stories", "Rows"], told.report.items()))
-    theirs = review_episodes(base, told, steering.max_new_tokens)
-    teller = fit_cloning(base, theirs, config.critic.cloning, lesson.run, stage="stories", seed=config.seed)
-    openings, held_out = told.openers, told.held_out_openers
+    theirs = review_episodes(teller, told, sampling.max_new_tokens)
+    teller = lesson.train("teller", Cloning, teller, theirs, lr=1e-3, steps=50).model
+    openings, new_openings = told.openers, told.held_out_openers
 
-written = own_samples(teller, repeat_to(openings, config.n_stories), steering)
-rewarded = {
-    "final": written.with_scores(score(critic, teller, written)),
-    "dense": with_dense_rewards(critic, teller, written, differences.function),
+prompts = repeat_to(openings, config.n_stories)
+written = TextPolicy(teller, sampling).sample(prompts, label="Writing stories")
+rows = {"prompt": prompts, "response": continuations(teller, written)}
+
+variants = {
+    "final": {"dense": False, "td_lambda": 0},
+    "lambda": {"dense": False, "td_lambda": 0.95},
+    "dense": {"dense": True, "td_lambda": 0},
 }
-tellers = {name: steer(teller, one, config.critic, lesson.run, stage=name) for name, one in rewarded.items()}
+tellers = {
+    name: train_ilql(teller, rows, critic, as_chat=False, **variant | shared | {"output_dir": lesson.stage(name)})
+    for name, variant in variants.items()
+}
 
 # %%
-prompts = repeat_to(held_out, config.n_samples)
-before = kit.measure(tellers["dense"], critic, prompts, 0)
-curves = {
-    name: {0: before} | {b: kit.measure(one, critic, prompts, b) for b in (steering.beta / 2, steering.beta)}
-    for name, one in tellers.items()
-}
-kit.plot_steering(curves, f"similarity to {config.review!r}".replace("$", ""))
+prompts = repeat_to(new_openings, config.n_samples // 4)
+tales = {"unsteered": measure(tellers["dense"].sample(prompts, beta=0), critic)}
+tales |= {name: measure(one.sample(prompts), critic) for name, one in tellers.items()}
+compare(tales, "similarity to the review")
 
 # %% [markdown]
-# Compare the two at equal KL, not at equal β. The dense policy is a little ahead there, and at one β it moves much
-# further: from the same stories its heads have found clearer advantages, since each token came with its own answer. The
-# price is a score for every beginning of every story, some twenty times the encoder's work.
+# RESULT
 #
-# Here are the dense policy's stories, coloured in the same way. Raise β, and look for the reward's weakness in them:
-# words about smiling, or about going back and going home, in stories that do not end well, or at all.
+# Here are the dense policy's stories, with each token's reward. Raise β, and look for the reward's weakness in them:
+# words about happiness, in stories that do not end well, or at all.
 
 
 # %%
 def view_steered(prompt, beta):
-    return kit.reward_table(
-        teller, with_dense_rewards(critic, teller, tellers["dense"].sample([prompt] * 4, beta=beta)), 0.1
-    )
+    episodes = with_dense_rewards(critic, teller, tellers["dense"].sample([prompt] * 4, beta=beta))
+    texts = kit.coloured(teller, episodes, episodes.rewards, 0.15)
+    return table(["Sum", "Story"], zip(episodes.returns.tolist(), texts, strict=True))
 
 
 Explorer(
     view_steered,
-    prompt=TextBox("prompt", held_out[0]),
-    beta=Slider("β", [0, 2, 4, 8, 16, 32], steering.beta, stored=True),
+    prompt=TextBox("prompt", new_openings[0]),
+    beta=Slider("β", [0, 2, 8, 16], tellers["dense"].sampling.beta, stored=True),
 )
 
 # %% [markdown]
 # ## Your turn
 #
-# **1. Point at a file.** It may be CSV, Excel, JSON, Parquet, SQLite or plain text. So that this runs as it stands, we
-# save the model's stories as one. For your own, change the last two lines, and remove their `#`.
-
-# %%
-import tempfile
-from pathlib import Path
-
-import pandas as pd
-
-from course_lib.core.chat import whole_texts
-
-my_file, my_column = Path(tempfile.mkdtemp(), "stories.csv"), "text"
-pd.DataFrame({"text": whole_texts(teller, written)}).to_csv(my_file, index=False)
-my_recipe = config.mine  # short texts, and no cloning, since these are the model's own
-
-# my_file, my_column = "my_texts.xlsx", "comment"
-# my_recipe = config.mine.updated({"clone_first": True, "max_tokens": 128, "steps": 1000})
-
-# %% [markdown]
-# **2. Write a reward.** It takes a list of texts, and returns a number for each. This one dislikes the letter *e*. Or
-# set `my_reward` to the name of a column.
-
-
-# %%
-def my_reward(texts):
-    return [-text.lower().count("e") / max(len(text), 1) for text in texts]
-
-
-# %% [markdown]
-# **3. Read the report.** Are the rows that you expected there? If most rewards are the same, ILQL has little to go on.
-
-# %%
-my_ratings = my_reward if isinstance(my_reward, str) else None
-my_texts = read_texts(my_file, Columns(my_column), my_ratings, my_recipe.drop_unrated)
-my_episodes, my_report = rewarded_episodes(base, my_texts, my_reward, my_recipe)
-display(*kit.data_report(my_episodes, my_report))
-
-# %% [markdown]
-# **4. Train.** This one call is all that a program of your own needs. The settings are optional: by default, the
-# number of steps follows the size of the data.
-
-# %%
-import course_lib
-
-mine = course_lib.train_ilql(
-    config.model, data=my_file, text=my_column, reward=my_reward, output_dir=lesson.stage("mine"), **my_recipe.flat()
-)  # fmt: skip
-
-# %% [markdown]
-# **5. Measure it.** A few samples prove nothing. So we sample from held-out prompts before and after steering, with the
-# same random numbers, and report the gain beside its price. (A column of ratings cannot score new texts, so every
-# reward below would be 0. Fit a judge on other rows instead, as we did for the captions.)
-
-# %%
-my_judge = my_reward if callable(my_reward) else lambda texts: [0.0] * len(texts)
-my_beta = mine.sampling.beta
-my_results = {b: kit.measure(mine, my_judge, prompts, b) for b in (0, my_beta, 3 * my_beta)}
-my_gains = {b: one["scores"] - my_results[0]["scores"] for b, one in my_results.items()}
-table(
-    ["β", "Reward", "Gain, and its standard error", "KL", "Distinct-2"],
-    [
-        (f"{b:g}", one["score"], f"{gain.mean():+.3g} ± {standard_error(gain):.2g}", one["kl"], one["distinct2"])
-        for (b, one), gain in zip(my_results.items(), my_gains.values(), strict=True)
-    ],
-)
-
-# %% [markdown]
-# **6. Move β.** A gain of under two standard errors may be noise. So short a training finds only small advantages, and
-# needs a large β. Look for the largest value at which the texts still read well.
-
-# %%
-Explorer(
-    lambda prompt, beta: kit.samples_table(mine, my_judge, prompt, beta),
-    prompt=TextBox("prompt", held_out[0]),
-    beta=Slider("β", [-16, -8, 0, 4, 8, 16, 32], my_beta, stored=True),
-)
-
-# %% [markdown]
-# **7. Take it with you.** Training saved the policy, in a folder that needs nothing else. A new Python process opens
-# it.
-
-# %%
-import json
-import subprocess
-import sys
-
-program = """
-import json, sys, course_lib
-print(json.dumps(course_lib.load_policy(sys.argv[1]).generate(["Once upon a time"], beta=4, seed=0)))
-"""
-command = [sys.executable, "-c", program, lesson.stage("mine")]
-output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-there, here = json.loads(output.splitlines()[-1]), mine.generate(["Once upon a time"], beta=4, seed=0)
-table(["In the new process", "Here"], zip(there, here, strict=True))
-
-# %% [markdown]
-# `train_ppo`, `train_bc` (behavioral cloning), `train_lhts` and `train_reward_model` are called in the same way. Which
-# method should you choose? Lesson 9 compares the main ones, and some new ones, on one chart of reward against KL.
+# Outside the lesson, this is a whole program. The table may be CSV, Excel, JSON, Parquet, SQLite or plain text, and the
+# reward a column's name or a function.
+#
+# ```python
+# import course_lib
+#
+# course_lib.train_ilql("distilbert/distilgpt2", "mine.csv", "rating", eval_data="held_out.csv", output_dir="steered")
+# print(course_lib.load_policy("steered").generate(["A picture of"]))
+# ```
+#
+# `train_ppo`, `train_bc` (behavioral cloning) and the others are called in the same way. Which method should you
+# choose? Lesson 9 compares the main ones on one chart of reward against KL.
 #
 # ## How this differs from the papers
 #
@@ -447,7 +507,8 @@ table(["In the new process", "Here"], zip(there, here, strict=True))
 #   encoder was trained for sentence similarity in general.
 # - Our ratings stand in for Simulacra Aesthetic Captions, which holds people's ratings of real images. `data=` reads
 #   its SQLite file as it is.
-# - As in lesson 3, the trunk is frozen and the heads are factored, which is a smaller model of Q than the paper's.
+# - As in lesson 3, the trunk is frozen and the heads are factored, which is a smaller model of Q than the paper's. The
+#   paper has only one-step targets, and sets β by hand.
 #
 # ## References
 #
@@ -459,36 +520,46 @@ table(["In the new process", "Here"], zip(there, here, strict=True))
 #   the best policy alone.
 #
 # ## What we showed
+#
+# One call turns rated texts into a policy, with no reward model. Its own values cannot vouch for it, so we held rows
+# out: to see whether the heads rank them, and to fit a judge of new texts. We set its gain beside its KL, and beside
+# filtered cloning. A sentence encoder made a reward out of a wish, with a weakness that three trial texts revealed. And
+# a final reward reaches the early tokens poorly unless it is helped, by λ-returns or, where a part of a text can be
+# scored, by dense rewards.
 
 # %%
-after, rated_before, rated_after = curves["dense"][steering.beta], captions[0], captions[beta]
-gain, rating_gain = after["scores"] - before["scores"], rated_after["scores"] - rated_before["scores"]
+rating_gain, rating_error = gain(captions["ILQL"], captions["clone"])
+before, after = tales["unsteered"], tales["dense"]
+critic_gain, critic_error = gain(after, before)
 lesson.finish(
     metrics={
         "ratings_rank_correlation": correlation,
+        "ratings_rank_correlation_last": last_correlation,
         "judge_rank_correlation": judge_correlation,
-        "ratings_base": rated_before["score"],
-        "ratings_steered": rated_after["score"],
-        "ratings_gain_stderr": standard_error(rating_gain),
-        "ratings_kl": rated_after["kl"],
+        "ratings_base": captions["clone"]["score"],
+        "ratings_steered": captions["ILQL"]["score"],
+        "ratings_gain_stderr": rating_error,
+        "ratings_kl_base": captions["clone"]["kl"],
+        "ratings_kl": captions["ILQL"]["kl"],
+        "ratings_filtered": captions[rival]["score"],
+        "ratings_kl_filtered": captions[rival]["kl"],
         "critic_base": before["score"],
         "critic_steered": after["score"],
-        "critic_gain_stderr": standard_error(gain),
+        "critic_gain_stderr": critic_error,
+        "kl_base": before["kl"],
         "kl": after["kl"],
         "distinct2_base": before["distinct2"],
         "distinct2": after["distinct2"],
-        "critic_steered_final": curves["final"][steering.beta]["score"],
-        "kl_final": curves["final"][steering.beta]["kl"],
-        "own_reward_base": my_results[0]["score"],
-        "own_reward": my_results[3 * my_beta]["score"],
-        "own_gain_stderr": standard_error(my_gains[3 * my_beta]),
+        "critic_steered_final": tales["final"]["score"],
+        "kl_final": tales["final"]["kl"],
+        "critic_steered_lambda": tales["lambda"]["score"],
+        "kl_lambda": tales["lambda"]["kl"],
     },
     claims={
         "The heads rank held-out ratings, with a correlation over 0.5": correlation > 0.5,
-        "A separate judge prefers the steered captions": rating_gain.mean() > 3 * standard_error(rating_gain),
-        "The similarity reward rises by over three standard errors": gain.mean() > 3 * standard_error(gain),
+        "A separate judge prefers the steered captions, by four standard errors": rating_gain > 4 * rating_error,
+        "The similarity reward rises by over four standard errors": critic_gain > 4 * critic_error,
         "The stories keep at least 80% of distinct-2": after["distinct2"] >= 0.8 * before["distinct2"],
-        "A new process writes the same text": there == here,
     },
     policy=tellers["dense"],
 )

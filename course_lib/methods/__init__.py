@@ -8,7 +8,7 @@ from course_lib.core.episodes import Pairs, build_episodes, join_episodes, retur
 from course_lib.core.rewards import combined, score, with_dense_rewards
 from course_lib.methods.cloning import Cloning
 from course_lib.methods.dpo import DPO
-from course_lib.methods.evaluation import standard_error
+from course_lib.methods.evaluation import distinct2, standard_error
 from course_lib.methods.grpo import GRPO
 from course_lib.methods.ilql import ILQL
 from course_lib.methods.lhts import LHTS

@@ -1,14 +1,20 @@
-"""Rated image captions: generated ones, and two ways to judge a policy that has only ratings to go on."""
+"""Rated texts: generated captions or a user's table, a split that keeps near copies together, and a judge."""
 
 import random
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Any
 
 import pandas as pd
 import torch
 from jaxtyping import Float
+from scipy.stats import spearmanr
 from torch import Tensor
 
+from course_lib.core.errors import WorkbookError
 from course_lib.core.judges import SentenceEncoder
+from course_lib.data.texts import Columns, read_texts
 
 # What each phrase adds to a rating. No image was ever made: these tastes are invented.
 SUBJECTS = {
@@ -25,12 +31,12 @@ STYLES = {
     "pencil sketch": 0.0, "black and white": 0.0, "cartoon": -0.3, "stock photo": -0.5, "clip art": -0.8,
     "blurry": -1.0, "low resolution": -0.9,
 }  # fmt: skip
-OPENINGS = ("A picture of", "An image of", "A view of", "A scene with", "A study of", "A close look at")
+OPENINGS = ("A picture of", "An image of", "A view of", "A scene with", "A study of", "A glimpse of")
 NOISE = 1.0
 
 
 def generated_ratings(count: int, seed: int) -> pd.DataFrame:
-    """Captions with ratings from 1 to 10: the sum of their phrases' effects, and noise."""
+    """Return a table of invented captions, each rated from 1 to 10 by its phrases' effects and noise."""
     generator, rows = random.Random(seed), []
     for _ in range(count):
         subject, setting = generator.choice(list(SUBJECTS)), generator.choice(list(SETTINGS))
@@ -41,34 +47,37 @@ def generated_ratings(count: int, seed: int) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["text", "rating"])
 
 
+def read_ratings(source: Any, text: str | None, rating: str, drop_unrated: bool) -> pd.DataFrame:
+    """Return the training rows of any table, with these two columns as `text` and `rating`."""
+    rated = read_texts(source, Columns(text), rating, drop_unrated)
+    return pd.DataFrame({"text": rated.whole, "rating": rated.ratings})
+
+
+def split_ratings(rated: pd.DataFrame, share: float, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Return the rows to train on, and about `share` held out. Texts with the same first five words stay together."""
+    words = [re.findall(r"\w+", text.lower()) for text in rated.text]
+    shared = list(takewhile(lambda column: len(set(column)) == 1, zip(*words, strict=False)))  # such as an instruction
+    keys = [tuple(one[len(shared) :][:5]) for one in words]
+    distinct = list(dict.fromkeys(keys))
+    if len(distinct) < 10:
+        raise WorkbookError(f"Only {len(distinct)} texts begin differently. To hold some out, give at least 10.")
+    held_out = set(random.Random(seed).sample(distinct, int(share * len(distinct))))
+    return rated[[key not in held_out for key in keys]], rated[[key in held_out for key in keys]]
+
+
 def rank_correlation(first: Float[Tensor, "n"], second: Float[Tensor, "n"]) -> float:
-    """Spearman's: the correlation of the ranks. Equal values share the mean of their ranks."""
-
-    def ranks(values: Tensor) -> Tensor:
-        ordered = values.sort().values
-        return (torch.searchsorted(ordered, values) + torch.searchsorted(ordered, values, right=True)).float()
-
-    return float(torch.corrcoef(torch.stack([ranks(first), ranks(second)]))[0, 1])
-
-
-def ridge(features: Float[Tensor, "n width"], targets: Float[Tensor, "n"], penalty: float) -> Float[Tensor, "width"]:
-    """The weights w that minimise |features·w − targets|² + penalty·|w|²."""
-    return torch.linalg.solve(features.T @ features + penalty * torch.eye(features.shape[1]), features.T @ targets)
+    """Return Spearman's correlation: that of the ranks. It is 1 if both put the rows in the same order."""
+    return float(spearmanr(first, second).statistic)
 
 
 class Regressor:
-    """Predicts a rating from a sentence vector. It shares neither its model nor its rows with the policy."""
+    """A judge: a ridge regression from the sentence vectors of `texts` to their ratings. Call it on other texts."""
 
-    def __init__(
-        self,
-        encoder: SentenceEncoder,
-        texts: Sequence[str],
-        ratings: Sequence[float],
-        ridge: Callable[..., Tensor] = ridge,
-    ) -> None:
-        vectors, targets = encoder(texts), torch.tensor(ratings)
+    def __init__(self, encoder: SentenceEncoder, texts: Sequence[str], ratings: Sequence[float]) -> None:
+        vectors, targets = encoder(texts), torch.tensor(ratings, dtype=torch.float32)
         self.encoder, self.centre, self.mean = encoder, vectors.mean(0), targets.mean()
-        self.weights = ridge(vectors - self.centre, targets - self.mean, 1.0)
+        x, y = vectors - self.centre, targets - self.mean
+        self.weights = torch.linalg.solve(x.T @ x + torch.eye(x.shape[1]), x.T @ y)
 
     def __call__(self, texts: Sequence[str]) -> Float[Tensor, "texts"]:
         return (self.encoder(texts) - self.centre) @ self.weights + self.mean

@@ -1,12 +1,4 @@
-"""Stories, and a critic that says how well one fits a review sentence (after CARP, Matiana et al. 2021)."""
-
-from collections.abc import Sequence
-from dataclasses import dataclass
-
-from jaxtyping import Float
-from torch import Tensor
-
-from course_lib.core.judges import SentenceEncoder
+"""The openings of stories, for a model to continue."""
 
 # Written for this workbook. No person and no deed is in both lists.
 TRAINING_OPENINGS = tuple(
@@ -19,14 +11,3 @@ HELD_OUT_OPENINGS = tuple(
     for who in ("The little boy", "Next morning, they", "The young woman", "Years later, the farmer")
     for did in ("walked", "looked", "met", "got")
 )
-
-
-@dataclass(frozen=True)
-class StoryCritic:
-    """A dual encoder: story and review are each made a vector on their own, and the score is their cosine."""
-
-    encoder: SentenceEncoder
-    review: str
-
-    def __call__(self, stories: Sequence[str]) -> Float[Tensor, "stories"]:
-        return self.encoder(stories) @ self.encoder([self.review])[0]

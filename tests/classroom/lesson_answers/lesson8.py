@@ -1,12 +1,15 @@
 """Right answers as a learner might write them, apart from the library's code."""
 
-import pandas as pd
 import torch
 
+
+def forward_view(rewards, next_values, td_lambda):
+    steps = rewards + (1 - td_lambda) * next_values
+    return torch.stack([sum(td_lambda**k * one for k, one in enumerate(steps[t:])) for t in range(len(steps))])
+
+
 ANSWERS = {
-    "RANK_CORRELATION": (lambda a, b: pd.Series(a).rank().corr(pd.Series(b).rank())),
-    "RIDGE": (
-        lambda x, y, penalty: torch.cat([x, penalty**0.5 * torch.eye(3)]).pinverse() @ torch.cat([y, torch.zeros(3)])
-    ),
+    "TILTED_RATING": (lambda q, ratings, beta: ((beta * q).exp() * ratings).sum() / (beta * q).exp().sum()),
     "DIFFERENCES": (lambda scores, mask: scores.diff(dim=1) * mask),
+    "TD_TARGETS": forward_view,
 }
