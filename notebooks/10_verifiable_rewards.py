@@ -38,7 +38,7 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 # - say what each variant of GRPO really optimises, and why the loss can be zero while the model learns;
 # - train a chat model against your own answer key, and judge it by pass@k, the chance of being right within $k$ tries.
 #
-# Running it all takes about 4 minutes on two cores, and 3.5 GB. It downloads `SmolLM2-135M-Instruct`. Reading, with the
+# Running it all takes about 5 minutes on two cores, and 3.5 GB. It downloads `SmolLM2-135M-Instruct`. Reading, with the
 # exercises, takes about 90 minutes.
 #
 # Open it in [Colab](https://colab.research.google.com/github/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/10_verifiable_rewards.ipynb) or [Kaggle](https://kaggle.com/kernels/welcome?src=https://github.com/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/10_verifiable_rewards.ipynb).
@@ -120,9 +120,10 @@ a_group(student)
 #
 # ### GRPO in plain code
 #
-# The table is also a picture of GRPO. It samples a **group** of $n$ answers to one question, and gives each a reward
-# $R_i$: here 1 for the right verdict, and otherwise 0. An answer's **advantage** is its reward minus the group's mean.
-# Then it makes the blue answers, whose advantage is positive, more likely, and the orange ones less:
+# The table is also a picture of GRPO, which samples a **group** of $n$ answers to one question, and gives each a reward
+# $R_i$: here 1 for the right verdict, and otherwise 0. (The library's code calls it the answer's *score*.) An answer's
+# **advantage** is its reward minus the group's mean. Then it makes the blue answers, whose advantage is positive, more
+# likely, and the orange ones less:
 #
 # $$A_i = R_i - \frac1n \sum_j R_j, \qquad L = -\frac1n \sum_i A_i \log \pi(\text{answer}_i).$$
 #
@@ -249,8 +250,8 @@ Explorer(view_cost, cost=Slider("cost of a token", list(priced), max(priced), st
 #
 # ## Part 2. What each variant really optimises
 #
-# Did the answers grow only because longer ones earned more? Some forms of GRPO lengthen answers for no reason at all,
-# so we must look at the loss more closely.
+# Did the answers grow only because longer ones earned more? Some forms of GRPO lengthen answers even when length earns
+# nothing, so we must look at the loss more closely.
 #
 # The library uses PPO's clipped loss, so that a batch can serve for several updates. Each token of an answer gets
 #
@@ -260,7 +261,7 @@ Explorer(view_cost, cost=Slider("cost of a token", list(priced), max(priced), st
 # Here $\rho$ is the importance sampling ratio: the token's probability now, over its probability when it was sampled.
 # The upper clip range $\epsilon_{\text{high}}$ usually equals $\epsilon$.
 #
-# Many papers have since changed GRPO, each under a new name. The variants that we compare differ in only four choices:
+# Many papers have changed GRPO, each under a new name. The variants that we compare differ in only four choices:
 #
 # 1. **The advantage.** *Centred* is the reward minus the group's mean. *Standardised* also divides by the group's
 #    standard deviation. *Leave one out* subtracts the mean of the other $n - 1$ answers.
@@ -350,9 +351,9 @@ table(
 # 4. After a right digit $A$ is positive, so stopping is rewarded more, and the model learns to stop.
 #
 # So under the original GRPO, longer answers need not mean more thought. They may just be wrong answers that have grown.
-# `dr_grpo`, `dapo` and `cispo` divide every answer by the same number, and have no such bias, so the growth in part 1
-# did come from the reward. Nor has `rloo`, although it divides by $H$: each of its $H$ tokens carries the loss of the
-# whole answer, so dividing their sum by $H$ leaves that loss counted once.
+# `dr_grpo`, `dapo` and `cispo` divide every answer by the same number, and have no such bias. Nor has `rloo`, although
+# it divides by $H$: each of its $H$ tokens carries the loss of the whole answer, so dividing their sum by $H$ leaves
+# that loss counted once. Part 1 used `dr_grpo`, so the growth there did come from the reward.
 #
 # ### The difficulty bias
 #
@@ -575,11 +576,12 @@ print(
 kit.group_table(held_out[0]["prompt"][-1]["content"], replies[:8], cold[0].tolist())
 
 # %% [markdown]
-# Each reply starts on a sentence, and is cut off after the few tokens that we allow. That does not show that the model
-# cannot compare numbers: nothing has told it that the checker wants the number alone. But every reward is 0, so every
-# advantage is 0, and there is no gradient. RL can only reinforce what the model sometimes does, so GRPO would have to
-# wait for a lucky reply. This failure of exploration is the **cold start** problem, and the usual cure is a little
-# cloning first. (DeepSeek-R1's paper uses "cold start" for that cloning.)
+# The replies are sentences, and most are cut off after the few tokens that we allow. Even one that names the right
+# number earns nothing. That does not show that the model cannot compare numbers: nothing has told it that the checker
+# wants the number alone. But every reward is 0, so every advantage is 0, and there is no gradient. RL can only
+# reinforce what the model sometimes does, so GRPO would have to wait for a lucky reply. This failure of exploration is
+# the **cold start** problem, and the usual cure is a little cloning first. (DeepSeek-R1's paper uses "cold start" for
+# that cloning.)
 #
 # ### Teach the form, and not the answer
 #
@@ -783,9 +785,9 @@ table(
 )
 
 # %% [markdown]
-# The model has learned to copy the question's numbers into its reply, in sentences that run on until they are cut off.
-# Hardly any reply says which is the largest. The lenient checker pays for the right number among the rest as it would
-# for a real answer, so GRPO has no reason to prefer a real one.
+# The lenient reward climbs, and hardly any reply passes the stricter check. The model has learned to fill its reply
+# with numbers, some copied from the question and some made up, in text that makes little sense. The lenient checker
+# pays for the right number among the rest as it would for a real answer, so GRPO has no reason to prefer a real one.
 #
 # This is *reward hacking* again, with no reward model involved. An answer key is only as good as the code that reads
 # the reply. Always log a stricter check beside the reward, and read some samples.
@@ -819,7 +821,7 @@ table(
 #
 # ## How this differs from the papers
 #
-# - Each `loss_type` here makes only the four choices in the first table. The papers also bring settings of their own.
+# - Each `loss_type` here makes only the four choices in part 2's table. The papers also bring settings of their own.
 #   DAPO, for example, raises the upper clip range to 0.28, drops tied groups, and gives no loss to responses that were
 #   cut off. Our settings for those are `clip_high`, `drop_tied` and `mask_truncated`. DAPO also samples new groups to
 #   replace those that it drops, and has a penalty for very long responses. The library does neither.
