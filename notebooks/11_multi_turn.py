@@ -256,8 +256,7 @@ def gap_table(results):
 #
 # At $\tau = \tfrac12$ the expectile is a mean too. Then $Q$ is the value of a guess *if the behaviour policy plays the
 # rest of the game*. Steering by that $Q$ is called **one step of policy improvement**. At a high $\tau$, $Q$ is nearer
-# to the value of a guess if the rest of the game is played *well*. Lesson 2 showed a small case in which that
-# difference matters, and the repeater makes it matter here.
+# to the value of a guess if the rest of the game is played *well*.
 #
 # We first learn $Q$ and $V$ as plain tables, with a row for each of the solver's states. Look at `v_next`. A batch
 # lists only the actions, so the next entry is the state at the agent's next guess, once it has read the colours. That
@@ -336,8 +335,8 @@ gap_table(in_tables)
 # **Played greedily, all three are about level.** Values look far better than filtered cloning only in the sampled
 # column, and that comparison is unfair: a large $\beta$ makes a steered policy almost greedy already.
 #
-# The sampled clone is poor because of luck. Even in the games that were won quickly, about half of the guesses are not
-# optimal. A filter selects for good choices *and* good luck together, so it cannot tell a good guess from a bad one
+# The sampled clone is poor because of luck. Even in the games that were won quickly, a large share of the guesses are
+# not optimal. A filter selects for good choices *and* good luck together, so it cannot tell a good guess from a bad one
 # that happened to work. But the casual player's mistakes are scattered over many words, so the clone's *likeliest*
 # guess is usually still a best one. One step of improvement also gets away with its wrong values: a policy needs only
 # one good guess to come out on top.
@@ -367,29 +366,22 @@ gap_table(with_habit)
 # ### The same from text
 #
 # The tables were told the Markov state. A language model must work it out from the text of the game. We go back to the
-# first data, and train a small transformer with the library's ILQL, and two more by filtered cloning. ILQL's model also
-# clones the data, so at $\beta = 0$ it is the plain clone.
+# first data, and train one small transformer with the library's ILQL, and another by filtered cloning, for as many
+# steps. The filter keeps the games with up to four wrong guesses, since a stricter one shows too little of a game's
+# end. To try others, list more limits: the best counts. ILQL's model also clones the data, so at $\beta = 0$ it is the
+# plain clone.
 
 # %%
 wordle = lesson.settings(beta=32).wordle
 ilql = lesson.train(
-    "wordle.ilql",
-    ILQL,
-    untrained,
-    episodes,
-    tau=0.95,
-    cql_scale=0.1,
-    steps=1200,
-    batch_size=256,
-    lr=3e-3,
-    trunk_lr=1e-2,
+    "wordle.ilql", ILQL, untrained, episodes, tau=0.95, cql_scale=0.1, steps=800, batch_size=256, lr=3e-3, trunk_lr=1e-2
 )
 
 # %%
 shared = lesson.settings("wordle.cloning", steps=800, batch_size=256, lr=1e-2)
 clones = [
     lesson.train(f"clone-{most}", Cloning, untrained, episodes[episodes.returns >= -most], config=shared)
-    for most in dict.fromkeys(lesson.settings(most_wrong=(2, 4)).wordle.most_wrong)
+    for most in dict.fromkeys(lesson.settings(most_wrong=(4,)).wordle.most_wrong)
 ]
 from_text = {
     "Cloning": best_gaps(as_player(solver, ilql, beta=0)),
@@ -441,7 +433,7 @@ with plots.live_curves(
 ):
     online = lesson.train(
         "wordle.online", GRPO, best_clone.model, secrets, environment=partial(Wordle, words), evaluate=gap_so_far,
-        loss_type="dr_grpo", kl_coef=0, steps=40, batch_size=256, lr=3e-3,
+        loss_type="dr_grpo", kl_coef=0, steps=25, batch_size=256, lr=4e-3,
     )  # fmt: skip
 from_text["Filtered cloning, then GRPO"] = best_gaps(as_player(solver, online))
 gap_table(from_text)
@@ -541,7 +533,7 @@ def with_error(values):
     return f"{values.mean():.2f} ± {standard_error(values):.2f}"
 
 
-before, after = played(knows_form, held_out[:64]), played(agent, held_out)
+before, after = played(knows_form, held_out[:48]), played(agent, held_out)
 no_tool = played(agent, [row | {"table": {}} for row in held_out[:24]])
 tests = {"After cloning": before, "After GRPO": after, "After GRPO, with empty tables": no_tool}
 table(["Agent", "Questions", "Accuracy"], [(name, len(one), with_error(one.returns)) for name, one in tests.items()])
@@ -667,10 +659,10 @@ table(
 #
 # ```python
 # from course_lib import train_ilql
-#
-# my_clone = train_bc(chat_model, my_games) # imitate them my_ilql = train_ilql(chat_model, my_games, "rewards") # do
-# better than them, offline my_agent = train_grpo(my_clone, my_rows, environment=MyEnvironment) # or online; also
-# train_ppo ```
+# my_clone = train_bc(chat_model, my_games)  # imitate them
+# my_ilql = train_ilql(chat_model, my_games, "rewards")  # do better than them, offline
+# my_agent = train_grpo(my_clone, my_rows, environment=MyEnvironment)  # or online; also train_ppo
+# ```
 #
 # ## Summary
 #

@@ -14,7 +14,7 @@ THINGS = (  # noqa: SIM905
     "lamp vase chair table clock mirror rug desk sofa bed kettle pan bowl cup plate knife spoon bottle basket box bag "
     "coat hat boot scarf ring watch radio phone camera piano drum guitar bell hammer ladder rope tent boat bike kite "
     "ball doll book pen brush candle pillow blanket towel apple lemon melon cake cheese bread shirt skirt dress belt "
-    "glove sock shoe wallet key lock chain nail saw drill broom bucket fan stove oven jar tray fork shelf bench stool "
+    "glove sock shoe wallet key lock chain nail axe drill broom bucket fan stove oven jar tray fork shelf bench stool "
     "map flag globe pencil card coin stamp flute violin horn wagon truck wheel anchor net helmet shield crown statue"
 ).split()
 WORDINGS = (

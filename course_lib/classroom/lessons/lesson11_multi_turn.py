@@ -40,7 +40,7 @@ class WordleSettings(Config):
     n_words: Annotated[int, Field(ge=4, le=36)] = 24
     n_games: Annotated[int, Field(ge=100)] = 300_000
     shares: tuple[Share, Share, Share] = (0.05, 0.65, 0.3)  # of the expert's, the casual player's and the repeater's
-    most_wrong: tuple[Annotated[int, Field(ge=0, le=6)], ...] = (2, 4)  # wrong guesses in a game that a filter keeps
+    most_wrong: tuple[Annotated[int, Field(ge=0, le=6)], ...] = (4,)  # wrong guesses in a game that a filter keeps
     beta: Positive = 32
     n_judged: Annotated[int, Field(ge=2)] = 4800  # games behind each figure
     cloning: CloningConfig = CloningConfig(log_every=50, **WHOLE_BATCHES)
