@@ -128,7 +128,9 @@ def test_dagger_labels_the_agents_states_and_a_policy_can_demonstrate(model):
     assert {example.input for example in advised + own} <= reached
     assert {example.output for example in own} == {"turn left"} < {example.output for example in advised}
     assert not {example.input for example in demonstrations(game, 30, range(20))} <= reached
-    assert demonstrations(game, 30, range(20), spinner) == advised  # now from the cache
+    assert demonstrations(game, 30, range(20)) == demonstrations(
+        game, 30, range(20), labels=lambda *one: bots_labels(*one)
+    )
 
 
 def test_a_prompt_lists_the_last_few_actions_of_its_own_episode():
@@ -162,10 +164,15 @@ def test_shuffled_rows_are_refused(tmp_path):
 
 
 def test_the_other_level_is_never_the_one_trained_on():
-    config = BABYAI["laptop"].updated({"level": "BabyAI-PickupLoc-v0"})
+    config = BABYAI.config("laptop", {"level": "BabyAI-PickupLoc-v0"})
     assert config.other_game(config.game).level == "BabyAI-GoToLocal-v0"
     with pytest.raises(WorkbookError, match="must differ"):
         config.updated({"other_level": "BabyAI-PickupLoc-v0"})
+
+
+def test_a_setting_of_dagger_is_named_if_there_are_no_rounds():
+    with pytest.warns(UserWarning, match="since rounds is 0"):
+        BABYAI.config("laptop", given := {"labels_per_round": 5}).warn_of_unused(given, BABYAI.defaults)
 
 
 def test_bad_actions_and_levels(tmp_path):

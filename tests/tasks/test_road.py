@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from course_lib.tasks import road
-from course_lib.tasks.babyai.demonstrations import bots_labels, own_labels
 
 STRAIGHT_ON = road.cloned([(road.MIDDLE, 1)], error=0.1)
 
@@ -20,10 +19,9 @@ def test_the_expected_cost_is_the_mean_of_drives():
     assert abs(costs.mean() - road.expected_cost(STRAIGHT_ON, 20)) < 4 * costs.std() / 2000**0.5
 
 
-@pytest.mark.parametrize(
-    ("labels", "expert_drives", "recovers"),
-    [(bots_labels, False, True), (bots_labels, True, False), (own_labels, False, False)],
-)
-def test_only_the_experts_labels_on_the_learners_drives_teach_the_way_back(labels, expert_drives, recovers):
-    driver = road.taught(labels, error=0.05, horizon=64, seed=0, expert_drives=expert_drives)
-    assert (road.expected_cost(driver, 64) < 10) == recovers
+def test_only_the_experts_advice_on_a_learners_drive_teaches_the_way_back():
+    lanes, actions, advice = road.drive(STRAIGHT_ON, 500, torch.Generator().manual_seed(0))
+    assert advice == [2 if lane < road.MIDDLE else 0 if lane > road.MIDDLE else 1 for lane in lanes]
+    advised, imitated = (road.cloned(list(zip(lanes, labels, strict=True)), 0.01) for labels in (advice, actions))
+    assert road.expected_cost(advised, 64) == pytest.approx(0.01 * 64, rel=0.1)
+    assert road.expected_cost(imitated, 64) > 10

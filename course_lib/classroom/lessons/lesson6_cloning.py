@@ -1,6 +1,6 @@
-"""Lesson 6: settings, exercises, and views of BabyAI's levels and players."""
+"""Lesson 6: settings, exercises, and views of the road and of BabyAI."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -13,28 +13,30 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.classroom.checker import Exercise, between
-from course_lib.classroom.parameters import LessonConfig
-from course_lib.classroom.plots import BLUE, EXACT, GREY, ORANGE, panels
+from course_lib.classroom.parameters import LessonConfig, Profiles
+from course_lib.classroom.plots import BLUE, GREY, panels
 from course_lib.classroom.text import Html, table
 from course_lib.core.episodes import length_mask
 from course_lib.core.errors import WorkbookError
 from course_lib.core.pretrained import Precision
 from course_lib.methods.cloning import CloningConfig
-from course_lib.runtime.config import Count, NonNegative
+from course_lib.runtime.config import Count, NonNegative, Whole
 from course_lib.tasks import road
-from course_lib.tasks.babyai.demonstrations import DaggerConfig, bots_labels, own_labels
+from course_lib.tasks.babyai.demonstrations import bots_labels, own_labels
 from course_lib.tasks.babyai.environment import ACTIONS, LEVELS, BabyAIText, Game
-from course_lib.tasks.babyai.play import Played, Player, outcomes, replay
+from course_lib.tasks.babyai.play import Played, Player, replay
 
-SHARED: dict[str, Any] = {
-    "batch_size": 16,
-    "sort_batches": 8,
-    "frozen_encoder_share": 0.5,
-    "frozen_decoder_share": 0.5,
-    "train_embeddings": False,
-    "schedule": "linear",
-    "log_every": 10,
-}
+
+@dataclass(frozen=True)
+class DaggerConfig(CloningConfig):
+    """The training settings are those of each round."""
+
+    rounds: Whole = 0
+    labels_per_round: Count = 300
+
+    def unused_settings(self) -> dict[str, str]:
+        unused = self.flat().keys() - {"rounds"} if self.rounds == 0 else ()
+        return super().unused_settings() | dict.fromkeys(unused, "rounds is 0")
 
 
 @dataclass(frozen=True)
@@ -48,65 +50,47 @@ class BabyAILesson(LessonConfig):
     n_examples: Count = 9000  # of the bot's
     n_held_out: Count = 128  # examples behind eval_loss
     n_levels: Annotated[int, Field(ge=2)] = 300  # behind the reported figures
-    n_hopeless_levels: Annotated[int, Field(ge=2)] = 16  # for players that mostly use up the step limit, which is slow
+    n_hopeless_levels: Annotated[int, Field(ge=2)] = 8  # for players that mostly use up the step limit, which is slow
     temperature: NonNegative = 1.0  # at which the final agent plays, and is saved
-    game: Game = Game(history=1, list_actions=False, terse=True, past_actions=3)
-    cloning: CloningConfig = CloningConfig(
-        steps=640, lr=4e-4, encoder_lr=1.4e-3, short_first=0.25, eval_every=160, microbatch_size=None, **SHARED
-    )
-    dagger: DaggerConfig = DaggerConfig(
-        steps=38, rounds=1, labels_per_round=300, lr=2e-5, encoder_lr=8e-5, microbatch_size=None, **SHARED
-    )
+    game: Game = Game()
+    cloning: CloningConfig = CloningConfig(microbatch_size=None, sort_batches=20, schedule="linear", eval_every=192)
+    dagger: DaggerConfig = DaggerConfig(microbatch_size=None, schedule="linear")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.other_game(self.game).level == self.game.level:
+        if self.other_level and Game(self.other_level).level == self.game.level:
             raise WorkbookError(f"other_level must differ from the level that is trained on, {self.game.level}.")
 
     def other_game(self, game: Game) -> Game:
         return game.updated({"level": self.other_level or LEVELS[game.level != LEVELS[1]]})
 
 
-PUBLISHED = {
-    "batch_size": 64,
-    "microbatch_size": 8,
-    "sort_batches": 50,
-    "frozen_encoder_share": 0,
-    "frozen_decoder_share": 0,
-    "train_embeddings": True,
-    "encoder_lr": None,
-    "schedule": "cosine",
-    "warmup": 0.01,
-    "weight_decay": 0.01,
-    "eval_every": 250,
-}
-
-PROFILES = {
-    "smoke": BabyAILesson().updated(
-        {
-            "n_examples": 12,
-            "n_held_out": 2,
-            "n_levels": 2,
-            "n_hopeless_levels": 2,
-            "max_steps": 4,
-            "cloning": {"steps": 2, "batch_size": 2},
-            "dagger": {"steps": 1, "batch_size": 2, "rounds": 1, "labels_per_round": 4},
-        }
-    ),
-    "laptop": BabyAILesson(),
-    "full": BabyAILesson().updated(
-        {
-            "model": "google/flan-t5-large",
-            "n_examples": 400_000,
-            "n_held_out": 2000,
-            "n_levels": 1000,
-            "n_hopeless_levels": 300,
-            "game": {"history": 3, "list_actions": True, "terse": False, "past_actions": 0},
-            "cloning": PUBLISHED | {"steps": 6250, "lr": 5e-4, "short_first": 0},
-            "dagger": PUBLISHED | {"steps": 300, "lr": 1e-4, "rounds": 2, "labels_per_round": 10_000},
-        }
-    ),
-}
+PUBLISHED: dict[str, Any] = {"batch_size": 64, "microbatch_size": 8, "sort_batches": 50, "eval_every": 250}
+PUBLISHED |= {"frozen_encoder_share": 0, "frozen_decoder_share": 0, "train_embeddings": True}
+PUBLISHED |= {"encoder_lr": None, "schedule": "cosine", "warmup": 0.01, "weight_decay": 0.01}
+PROFILES = Profiles(
+    BabyAILesson(),
+    smoke={
+        "n_examples": 12,
+        "n_held_out": 2,
+        "n_levels": 2,
+        "n_hopeless_levels": 2,
+        "max_steps": 4,
+        "cloning": {"steps": 2, "batch_size": 2},
+        "dagger": {"steps": 1, "batch_size": 2, "rounds": 1, "labels_per_round": 4},
+    },
+    full={
+        "model": "google/flan-t5-large",
+        "n_examples": 400_000,
+        "n_held_out": 2000,
+        "n_levels": 1000,
+        "n_hopeless_levels": 300,
+        "game": {"history": 3, "list_actions": True, "terse": False, "past_actions": 0},
+        "cloning": PUBLISHED | {"steps": 6250, "lr": 5e-4, "short_first": 0},
+        "dagger": PUBLISHED | {"steps": 300, "lr": 1e-4, "rounds": 2, "labels_per_round": 10_000},
+    },
+    parameters=("model", "data", "encoding"),
+)
 
 
 def choice_probabilities(
@@ -197,32 +181,31 @@ def draw_level(ax: Axes, env: BabyAIText, title: str) -> None:
 
 
 def view_level(game: Game, seed: int, actions: Sequence[int]) -> list[Figure | Html]:
-    """The grid after these actions, and all that a model would be told of it."""
+    """Return the grid after these actions, and all that a model would be told of it."""
     env, prompt, reward = replay(game, seed, actions)
     figure, (ax,) = panels(1, 3.0, 3.0)
     ending = "" if reward is None else f": solved, for a return of {reward:.2f}" if reward else ": failed"
     draw_level(ax, env, f"Step {env.get_wrapper_attr('step_count')}{ending}")
-    return [figure, _prompt_table(prompt)]
+    return [figure, table(["The prompt"], [[prompt]])]
 
 
 def view_step(game: Game, player: Player, episode: Played, step: int) -> list[Figure | Html]:
-    """The moment before an action. A `step` past the episode's end shows its last."""
+    """Return the moment before an action. A `step` past the episode's end shows its last."""
     step = min(step, len(episode.actions) - 1)
     env, prompt, _ = replay(game, episode.seed, episode.actions[:step])
     figure, (left, right) = panels(2, 3.8, 3.0)
-    draw_level(
-        left, env, f"Step {step + 1} of {len(episode.actions)}, in a {'success' if episode.success else 'failure'}"
-    )
+    ending = "success" if episode.success else "failure"
+    draw_level(left, env, f"Step {step + 1} of {len(episode.actions)}, in a {ending}")
     taken, advice = episode.actions[step], episode.advice[step]
     right.barh(ACTIONS, player([prompt])[0], color=[BLUE if action == taken else GREY for action in range(6)])
     right.set(xlim=(0, 1), xlabel="probability (blue: the action taken)")
     right.set_title(f"The bot would {ACTIONS[advice]}" if advice is not None else "The bot has no advice")
     right.invert_yaxis()
-    return [figure, _prompt_table(prompt)]
+    return [figure, table(["The prompt"], [[prompt]])]
 
 
 def plot_paths(game: Game, episodes: Sequence[Played]) -> Figure:
-    """Each level at its start, with the agent's path. A dot's area is the number of steps spent in its cell."""
+    """Return each level at its start, with the agent's path. A ring's area is the number of steps spent in its cell."""
     figure, axes = panels(len(episodes), 2.6, 2.9)
     for ax, episode in zip(axes, episodes, strict=True):
         env = replay(game, episode.seed, [])[0]
@@ -239,69 +222,10 @@ def plot_paths(game: Game, episodes: Sequence[Played]) -> Figure:
     return figure
 
 
-def plot_outcomes(players: Mapping[str, Sequence[Played]], bot: Sequence[Played]) -> Figure:
-    """Bars are 95% intervals over the levels."""
-    figure, axes = panels(2, 4.8, 0.9 + 0.42 * len(players))
-    results = [outcomes(episodes) for episodes in players.values()]
-    names = [f"{name} ({len(episodes)} levels)" for name, episodes in players.items()]
-    for ax, metric in zip(axes, ("success", "mean_return"), strict=True):
-        errors = [2 * result[f"{metric}_stderr"] for result in results]
-        ax.barh(names, [result[metric] for result in results], 0.6, xerr=errors)
-        for row, result in enumerate(results):
-            ax.text(1.07, row, f"{result[metric]:.2f}", va="center")
-        ax.axvline(outcomes(bot)[metric], **EXACT)
-        ax.set(xlim=(0, 1.2), xticks=np.linspace(0, 1, 6), xlabel=f"{metric.replace('_', ' ')} (dashed: the bot)")
-        ax.invert_yaxis()
-    axes[1].tick_params(labelleft=False)
-    return figure
-
-
-def disagreement(episodes: Sequence[Played], most: int = 4) -> list[Float[Tensor, "steps"]]:
-    """Item k says, of each step after k departures from the bot's advice (or more, for the last), whether it is one."""
-    groups: list[list[bool]] = [[] for _ in range(most + 1)]
-    for episode in episodes:
-        departures = 0
-        for action, advice in zip(episode.actions, episode.advice, strict=True):
-            if advice is not None:
-                groups[min(departures, most)].append(action != advice)
-                departures += action != advice
-    return [torch.tensor(group, dtype=torch.float32) for group in groups]
-
-
-def plot_compounding(episodes: Sequence[Played]) -> Figure:
-    groups = disagreement(episodes)
-    figure, (left, right) = panels(2, 4.6, 2.9)
-    names = [*map(str, range(len(groups) - 1)), f"{len(groups) - 1} or more"]
-    shares = [float(group.mean()) for group in groups]
-    bars = left.bar(names, shares, color=[BLUE] + [ORANGE] * (len(groups) - 1))
-    left.bar_label(bars, [f"of {len(group)}" for group in groups], size=8)
-    left.set(xlabel="mistakes so far in the episode", ylabel="chance of a mistake now")
-    mistakes = [int(disagreement([episode], most=0)[0].sum()) for episode in episodes]
-    right.hist(mistakes, np.arange(max(mistakes) + 2) - 0.5)
-    right.set(xlabel="mistakes in a whole episode", ylabel="episodes")
-    return figure
-
-
-def plot_road(drivers: Mapping[str, Sequence[road.Driver]], error: float, horizon: int) -> Figure:
-    """Some drives of each kind of driver, with the same random numbers, and their mean cost at each length of road."""
-    figure, (*roads, costs) = panels(len(drivers) + 1, 3.4, 2.9)
-    horizons = 2 ** np.arange(2, 1 + int(np.log2(horizon)))
-    for ax, (name, several), colour in zip(roads, drivers.items(), (ORANGE, BLUE), strict=True):
-        generator = torch.Generator().manual_seed(0)
-        for offset in np.linspace(-0.25, 0.25, 8):  # so that the lines do not hide each other
-            lanes = np.array(road.drive(several[0], horizon, generator)[0]) - road.MIDDLE
-            ax.plot(lanes + offset, color=colour, linewidth=0.9)
-        ax.set(title=f"{name}: eight drives", xlabel="step", ylabel="lane", ylim=(-2.5, 2.5))
-        means = [np.mean([road.expected_cost(driver, int(length)) for driver in several]) for length in horizons]
-        costs.loglog(horizons, means, "o", color=colour, label=name)
-    costs.loglog(horizons, error * horizons**2 / 2, label="εH²/2", **EXACT)
-    costs.loglog(horizons, error * horizons, ":", color="black", linewidth=1, label="εH")
-    costs.set(xlabel="length of the road, H", ylabel="steps outside the middle lane")
-    costs.set_xticks(horizons, horizons.astype(str))
-    costs.minorticks_off()
-    costs.legend()
-    return figure
-
-
-def _prompt_table(prompt: str) -> Html:
-    return table(["The prompt"], [[prompt]])
+def draw_drives(ax: Axes, driver: road.Driver, horizon: int, name: str) -> None:
+    """Draw eight drives. Every driver gets the same random numbers."""
+    generator = torch.Generator().manual_seed(0)
+    for offset in np.linspace(-0.25, 0.25, 8):  # so that the lines do not hide each other
+        lanes = np.array(road.drive(driver, horizon, generator)[0]) - road.MIDDLE
+        ax.plot(lanes + offset, linewidth=0.9)
+    ax.set(title=f"{name}: eight drives", xlabel="step", ylabel="lane", ylim=(-3.5, 3.5))

@@ -7,19 +7,14 @@ from importlib.metadata import version
 from itertools import islice
 from typing import Any
 
-from pydantic.dataclasses import dataclass
-
 from course_lib.core.errors import WorkbookError, unknown
 from course_lib.core.ranks import progress_bar
-from course_lib.methods.cloning import CloningConfig, fit_cloning
 from course_lib.policies.agent import Agent
-from course_lib.runtime.config import Count
 from course_lib.runtime.digests import digest
-from course_lib.runtime.run import Run
 from course_lib.runtime.storage import cached
 from course_lib.tasks.babyai.environment import ACTIONS, Game
-from course_lib.tasks.babyai.examples import Example, example_episodes, read_examples
-from course_lib.tasks.babyai.play import BOT, Remembering, level_seeds, play
+from course_lib.tasks.babyai.examples import Example, read_examples
+from course_lib.tasks.babyai.play import BOT, Remembering, play
 
 MISSION = re.compile(r"Goal(?: of the agent)?: (.*)")
 TURN = re.compile(r"\n (?:Observation \d+|View):")
@@ -29,7 +24,7 @@ Labels = Callable[[list[str], list[int], list[int | None]], list[tuple[str, int]
 
 
 def bots_labels(states: list[str], actions: list[int], advice: list[int | None]) -> list[tuple[str, int]]:
-    """The first advice given in each state: an agent that goes round in circles needs no label on every round."""
+    """Return the first advice given in each state: an agent that goes in circles needs no label on every round."""
     labels: dict[str, int] = {}
     for state, advised in zip(states, advice, strict=True):
         if advised is not None:
@@ -38,14 +33,14 @@ def bots_labels(states: list[str], actions: list[int], advice: list[int | None])
 
 
 def own_labels(states: list[str], actions: list[int], advice: list[int | None]) -> list[tuple[str, int]]:
-    """The player is its own expert."""
+    """Return the player's own actions as labels."""
     return list(zip(states, actions, strict=True))
 
 
 def demonstrations(
     game: Game, n_labels: int, seeds: range, player: Agent | None = BOT, labels: Labels = bots_labels
 ) -> list[Example]:
-    """`player` decides where the games go, and `labels` what should be done there. They are made once, and cached."""
+    """Return labelled prompts. `player` decides where the games go, and `labels` what should be done there."""
 
     def labelled() -> Iterator[Example]:
         choose = BOT if player is BOT else Remembering(player)
@@ -68,18 +63,17 @@ def demonstrations(
                 bar.update()
         return examples
 
-    if labels not in (bots_labels, own_labels):  # a reader's own function may change, which a key would not show
+    if player is not BOT or labels is not bots_labels:  # only the bot's own games are cached
         return collect()
-    who = None if player is BOT else (player.model, str(player.model.dtype))
     wording = play(game, BOT, seeds[:1])[0].prompts  # so that a change in how prompts are written is noticed
-    key = digest(game, wording, version("minigrid"), n_labels, str(seeds), who, labels.__name__)
+    key = digest(game, wording, version("minigrid"), n_labels, str(seeds))
     return [Example(*row) for row in cached("demonstrations", key, collect)]
 
 
 def read_demonstrations(
     source: Any, input_column: str | None = None, output_column: str | None = None
 ) -> list[Example]:
-    """From `.npy` pairs or a table. Without an `episode` column, episodes are told from the prompts."""
+    """Return the examples in `.npy` pairs or a table. With no `episode` column, the prompts tell episodes apart."""
     examples = read_examples(source, input_column, output_column)
     examples = [example._replace(output=example.output.strip()) for example in examples]
     for example in examples:
@@ -89,7 +83,7 @@ def read_demonstrations(
 
 
 def game_like(game: Game, examples: Sequence[Example]) -> Game:
-    """`game` with its prompts written as these are. An agent must play in the format that it learned."""
+    """Return `game` with its prompts written as these are. An agent must play in the format that it learned."""
     turns = [len(TURN.findall(example.input)) for example in examples]
     if max(turns) == 0:
         warnings.warn("These prompts are not in BabyAI-Text's format, in which the agent will play.", stacklevel=2)
@@ -101,7 +95,7 @@ def game_like(game: Game, examples: Sequence[Example]) -> Game:
 
 
 def _with_episodes(examples: Sequence[Example]) -> list[Example]:
-    """An episode begins where the mission changes, or where a history starts afresh.
+    """Number the episodes. One begins where the mission changes, or where a history starts afresh.
 
     Rows must be in the order of play. Two episodes in a row may be taken for one, which does no harm.
     """
@@ -118,39 +112,3 @@ def _with_episodes(examples: Sequence[Example]) -> list[Example]:
             "Give a table with an `episode` column."
         )
     return numbered
-
-
-@dataclass(frozen=True)
-class DaggerConfig(CloningConfig):
-    """The training settings are those of each round."""
-
-    rounds: Count = 2
-    labels_per_round: Count = 500
-
-
-def aggregate(old: Sequence[Example], new: Sequence[Example]) -> list[Example]:
-    """All the labels, the new ones repeated to make about half: a round is too short to find them among the rest."""
-    return [*old, *list(new) * max(1, round(len(old) / len(new)))]
-
-
-def dagger(
-    agent: Agent,
-    examples: Sequence[Example],
-    game: Game,
-    config: DaggerConfig,
-    run: Run | None = None,
-    *,
-    seed: int = 0,
-    bot_plays: bool = False,
-    labels: Labels = bots_labels,
-) -> Agent:
-    """An agent that was cloned from `examples`, taught further. `bot_plays` is the control: only the player differs."""
-    new: list[Example] = []
-    for index in range(config.rounds):
-        levels = level_seeds("more labels", seed)[index :: config.rounds]
-        new += demonstrations(game, config.labels_per_round, levels, BOT if bot_plays else agent, labels)
-        episodes = example_episodes(agent.model, aggregate(examples, new))
-        stage = f"{'control' if bot_plays else 'dagger'}-{index + 1}"
-        model = fit_cloning(agent.model, episodes, config, run, stage=stage, seed=seed + index + 1)
-        agent = Agent(model, agent.actions, agent.sampling, agent.prompt_format)
-    return agent

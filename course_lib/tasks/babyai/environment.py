@@ -25,7 +25,7 @@ FILLER = re.compile(r"You see an? | steps?| and")  # they tell nothing, and are 
 
 
 def describe(view: UInt8[np.ndarray, "across deep 3"], terse: bool = False) -> list[str]:
-    """A cell of the view is (kind, colour, state). The agent is in the middle of the last row, and faces the first."""
+    """Return a view as sentences. A cell is (kind, colour, state), and the agent is in the middle of the last row."""
     size = len(view)
     middle, last = size // 2, size - 1
     cells = {(x - middle, last - y): view[x, y].tolist() for x in range(size) for y in range(size)}
@@ -50,7 +50,7 @@ def write_prompt(
     list_actions: bool = True,
     terse: bool = False,
 ) -> str:
-    """Each observation is followed by its action, and the last one's is the model's to write.
+    """Return a prompt in which each observation is followed by its action, and the last is the model's to write.
 
     Any `actions` that are older than the first observation are listed before it.
     """
@@ -121,7 +121,7 @@ class BabyAIText(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
         return prompt, reward, terminated, truncated, info
 
     def picture(self, tile_size: int = 32) -> UInt8[np.ndarray, "height width 3"]:
-        """The whole grid, with the agent's view lit."""
+        """Return the whole grid, with the agent's view lit."""
         return self.get_wrapper_attr("get_frame")(highlight=True, tile_size=tile_size)
 
     def _observe(self, observation: dict[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -153,6 +153,7 @@ class Game(Config):
         return env.get_wrapper_attr("max_steps")
 
     def make(self) -> BabyAIText:
+        """Return the Gymnasium environment."""
         limit = {"max_steps": self.max_steps} if self.max_steps else {}
         level = gymnasium.make(self.level, disable_env_checker=True, **limit)
         return BabyAIText(level, self.history, self.list_actions, self.terse, self.past_actions)

@@ -24,12 +24,13 @@ PURPOSES = ("demonstrations", "more labels", "held out", "watched", "test")
 
 
 def level_seeds(purpose: str, seed: int) -> range:
-    """No two purposes, and no two seeds, share a level's seed."""
+    """Return the seeds of the levels for one purpose, such as "test". No other purpose or seed shares any."""
     first = (seed * len(PURPOSES) + PURPOSES.index(purpose)) * 10**7
     return range(first, first + 10**7)
 
 
 def at_random(prompts: list[str]) -> Float[Tensor, "prompts actions"]:
+    """Return equal chances for the six actions."""
     return torch.full((len(prompts), len(ACTIONS)), 1 / len(ACTIONS))
 
 
@@ -68,7 +69,7 @@ class Expert(BabyAIBot):
     has_given_up = False
 
     def advise(self, last_action: int | None) -> int | None:
-        """None if it believes the mission done. Once its plan is ruined, say by an opened box, None for good."""
+        """Return its action, or None if it believes the mission done, or once its plan has been ruined."""
         self.bfs_counter = 0
         try:
             action = None if self.has_given_up else int(self.replan(last_action))
@@ -107,7 +108,7 @@ class _Episode:
 def play(
     game: Game, player: Player | None, seeds: Sequence[int], advised: bool = False, label: str | None = None
 ) -> list[Played]:
-    """An episode for each seed. At each step the player answers all of the levels that are still going, in one call."""
+    """Return an episode for each seed. With `advised`, the bot says at each step what it would have done."""
 
     def play_some(rows: ranks.Indices) -> list[Played]:
         going = [_Episode(game, seeds[row], advised or player is BOT) for row in rows.tolist()]
@@ -128,7 +129,7 @@ def play(
 
 
 def replay(game: Game, seed: int, actions: Iterable[int]) -> tuple[BabyAIText, str, float | None]:
-    """The level after these actions, its prompt, and its reward if it is over. Actions past its end are ignored."""
+    """Return the level after these actions, its prompt, and its reward if it is over, which ends the replay."""
     env = game.make()
     prompt = env.reset(seed=seed)[0]
     for action in actions:
@@ -139,6 +140,7 @@ def replay(game: Game, seed: int, actions: Iterable[int]) -> tuple[BabyAIText, s
 
 
 def outcomes(episodes: Sequence[Played]) -> dict[str, float]:
+    """Return the share of successes and the mean return, each with its standard error."""
     success, rewards = torch.tensor([(float(episode.success), episode.reward) for episode in episodes]).T
     return {
         "success": float(success.mean()),
