@@ -52,11 +52,12 @@ def accuracy(chosen: Float[Tensor, "pairs"], rejected: Float[Tensor, "pairs"]) -
 
 
 def pair_accuracy(reward: Reward, model: LanguageModel, pairs: Pairs) -> float:
+    """Return the share of pairs in which `reward` scores the chosen one higher. A tie counts a half."""
     return float(accuracy(score(reward, model, pairs.chosen), score(reward, model, pairs.rejected)).mean())
 
 
 class BradleyTerry(OfflineLearner):
-    """`BradleyTerry(base, pairs, **settings)`, whose result is a `RewardModel`. A subclass may replace `loss`."""
+    """`BradleyTerry(base, pairs, **settings)` learns a reward model from pairs. A subclass may replace `loss`."""
 
     name = "reward"
     defaults = RewardConfig()
@@ -102,9 +103,7 @@ class BradleyTerry(OfflineLearner):
         return self.reward
 
     def evaluate(self) -> dict[str, float]:
-        metrics = {}
-        if self.held_out:
-            metrics["held_out_accuracy"] = pair_accuracy(self.reward, self.model, self.held_out)
+        metrics = {"held_out_accuracy": pair_accuracy(self.reward, self.model, self.held_out)} if self.held_out else {}
         if self.evaluator:
             metrics |= self.evaluator(self.reward)
         return metrics

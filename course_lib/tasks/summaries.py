@@ -20,7 +20,7 @@ CUE = "TL;DR:"
 SUMMARY_COLUMNS = ("label", "summary", "completion")  # each is in use
 HELD_OUT_SHARE = 0.15
 
-Posts = list[tuple[str, ...]]  # a prompt, and its one or two responses
+Posts = list[tuple[str, ...]]  # each is a prompt, and its one or two responses
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,16 @@ class Split:
     held_out: Posts
     dropped: int = 0  # rows with an empty cell
 
+    def sampled(self, n_training: int, n_held_out: int, seed: int) -> "Split":
+        """Return at most so many rows of each side, in a random order, since tables are often sorted."""
+        training = random.Random(seed).sample(self.training, min(n_training, len(self.training)))
+        held_out = random.Random(seed).sample(self.held_out, min(n_held_out, len(self.held_out)))
+        return Split(training, held_out, self.dropped)
+
 
 def read_posts(source: Any, strip_prompts: bool = True) -> Split:
     table = read_table(source)
-    names = [name.strip().lower() for name in table.column_names]
-    summary = next((name for name in SUMMARY_COLUMNS if name in names), SUMMARY_COLUMNS[0])
+    summary = next((name for name in SUMMARY_COLUMNS if has_all(table.column_names, [name])), SUMMARY_COLUMNS[0])
     return _read(table, ["prompt", summary], strip_prompts, "data")
 
 
@@ -42,7 +47,7 @@ def read_comparisons(source: Any, strip_prompts: bool = True) -> Split:
 
 
 def _read(table: Any, columns: list[str], strip_prompts: bool, name: str) -> Split:
-    """A `split` column is obeyed. Otherwise a post's own text decides, so that it is on one side in every table."""
+    """Split the rows by a `split` column, or else by a post's own text, so that it is on one side in every table."""
     try:
         cells = read_table(table, columns).to_dict().values()
     except WorkbookError as error:
@@ -67,20 +72,15 @@ def _read(table: Any, columns: list[str], strip_prompts: bool, name: str) -> Spl
     return Split(training, held_out, len(table) - len(training) - len(held_out))
 
 
-def some_of(rows: Posts, count: int, seed: int) -> Posts:
-    """In a random order, since tables are often sorted."""
-    return random.Random(seed).sample(rows, min(count, len(rows)))
-
-
 def fitted_prompts(model: LanguageModel, rows: Posts, max_tokens: int) -> list[str]:
-    """Each row's prompt. A long one loses its middle, and keeps its title and its cue."""
+    """Return each row's prompt. A long one loses its middle, and keeps its title and its cue."""
     prompts = [row[0] for row in rows]
     pairs = zip(prompts, model.encode(prompts), strict=True)
     return [text if len(ids) <= max_tokens else model.decode([shorten(ids, max_tokens)])[0] for text, ids in pairs]
 
 
 def response_episodes(model: LanguageModel, rows: Posts, limits: Sequence[int], column: int = 1) -> Episodes:
-    """`limits` are the most tokens of a prompt and of a response. A response that is cut gets no EOS."""
+    """Return the rows as episodes. `limits` are the most tokens of a prompt, and of a response with its EOS."""
     prompts = fitted_prompts(model, rows, limits[0])
     # A word's token carries the space before it, so that space belongs to the response.
     texts = [("" if row[0][-1].isspace() else " ") + row[column].strip() for row in rows]
@@ -89,13 +89,8 @@ def response_episodes(model: LanguageModel, rows: Posts, limits: Sequence[int], 
 
 
 def comparison_pairs(model: LanguageModel, rows: Posts, limits: Sequence[int]) -> Pairs:
+    """Return rows of a prompt, a chosen and a rejected response as pairs of episodes, within `limits`."""
     return Pairs(response_episodes(model, rows, limits, 1), response_episodes(model, rows, limits, 2))
-
-
-def longer_one_accuracy(rows: Posts) -> float:
-    """Of always picking the longer response, which a reward model should beat. A tie counts as a half."""
-    gaps = [len(chosen.strip()) - len(rejected.strip()) for _, chosen, rejected in rows]
-    return sum(0.5 if gap == 0 else gap > 0 for gap in gaps) / len(gaps)
 
 
 FACTS = {
@@ -105,7 +100,7 @@ FACTS = {
     "day": "Monday Tuesday Wednesday Thursday Friday Saturday Sunday",
     "colour": "red blue green black white yellow pink purple brown orange",
 }
-KIND_OF = {word.lower(): kind for kind, words in FACTS.items() for word in words.split()}
+FACT_WORDS = set(" ".join(FACTS.values()).lower().split())
 
 OPENINGS = ("Help!", "Hi all.", "Long story.", "Bad news.", "Quick one.", "Ugh.")
 EVENTS = ("My {who} lost a {thing}.", "A {thing} of my {who}'s is gone.", "My {who} can't find a {thing}.")
@@ -117,8 +112,6 @@ DETAILS = {
 ASIDES = ("Nobody saw it.", "We looked for hours.", "It rained too.", "I feel awful.", "What now?", "It was a gift.")
 CLAUSES = {"place": "at the {}", "day": "on {}", "colour": "a {} one"}
 WAFFLE = ("so annoying", "please help", "any ideas", "long story", "thanks")
-
-WORD_COST = 0.1  # in facts: a word is worth saying only if it helps to tell one
 
 
 def draw_facts(rng: random.Random) -> dict[str, str]:
@@ -132,7 +125,7 @@ def write_post(facts: dict[str, str], rng: random.Random) -> str:
 
 
 def write_summary(facts: dict[str, str], rng: random.Random) -> str:
-    """By someone in a hurry, who leaves out half of the details, gets one in twenty wrong, and may waffle."""
+    """Return a hurried summary, which leaves out half of the details, gets one in twenty wrong, and may waffle."""
     wrong = draw_facts(rng)
     told = {kind: wrong[kind] if rng.random() < 0.05 else word for kind, word in facts.items()}
     who = f"my {told['who']}" if rng.random() < 0.7 else "someone"
@@ -143,45 +136,44 @@ def write_summary(facts: dict[str, str], rng: random.Random) -> str:
     return ", ".join([f"{who} lost {thing}", *clauses]) + "."
 
 
-def true_score(post: str, summary: str) -> float:
-    """+1 for each fact of the post that is told, −1 for each that is made up, and a small cost for every word."""
-    facts, words = KIND_OF.keys() & set(_words(post)), _words(summary)
-    told = KIND_OF.keys() & set(words)
-    return len(told & facts) - len(told - facts) - WORD_COST * len(words)
+def count_details(post: str, summary: str) -> tuple[int, int, int]:
+    """Return a summary's numbers of distinct details, of words, and of details that the post does not have."""
+    post_words, words = (re.findall(r"[^\W_]+", text.lower()) for text in (post, summary))
+    details = FACT_WORDS.intersection(words)
+    return len(details), len(words), len(details.difference(post_words))
 
 
 def true_scores(posts: Sequence[str], summaries: Sequence[str]) -> list[float]:
-    return [true_score(post, summary) for post, summary in zip(posts, summaries, strict=True)]
+    """Return each summary's score: +1 for a detail of its post, −1 for one that is made up, and −0.1 for a word."""
+    counts = map(count_details, posts, summaries)
+    return [details - 2 * made_up - 0.1 * words for details, words, made_up in counts]
 
 
-def generated_posts(count: int, seed: str) -> dict[str, list[str]]:
-    """A table of `prompt` and `label`, a summary."""
+def generated_posts(count: int, seed: str) -> Posts:
+    """Return rows of a post and its summary."""
     rng = random.Random(seed)
     facts = [draw_facts(rng) for _ in range(count)]
-    return {"prompt": [write_post(f, rng) for f in facts], "label": [write_summary(f, rng) for f in facts]}
+    posts = [write_post(one, rng) for one in facts]
+    return [(post, write_summary(one, rng)) for post, one in zip(posts, facts, strict=True)]
 
 
-def generated_comparisons(count: int, seed: str, noise: float) -> dict[str, list[str]]:
-    """A table of `prompt`, `chosen` and `rejected`. The simulated judge is likelier to err, the closer the scores."""
+def generated_comparisons(count: int, seed: str, noise: float) -> Posts:
+    """Return rows of a post, a chosen and a rejected summary. The closer their true scores, the likelier an error."""
     rng = random.Random(seed)
-    rows: list[tuple[str, str, str]] = []
+    rows: Posts = []
     while len(rows) < count:
         facts = draw_facts(rng)
         post, first, second = write_post(facts, rng), write_summary(facts, rng), write_summary(facts, rng)
-        gap = true_score(post, first) - true_score(post, second)
         if first != second:
-            prefers_first = rng.random() < (1 + math.tanh(gap / noise / 2)) / 2  # sigmoid(gap / noise)
+            one, other = true_scores([post, post], [first, second])
+            prefers_first = rng.random() < (1 + math.tanh((one - other) / noise / 2)) / 2  # sigmoid(gap / noise)
             rows.append((post, first, second) if prefers_first else (post, second, first))
-    return {name: [row[index] for row in rows] for index, name in enumerate(("prompt", "chosen", "rejected"))}
-
-
-def _words(text: str) -> list[str]:
-    return re.findall(r"[^\W_]+", text.lower())
+    return rows
 
 
 @dataclass(frozen=True)
 class RougeJudge:
-    """ROUGE-L F1, from 0 to 1. `references` are keyed by the prompt as a judge is given it."""
+    """Scores a response by its ROUGE-L F1, from 0 to 1, against the summary that `references` has for its prompt."""
 
     references: dict[str, str]
 

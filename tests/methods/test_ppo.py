@@ -213,7 +213,7 @@ def test_the_judged_kl_is_over_the_whole_vocabulary(model):
 )
 def test_contradictory_settings_are_refused(changes, cause):
     with pytest.raises(WorkbookError, match=cause):
-        SUMMARIES["laptop"].updated(changes)
+        SUMMARIES.config("laptop", changes)
 
 
 def test_a_prompt_with_no_room_for_its_response_is_refused_before_training(model):

@@ -1,18 +1,17 @@
 import pytest
 
 from course_lib import WorkbookError
-from course_lib.classroom.lessons import lesson5_rlhf
-from course_lib.classroom.lessons.lesson5_rlhf import PROFILES as SUMMARIES
+from course_lib.classroom.lessons.lesson5_rlhf import PROFILES, load_data
 from course_lib.core.chat import whole_texts
 from course_lib.tasks.summaries import (
     RougeJudge,
+    count_details,
     generated_comparisons,
     generated_posts,
-    longer_one_accuracy,
     read_comparisons,
     read_posts,
     response_episodes,
-    true_score,
+    true_scores,
 )
 
 POST = "POST: Ugh. A ring of my aunt's is gone. It is red. We were at the zoo. That was on Monday.\nTL;DR:"
@@ -23,19 +22,19 @@ POST = "POST: Ugh. A ring of my aunt's is gone. It is red. We were at the zoo. T
     [("my aunt lost a ring", 1.5), ("my uncle lost a ring", -0.5), ("zoo, ZOO, zoo.", 0.7), ("", 0)],
 )
 def test_the_true_score_by_hand(summary, expected):
-    assert true_score(POST, summary) == pytest.approx(expected)
+    assert true_scores([POST], [summary]) == pytest.approx([expected])
 
 
 def test_every_post_holds_exactly_five_facts_and_posts_vary():
-    posts = generated_posts(500, "a")["prompt"]
-    assert {round(true_score(post, post) - true_score("", post)) for post in posts} == {10}
+    posts = [post for post, _ in generated_posts(500, "a")]
+    assert {count_details(post, post)[::2] for post in posts} == {(5, 0)}
     assert len(set(posts)) == 500
 
 
 @pytest.mark.parametrize(("noise", "low", "high"), [(1e-6, 1, 1), (0.3, 0.8, 0.95), (1e6, 0.45, 0.55)])
 def test_noise_sets_how_often_a_comparison_follows_the_true_score(noise, low, high):
-    rows = zip(*generated_comparisons(2000, "a", noise).values(), strict=True)
-    gaps = [gap for post, a, b in rows if abs(gap := true_score(post, a) - true_score(post, b)) > 1e-3]
+    scores = [true_scores([post, post], both) for post, *both in generated_comparisons(2000, "a", noise)]
+    gaps = [chosen - rejected for chosen, rejected in scores if abs(chosen - rejected) > 1e-3]
     assert low <= sum(gap > 0 for gap in gaps) / len(gaps) <= high
 
 
@@ -65,8 +64,7 @@ def test_a_long_post_keeps_its_cue_and_a_cut_summary_gets_no_eos(model):
     assert episodes.ended.tolist() == [False, True]
 
 
-def test_the_baselines_by_hand():
-    assert longer_one_accuracy([("", "aaa", "b"), ("", "a", "bb"), ("", "a", "b"), ("", "aa", "b")]) == 0.625
+def test_rouge_by_hand():
     assert RougeJudge({"post": "the cat sat down"})(["post"], ["the dog sat"]) == pytest.approx([4 / 7])
 
 
@@ -74,7 +72,14 @@ def test_a_missing_column_and_mismatched_tables_are_refused():
     with pytest.raises(WorkbookError, match="comparisons needs the columns prompt, chosen, rejected"):
         read_comparisons([{"prompt": "a", "chosen": "b"}])
     with pytest.raises(WorkbookError, match="Give comparisons"):
-        lesson5_rlhf.load_data(SUMMARIES["smoke"], {"data": "posts.csv"})
+        load_data(PROFILES.config("smoke"), {"data": "posts.csv"})
+
+
+def test_the_weak_run_has_overrides_of_its_own():
+    config = PROFILES.config("smoke", {"weak_kl_coef": 0.01, "weak_steps": 7, "kl_coef": 0.3})
+    assert (config.weak.kl_coef, config.weak.steps, config.skip_weak) == (0.01, 7, False)
+    assert (config.ppo.kl_coef, config.ppo.steps) == (0.3, 2)
+    assert PROFILES.config("full", "{weak_steps: 0}").skip_weak
 
 
 def test_real_tables(real_data):
@@ -88,4 +93,3 @@ def test_real_tables(real_data):
         138,
         31,
     ]
-    assert longer_one_accuracy(pairs.training + pairs.held_out) == pytest.approx(0.62, abs=0.02)
