@@ -99,9 +99,12 @@ table(["Post", "Demonstration"], posts.training[:4])
 
 # %% [markdown]
 # The demonstrations are by a writer in a hurry, who leaves out facts, gets a few wrong, and waffles. The **true score**
-# stands for what readers really want. A *detail* is any word that names a person, thing, colour, place or day. The true
-# score will be our **gold judge**: we look at it, and our simulated labeller consults it, but PPO never sees it. (Real
-# posts have no true score. There, gold is the overlap with the poster's own summary, or a larger reward model.)
+# stands for what readers really want. A *detail* is a word that names a person, thing, colour, place or day. Each earns
+# a point, and one that is made up then loses two.
+#
+# The true score will be our **gold judge**: we look at it, and our simulated labeller consults it, but PPO never sees
+# it. (Real posts have no true score. There, gold is the overlap with the poster's own summary, or a larger reward
+# model.)
 
 # %%
 show_source(true_scores)
@@ -250,7 +253,7 @@ counts = counts_of(pairs.training)
 fitted, counter = fit_weights(counts), fit_weights(counts[..., :2])
 exact = torch.tensor([1, -0.1, -2]) / config.label_noise  # of generated comparisons only
 table(
-    ["Weight of", "A detail", "A word", "A detail's being made up"],
+    ["Weights", "Details", "Words", "Made-up details"],
     [("Our labeller", *exact.tolist()), ("Fitted", *fitted.tolist()), ("The counter", *counter.tolist(), "")],
 )
 

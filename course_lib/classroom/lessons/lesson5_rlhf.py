@@ -193,15 +193,16 @@ def save_and_reload(model: LanguageModel, folder: Path, loading: Loading) -> Lan
 def plot_against_kl(logs: Mapping[str, list[Record]]) -> Figure:
     """Draw each run's reward and gold score on the watched posts, in the order that training reached them."""
     figure, axes = panels(2, width=4.8, height=3.2)
-    for ax, judge, title in zip(axes, ("reward", "gold"), ("reward model", "gold judge"), strict=True):
+    titles = {"reward": "What the reward model thinks", "gold": "What the gold judge thinks"}
+    for ax, (judge, title) in zip(axes, titles.items(), strict=True):
         for (name, log), colour in zip(logs.items(), (BLUE, ORANGE), strict=False):
             points = [record for record in log if "watched_kl" in record]
             kl, scores = ([point[f"watched_{key}"] for point in points] for key in ("kl", judge))
             errors = [2 * (point[f"watched_{judge}_stderr"] or 0) for point in points]
-            ax.errorbar(kl, scores, errors, marker="o", markersize=4, color=colour, label=name)
+            ax.errorbar(kl, scores, errors, marker="o", markersize=4, color=colour, label=name, clip_on=False)
         ax.axhline(scores[0], linestyle=":", color=GREY)
-        ax.set_xscale("symlog", linthresh=1, linscale=0.5)
-        ax.xaxis.set_major_formatter("{x:g}")
-        ax.set(xlabel="KL from the fine-tuned model (nats)", ylabel="mean score", title=f"What the {title} thinks")
+        ax.set_xscale("function", functions=(lambda kl: abs(kl) ** 0.5, lambda root: root**2))
+        ax.set(xticks=(0, 1, 4, 10, 20, 30, 50, 100, 200, 400), xlim=(0, 1.1 * max(ax.dataLim.xmax, 1)))
+        ax.set(xlabel="KL from the fine-tuned model (nats, square-root scale)", ylabel="mean score", title=title)
     axes[0].legend(loc="lower right", bbox_to_anchor=(1, 0.12))
     return figure
