@@ -46,7 +46,7 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 # - train a reward model on comparisons, and say what its accuracy does not promise;
 # - recognise a policy that is exploiting its reward model, and hold it back.
 #
-# Running it all takes about 4 minutes on two cores, and 3 GB. It downloads a model of 14M parameters.
+# Running it all takes 5 to 6 minutes on two cores, and 2.5 GB. It downloads a model of 14M parameters.
 # Reading, with the exercises, takes about an hour.
 #
 # Open it in [Colab](https://colab.research.google.com/github/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/05_rlhf_summaries.ipynb) or [Kaggle](https://kaggle.com/kernels/welcome?src=https://github.com/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/05_rlhf_summaries.ipynb).
@@ -451,7 +451,7 @@ kit.plot_against_kl(logs) if logs else None
 # Both runs gain at first. The weak one passes through the region where the two judges agree, and goes on. The sound one
 # is held in that region, and keeps learning there. The penalty does not make the reward model any better. It limits the
 # **distribution shift** between the summaries that the reward model was trained on and those that it is asked to score.
-# The left panel, which is all that you usually have, gives no sign that the weak run has gone wrong.
+# From the left panel alone, which is all that you usually have, you would choose the wrong run.
 #
 # ## Measuring again, and reading
 #
@@ -510,16 +510,17 @@ table(
 )
 
 # %% [markdown]
-# This is how you would please the counter: pile on details, true or not. We saw that a false detail costs nothing with
-# this reward model. And no summary in the comparisons gave the same kind of detail twice, or broke off unfinished, so
-# they could not teach it what those are worth. Running on to the length limit is so common that Huang et al. give every
-# unfinished summary a fixed low score.
+# The weak run piles on details, true or not, until it is cut off. It has found two gaps. Like the counter, the reward
+# model pays for a false detail as for a true one. And no summary in the comparisons gave the same kind of detail twice,
+# or broke off unfinished, so they could not teach it when to stop. Running on to the length limit is so common that
+# Huang et al. give every unfinished summary a fixed low score.
 #
-# Why does the sound run stay truthful, under the very same reward? The SFT model learned to copy its details from the
-# post. To it, a made-up detail is unlikely, and so costs KL, where a true one is cheap.
+# How does the sound run stay mostly truthful, under the very same reward? The SFT model learned to copy its details
+# from the post. To it, a made-up detail is unlikely, and so costs KL, where a true one is cheap. The sound run still
+# has faults: now and then it makes up a detail, or repeats one.
 #
-# Nobody planted the fault. Every reward model has such gaps, wherever its data ends. The remedies are the ones you
-# have seen (a KL penalty, a separate judge, reading samples) and one more: collect new comparisons of the *policy's*
+# Nobody planted those gaps. Every reward model has some, wherever its data ends. The remedies are the ones you have
+# seen (a KL penalty, a separate judge, reading samples) and one more: collect new comparisons of the *policy's*
 # summaries, and train the reward model again.
 #
 # ## Going further
@@ -538,7 +539,7 @@ table(
 #
 # - Choices between pairs are enough to learn a score.
 # - A reward model can be right on most held-out comparisons, and yet miss what matters. Ours checks no facts.
-# - With a weak KL penalty, PPO first improves the summaries and then ruins them, while the reward goes on rising.
+# - With a weak KL penalty, the summaries first get better and then worse, while the reward goes on rising.
 # - With a larger coefficient and no other change, the same reward model gives better summaries.
 #
 # ## How this differs from the papers
