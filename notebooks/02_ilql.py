@@ -397,7 +397,7 @@ class MyILQL(ILQL):  # with your functions, once they are right
     expectile_loss = staticmethod(expectile_loss.function)
 
 
-settings = lesson.settings("ilql", tau=0.9, cql_scale=0.01, alpha=0.5, lr=1e-3, steps=1000)
+settings = lesson.settings("ilql", tau=0.9, cql_scale=0.01, alpha=0.5, lr=1e-3, steps=600)
 steering = lesson.settings("steering", beta=20)
 exact = solver.expectile_values(states, random_policy, settings.tau, settings.gamma)
 
@@ -487,8 +487,8 @@ table(
 # ## Where ILQL is needed
 #
 # So far ILQL has only matched lesson 1's filtered cloning, which was simpler. The real test is lesson 1's hard graph,
-# where the best walks were never logged. We take the first of the ten logs. ILQL keeps the settings above, with twice
-# the steps for twice the walks.
+# where the best walks were never logged. We take the first of the ten logs. ILQL keeps the settings above, with three
+# times the steps for this harder task.
 #
 # **Predict.** Few of these walks ever reach the goal. How near the best policy can ILQL come?
 
@@ -496,7 +496,7 @@ table(
 poor_walks, tree = logs[0], hard_graph.histories
 untrained = walk_transformer(hard_graph, config.transformer, config.seed)
 stitcher = lesson.train(
-    "hard", MyILQL, untrained, poor_walks, config=settings, steps=2 * settings.steps, steering=steering
+    "hard", MyILQL, untrained, poor_walks, config=settings, steps=3 * settings.steps, steering=steering
 )
 hard_readout = read_out(stitcher, hard_graph)
 stitched = hard_readout.policy(stitcher.sampling)
@@ -539,8 +539,8 @@ table(["Optimality", "Sampled", "Greedy"], [(name, *row) for name, row in on_har
 #
 # ## Debugging lab
 #
-# The red run below has a bug in its V term, and the grey one is healthy. Its policy ends up fairly good. What is the
-# lowest that a true value on this graph can be, and what could push V below that?
+# The red run below has a bug in its V term, and the grey one is healthy. Its policy still beats the random walker. What
+# is the lowest that a true value on this graph can be, and what could push V below that?
 
 # %%
 labs.LATE_VALUE.show(lesson.profile)

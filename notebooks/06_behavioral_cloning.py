@@ -37,7 +37,7 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 # - have the expert label the learner's own mistakes (DAgger), and say when that beats more of the same data;
 # - turn a language model into an agent with a fixed set of actions, and explain what its held-out loss cannot tell you.
 #
-# Running it all takes about 5 minutes on two cores with bf16 (longer without), and 4 GB. It
+# Running it all takes about 7 minutes on two cores with bf16 (longer without), and 4 GB. It
 # downloads `google/flan-t5-small`. Reading, with the exercises, takes about an hour.
 #
 # Open it in [Colab](https://colab.research.google.com/github/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/06_behavioral_cloning.ipynb) or [Kaggle](https://kaggle.com/kernels/welcome?src=https://github.com/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/06_behavioral_cloning.ipynb).
@@ -330,7 +330,7 @@ kit.PERPLEXITY.check(my_perplexity)
 
 # %%
 frozen = {"train_embeddings": False, "frozen_encoder_share": 0.5, "frozen_decoder_share": 0.5}
-settings = lesson.settings("cloning", lr=4e-4, encoder_lr=1.4e-3, steps=576, batch_size=16, short_first=0.25, **frozen)
+settings = lesson.settings("cloning", lr=4e-4, encoder_lr=1.4e-3, steps=640, batch_size=16, short_first=0.25, **frozen)
 
 
 def held_out_metrics(policy):
@@ -435,7 +435,7 @@ print(f"Its cost is {road.expected_cost(worldly_clone, horizon):.1f}, where DAgg
 
 # %% [markdown]
 # That leaves DAgger little to mend, so the next cell trains for no rounds. To see for yourself, set `rounds=1`, which
-# takes about two minutes more. It is the road's loop, with the agent in place of the table.
+# takes a few minutes more. It is the road's loop, with the agent in place of the table.
 
 # %%
 teaching = lesson.settings("dagger", rounds=0, labels_per_round=300, lr=2e-5, encoder_lr=8e-5, steps=38, **frozen)

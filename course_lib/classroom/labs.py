@@ -39,7 +39,6 @@ NETWORK = TransformerConfig(width=32)
 QUICK = PPOConfig(
     steps=24,
     batch_size=128,
-    epochs=2,
     lr=5e-3,
     head_lr=3e-2,
     tuning="full",
@@ -52,12 +51,14 @@ QUICK = PPOConfig(
 
 @dataclass(frozen=True)
 class Lab:
+    """A run with a bug for the reader to find, beside a healthy one."""
+
     learner: Callable[[bool], Learner]  # is told whether to be broken
     curves: Mapping[str, str]
     answer: str
 
     def run(self, is_broken: bool, steps: int | None = None) -> tuple[list[Record], list[str]]:
-        """The log, and what training warned of."""
+        """Return the log, and what training warned of."""
         learner, warned = self.learner(is_broken), list[str]()
         learner.config = learner.config.updated({"steps": steps or learner.config.steps})
         with tempfile.TemporaryDirectory() as scratch, closing(Run("lab", {}, scratch, single_process=True)) as run:
@@ -65,7 +66,7 @@ class Lab:
             return train_stage(learner, run, "lab"), warned
 
     def show(self, profile: str) -> None:
-        """The broken run's curves over those of a healthy one, and the answer folded away."""
+        """Show the broken run's curves over those of a healthy one, and the answer folded away."""
         (healthy, _), (broken, warned) = (self.run(flag, 2 if profile == "smoke" else None) for flag in (False, True))
         figure, axes = plots.panels(len(self.curves), width=3.2, height=2.4, columns=3)
         for ax, (name, label) in zip(axes, self.curves.items(), strict=True):
@@ -113,19 +114,8 @@ def _ilql(is_broken: bool) -> Learner:
     def grade(policy: Any) -> dict[str, float]:
         return {"optimality": solver.optimality(GRAPH.histories, read_out(policy, GRAPH).policy(policy.sampling))}
 
-    config = ILQLConfig(
-        steps=300,
-        batch_size=64,
-        lr=2e-3,
-        tau=0.9,
-        alpha=0.5,
-        cql_scale=0.01,
-        eval_every=30,
-        weight_decay=0,
-        log_every=10,
-        trunk_lr=None,
-        **DENSE_ILQL,
-    )
+    config = ILQLConfig(steps=200, batch_size=64, lr=2e-3, trunk_lr=None, weight_decay=0, log_every=10, eval_every=25)
+    config = config.updated(DENSE_ILQL | {"tau": 0.9, "alpha": 0.5, "cql_scale": 0.01})
     kind, walks = _ValueOneStateLate if is_broken else ILQL, GRAPH.random_walks(1000)
     return kind(walk_transformer(GRAPH, NETWORK), walks, config, steering=Steering(9, beta=20), evaluate=grade)
 
@@ -212,7 +202,7 @@ def _time_near_the_goal(sentences: list[str]) -> list[int]:
 
 def _gamed(is_broken: bool) -> Learner:
     reward = _time_near_the_goal if is_broken else CROWDED.returns_of
-    return PPO(walk_transformer(CROWDED, NETWORK), start_prompts(CROWDED), reward, QUICK.updated({"kl_coef": 0.2}))
+    return PPO(walk_transformer(CROWDED, NETWORK), start_prompts(CROWDED), reward, QUICK)
 
 
 GAMED_REWARD = Lab(

@@ -53,7 +53,7 @@ class BabyAILesson(LessonConfig):
     n_hopeless_levels: Annotated[int, Field(ge=2)] = 8  # for players that mostly use up the step limit, which is slow
     temperature: NonNegative = 1.0  # at which the final agent plays, and is saved
     game: Game = Game()
-    cloning: CloningConfig = CloningConfig(microbatch_size=None, sort_batches=20, schedule="linear", eval_every=192)
+    cloning: CloningConfig = CloningConfig(microbatch_size=None, schedule="linear", eval_every=160)
     dagger: DaggerConfig = DaggerConfig(microbatch_size=None, schedule="linear")
 
     def __post_init__(self) -> None:

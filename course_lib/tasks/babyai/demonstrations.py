@@ -2,9 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
-from itertools import islice
 from typing import Any
 
 from course_lib.core.errors import WorkbookError, unknown
@@ -42,25 +41,23 @@ def demonstrations(
 ) -> list[Example]:
     """Return labelled prompts. `player` decides where the games go, and `labels` what should be done there."""
 
-    def labelled() -> Iterator[Example]:
+    def collect() -> list[Example]:
         choose = BOT if player is BOT else Remembering(player)
         size = min(max(n_labels // 14, 8), 256)  # levels at once: few enough that little is played in vain
-        for first in range(0, len(seeds), size):
-            examples = [
-                Example(prompt, ACTIONS[action], episode.seed, f"A prompt of level {episode.seed}")
-                for episode in play(game, choose, seeds[first : first + size], advised=True)
-                for prompt, action in labels(episode.prompts, episode.actions, episode.advice)
-            ]
-            if not examples:
-                raise WorkbookError(f"The bot has no advice on {game.level}. Choose another level.")
-            yield from examples
-
-    def collect() -> list[Example]:
-        examples = []
+        examples: list[Example] = []
         with progress_bar("Labelling", n_labels) as bar:
-            for example in islice(labelled(), n_labels):
-                examples.append(example)
-                bar.update()
+            for first in range(0, len(seeds), size):
+                new = [
+                    Example(prompt, ACTIONS[action], episode.seed, f"A prompt of level {episode.seed}")
+                    for episode in play(game, choose, seeds[first : first + size], advised=True)
+                    for prompt, action in labels(episode.prompts, episode.actions, episode.advice)
+                ][: n_labels - len(examples)]
+                if not new:
+                    raise WorkbookError(f"The bot has no advice on {game.level}. Choose another level.")
+                examples += new
+                bar.update(len(new))
+                if len(examples) == n_labels:
+                    break
         return examples
 
     if player is not BOT or labels is not bots_labels:  # only the bot's own games are cached

@@ -82,28 +82,19 @@ LONGEST_OBSERVATION = 4000  # characters: an object in each of the 49 cells, and
 
 
 class BabyAIText(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
-    """The prompt has the mission and the last `history` observations. Actions are indices into `ACTIONS`.
+    """The prompt has the mission and the game's last `history` observations. Actions are indices into `ACTIONS`.
 
     `info` has the `mission`, and the latest observation's sentences as `descriptions`.
     """
 
-    def __init__(
-        self,
-        env: gymnasium.Env,
-        history: int = 3,
-        list_actions: bool = True,
-        terse: bool = False,
-        past_actions: int = 0,
-    ) -> None:
-        gymnasium.utils.RecordConstructorArgs.__init__(
-            self, history=history, list_actions=list_actions, terse=terse, past_actions=past_actions
-        )
+    def __init__(self, env: gymnasium.Env, game: "Game") -> None:
+        gymnasium.utils.RecordConstructorArgs.__init__(self, game=game)
         gymnasium.Wrapper.__init__(self, env)
+        self.game = game
         self.action_space = gymnasium.spaces.Discrete(len(ACTIONS))
-        self.observation_space = gymnasium.spaces.Text(history * LONGEST_OBSERVATION, charset=string.printable)
-        self.list_actions, self.terse = list_actions, terse
-        self._seen: deque[list[str]] = deque(maxlen=history)
-        self._taken: deque[int] = deque(maxlen=history - 1 + past_actions)
+        self.observation_space = gymnasium.spaces.Text(game.history * LONGEST_OBSERVATION, charset=string.printable)
+        self._seen: deque[list[str]] = deque(maxlen=game.history)
+        self._taken: deque[int] = deque(maxlen=game.history - 1 + game.past_actions)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
         with contextlib.redirect_stdout(io.StringIO()):  # minigrid reports each layout that it rejects
@@ -125,8 +116,8 @@ class BabyAIText(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
         return self.get_wrapper_attr("get_frame")(highlight=True, tile_size=tile_size)
 
     def _observe(self, observation: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-        self._seen.append(describe(observation["image"], self.terse))
-        prompt = write_prompt(observation["mission"], self._seen, self._taken, self.list_actions, self.terse)
+        self._seen.append(describe(observation["image"], self.game.terse))
+        prompt = write_prompt(observation["mission"], self._seen, self._taken, self.game.list_actions, self.game.terse)
         return prompt, {"mission": observation["mission"], "descriptions": list(self._seen[-1])}
 
 
@@ -155,5 +146,4 @@ class Game(Config):
     def make(self) -> BabyAIText:
         """Return the Gymnasium environment."""
         limit = {"max_steps": self.max_steps} if self.max_steps else {}
-        level = gymnasium.make(self.level, disable_env_checker=True, **limit)
-        return BabyAIText(level, self.history, self.list_actions, self.terse, self.past_actions)
+        return BabyAIText(gymnasium.make(self.level, disable_env_checker=True, **limit), self)

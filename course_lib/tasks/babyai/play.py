@@ -141,7 +141,8 @@ def replay(game: Game, seed: int, actions: Iterable[int]) -> tuple[BabyAIText, s
 
 def outcomes(episodes: Sequence[Played]) -> dict[str, float]:
     """Return the share of successes and the mean return, each with its standard error."""
-    success, rewards = torch.tensor([(float(episode.success), episode.reward) for episode in episodes]).T
+    rewards = torch.tensor([episode.reward for episode in episodes], dtype=torch.float64)
+    success = (rewards > 0).double()  # in fp32, 288 of 300 is less than 0.96
     return {
         "success": float(success.mean()),
         "success_stderr": standard_error(success),

@@ -27,38 +27,23 @@ from course_lib.tasks.walks.graph import random_graph
 from course_lib.tasks.walks.language import TransformerConfig, walk_transformer
 
 GRAPH = random_graph(0)
-CONFIGS: dict[str, Any] = {
-    "cloning": CloningConfig(batch_size=32, lr=1e-3, **WHOLE_BATCHES),
-    "ilql": ILQLConfig(
-        alpha=0.5, lr=1e-3, weight_decay=0, log_every=10, tau=0.7, cql_scale=0.1, trunk_lr=None, **DENSE_ILQL
-    ),
+ONLINE: dict[str, Any] = {"epochs": 2, "minibatch_size": None, "schedule": "cosine"}
+CONFIGS: dict[str, Any] = {  # the caller sets the steps, the batch size and the learning rate
+    "cloning": CloningConfig(**WHOLE_BATCHES),
+    "ilql": ILQLConfig(alpha=0.5, weight_decay=0, log_every=10, tau=0.7, cql_scale=0.1, trunk_lr=None, **DENSE_ILQL),
     "ppo": PPOConfig(
-        epochs=2,
         response_length=(9, 9),
+        kl_coef=0.2,
         kl_control="adaptive",
         kl_horizon=20,
         value="adapter",
-        steps=100,
-        minibatch_size=None,
-        lr=3e-4,
         head_lr=1e-3,
-        schedule="cosine",
-        kl_coef=0.2,
+        **ONLINE,
     ),
-    "lhts": LHTSConfig(context=10, temperature=0.7, steps=1000),
-    "reward": RewardConfig(batch_size=32, lr=1e-3, **WHOLE_BATCHES),
-    "dpo": DPOConfig(batch_size=32, lr=1e-3, **WHOLE_BATCHES),
-    "grpo": GRPOConfig(
-        batch_size=5,
-        group_size=5,
-        epochs=2,
-        max_new_tokens=9,
-        steps=100,
-        minibatch_size=None,
-        lr=5e-4,
-        schedule="cosine",
-        kl_coef=0.04,
-    ),
+    "lhts": LHTSConfig(context=10, temperature=0.7),
+    "reward": RewardConfig(**WHOLE_BATCHES),
+    "dpo": DPOConfig(**WHOLE_BATCHES),
+    "grpo": GRPOConfig(group_size=5, max_new_tokens=9, kl_coef=0.04, **ONLINE),
 }
 
 
@@ -69,7 +54,7 @@ def tiny_model() -> LanguageModel:
 def fit_tiny(
     method: str, model: LanguageModel, config: Any, run: Run, reward: Callable[..., Any] = GRAPH.returns_of
 ) -> None:
-    """The stage is named after the method. The offline ones sample in their evaluation, as a user's would."""
+    """Train a method, as a stage of its name. The offline ones sample in their evaluation, as a user's would."""
     walks, prompts = GRAPH.random_walks(24), start_prompts(GRAPH)
     pairs = Pairs(walks[:12], walks[12:])
 
@@ -89,7 +74,7 @@ def fit_tiny(
 
 
 def update_in(checkpoints: Checkpoints) -> Float[Tensor, "weights"]:
-    """How the weights moved from the first checkpoint to the last."""
+    """Return how the weights moved from the first checkpoint to the last."""
     steps = checkpoints.steps()
     first, last = (read_weights(checkpoints.path(step) / WEIGHTS) for step in (steps[0], steps[-1]))
     # The first two are no weights. The true gradient of a key's bias is 0, and there Adam blows rounding errors up.
@@ -98,5 +83,5 @@ def update_in(checkpoints: Checkpoints) -> Float[Tensor, "weights"]:
 
 
 def agreement(one: Float[Tensor, "weights"], other: Float[Tensor, "weights"]) -> float:
-    """1 for equal updates. For two of one length it is their cosine, and a difference in length lowers it."""
+    """Return 1 for equal updates: it is their cosine, lowered by any difference in length."""
     return float(2 * one @ other / (one @ one + other @ other))
