@@ -25,87 +25,108 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 # %% [markdown]
 # # 9. Showdown: which method, when?
 #
-# **Every method buys reward with KL. Which gets the best price, and what does it need for that?**
+# **Every method buys reward with KL. Given the same reward, and the same number of calls to it, which gets the best
+# price?**
 #
-# Papers compare methods by reward alone, or each at its own distance from the reference. On the graph we can do better:
-# put them all on one chart, beside the best that is possible. We add the two methods that you are likeliest to meet
-# today, DPO and GRPO. Each is a short step from something that you know.
+# Papers often compare methods by reward alone, each at its own distance from the reference. On the graph we can do
+# better: put them all on one chart, beside the best that is possible. Then we draw the same chart for English. We add
+# the two methods that you are likeliest to meet today, DPO and GRPO. Each is a short step from something that you know.
 #
 # By the end you will be able to
 #
-# - derive DPO from lesson 4's optimum, and GRPO from PPO;
-# - read a chart of reward against KL, and say why a method falls short of the frontier;
+# - derive DPO from lesson 4's optimum, and GRPO from PPO, and write each as a short loop;
+# - set up a fair comparison, and read its chart of reward against KL;
 # - choose a method from the data, the reward and the time that you have.
 #
-# Running it all takes about 8 minutes on two cores with bf16 (longer without), and 5 GB, if you have run lessons 3 and
-# 4 from this folder. If not, their policies are trained here first. Reading, with the exercises, takes about 90
-# minutes.
+# Running it all takes about 6 minutes on two cores with bf16 (longer without), and 4 GB. Reading, with the exercises,
+# takes about 90 minutes.
 #
 # Open it in [Colab](https://colab.research.google.com/github/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/09_showdown.ipynb) or [Kaggle](https://kaggle.com/kernels/welcome?src=https://github.com/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/09_showdown.ipynb).
 
 # %% tags=["parameters"]
 profile = "laptop"  # "smoke" only checks that every cell runs; "full" needs a GPU
-seed = 0  # chooses the graph, and the seeds of the runs on it
+seed = 0  # chooses the graph, and the seeds of the runs
 num_processes = 1
 output_dir = None  # None is a new folder under runs/
 resume = None  # True goes on with the latest run of these settings, or loads it
-overrides = {}  # such as {"walks.n_pairs": 1000}, or {"dpo.kl_coef": 0.1} for the text
+overrides = {}  # such as {"n_walks": 1024}, or {"dpo.kl_coef": 0.1} for the text
 model = None  # a Hub id or a folder; None is the profile's, distilbert/distilgpt2
 reward_model = None  # a sentiment classifier; None is the profile's, DistilBERT fine-tuned on SST-2
 
 # %%
+import copy
 import math
 from functools import cache
 
+import numpy as np
+import pandas as pd
 import torch
 
+from course_lib import Classifier, load_model, rollout
 from course_lib.classroom import plots
 from course_lib.classroom.lesson import Lesson
 from course_lib.classroom.lessons import lesson9_showdown as kit
-from course_lib.classroom.text import show_source, table
+from course_lib.classroom.text import table
 from course_lib.classroom.widgets import Explorer, Slider
-from course_lib.core.judges import Classifier
-from course_lib.core.pretrained import load_language_model
+from course_lib.methods import DPO, GRPO, ILQL, PPO, Cloning, Pairs, Sampling, Steering, TextPolicy, score, whole_texts
+from course_lib.methods.evaluation import distinct2, with_kl
+from course_lib.tasks.selecting import best_for_each_prompt, labelled_pairs
+from course_lib.tasks.sentiment import HELD_OUT_OPENERS, TRAINING_OPENERS, repeat_to
+from course_lib.tasks.walks import offline, solver
+from course_lib.tasks.walks.frontier import Frontier, start_prompts
+from course_lib.tasks.walks.graph import random_graph
+from course_lib.tasks.walks.language import network_policy, random_walker
 
-lesson = Lesson(
-    "09_showdown", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
-    edition=2, model=model, reward_model=reward_model,
-)  # fmt: skip
-config, walks, run = lesson.config, lesson.config.walks, lesson.run
+lesson = Lesson("09_showdown", kit.PROFILES, globals())
 
 # The second half needs these. Loading them now means that a wrong name shows at once.
-base, classifier = (
-    load_language_model(config.model, config.precision),
-    Classifier(config.reward_model, config.precision),
-)
+base = load_model(lesson.config.model, lesson.config.precision)
+classifier = Classifier(lesson.config.reward_model, lesson.config.precision)
 
 # %% [markdown]
 # ## The rules
 #
-# Every method starts from the same reference: a transformer that is exactly the random walker. Lesson 4's **frontier**
-# gives the most return that a policy can have for its KL from that reference. A policy's **gap** is how far it lies
-# below the frontier, at its own KL, as a share of the **range** from the reference's return to the best one. Return and
-# KL are both exact. So a point above the frontier could only be a bug.
+# 1. **One start.** Every method starts from the same reference: a transformer that is exactly the random walker.
+# 2. **One reward.** It is the return of a whole walk, given at its end. Even ILQL sees no reward for a single move.
+# 3. **One budget.** A *reward call* is one walk scored. Calls are often what costs most: a person's time, or a large
+#    model's. Every trained policy gets `n_walks` of them, and a wrapper counts them. There are no trial runs. Each
+#    method's settings were chosen beforehand, on other graphs.
+# 4. **One yardstick.** Lesson 4's **frontier** gives the most return that a policy can have for its KL from the
+#    reference. A policy's **gap** is how far it lies below the frontier, at its own KL, as a share of the **range**
+#    from the reference's return to the best one. Return and KL are both exact, so a point above the frontier could
+#    only be a bug.
 #
 # A method that has a KL coefficient $c$ is run at three: those whose optima gain a half, three quarters and nine tenths
-# of the range. Every run is repeated with five seeds.
+# of the range. Every run is repeated with three seeds.
 
 # %%
-from course_lib.tasks.walks.frontier import Frontier, Point
-from course_lib.tasks.walks.graph import random_graph
-from course_lib.tasks.walks.language import network_policy, random_walker
-
+config = lesson.settings(n_walks=4096, n_seeds=3, targets=(0.5, 0.75, 0.9))
 graph = random_graph(config.seed)
-frontier, board = Frontier(graph), kit.Scoreboard()
-kl_coefs = [frontier.kl_coef_for(share) for share in walks.targets]
-seeds = range(config.seed * walks.n_seeds, (config.seed + 1) * walks.n_seeds)
-references = {one: random_walker(graph, walks.transformer, one) for one in seeds}
+frontier, starts = Frontier(graph), start_prompts(graph)
+kl_coefs = [frontier.kl_coef_for(share) for share in config.targets]
+seeds = range(config.seed * config.n_seeds, (config.seed + 1) * config.n_seeds)
+references = {one: random_walker(graph, seed=one) for one in seeds}
+board = {}  # for each method, a table with a row for each policy
 
 
-def enter(method, setting, network, stage, reward_calls):
-    """Put a trained network on the scoreboard."""
-    point = frontier.point(network_policy(network, graph))
-    board.add(method, setting, [point], kit.cost_of(run.directory, stage, reward_calls))
+class Counted:
+    """A reward that counts the texts it scores in this kernel. It misses a stage that is loaded, or run by workers."""
+
+    def __init__(self, reward):
+        self.reward, self.calls = reward, 0
+
+    def __call__(self, texts):
+        self.calls += len(texts)
+        return self.reward(texts)
+
+
+def entry(setting, point, calls=0):
+    gained = (point.reward - frontier.rewards[0]) / frontier.range
+    return {"setting": setting, **point._asdict(), "gained": gained, "gap": frontier.gap(point), "calls": calls}
+
+
+def point_of(network):
+    return frontier.point(network_policy(network, graph))
 
 
 print(f"The range is from {frontier.rewards[0]:.2f} to {frontier.best:.2f}. The coefficients are {kl_coefs}.")
@@ -113,11 +134,14 @@ print(f"The range is from {frontier.rewards[0]:.2f} to {frontier.best:.2f}. The 
 # %% [markdown]
 # ## Best-of-n: no training at all
 #
-# The simplest way to more reward is to sample $n$ responses, score them, and keep the best. It is the baseline that
-# every other method should have to beat. Its distribution is known exactly: the best of $n$ is at most $r$ only if all
-# of them are, so
+# The simplest way to more reward is to sample $n$ responses, score them, and keep the best. Its distribution is known
+# exactly: the best of $n$ is at most $r$ only if all of them are, so
 #
 # $$P(\text{best} \le r) = P(\text{one} \le r)^n.$$
+#
+# It pays at answering time, so no single budget fits it. We put it on the same chart, by its reward and KL, and keep
+# its bill apart. The calls that train one policy buy `n_walks` / $n$ of its answers. For fewer answers than that it is
+# the cheaper way, and for more it is over the budget.
 #
 # ### Exercise 1: the best of n (medium, 15 minutes)
 #
@@ -133,37 +157,49 @@ def my_chances_of_best(chances, n):  # chances and result: [prompts, rewards]
 chances_of_best = kit.CHANCES_OF_BEST.check(my_chances_of_best)
 chances_of_best
 
+# %% [markdown]
+# Here is the chart that we will fill, with $n$ = 2, 4, 8, 16 and 64 from left to right. The reference is at the lower
+# left, and the dashed line is the frontier. The right panel magnifies the gaps.
+
 # %%
-board.clear("best_of_n")
-for n in (2, 4, 8, 16, 64):
-    board.add("best_of_n", n, [frontier.best_of(n, chances_of_best.function)], kit.Cost("n for each answer", 0))
+board["best_of_n"] = pd.DataFrame(entry(n, frontier.best_of(n, chances_of_best.function)) for n in (2, 4, 8, 16, 64))
+kit.plot_board(board, frontier.kls, frontier.rewards, "mean return", has_gaps=True)
 
 # %% [markdown]
-# ## Three methods that you know
+# ## Cloning, filtered cloning and ILQL
 #
-# Cloning, filtered cloning and ILQL all get the same walks of the reference. As in lesson 1, the filter keeps the best
-# walks *from each start*. One ILQL run gives a whole curve, by moving β.
+# An offline method spends its whole budget at once, on walks of the reference. These three and DPO all get the same
+# ones. As in lesson 1, the filter keeps the best walks *from each start*. Plain cloning keeps them all, so it needs no
+# scores.
 
 # %%
-from course_lib.methods.cloning import fit_cloning
-from course_lib.methods.ilql import ILQL
-from course_lib.policies.steering import Steering
-from course_lib.tasks.selecting import best_for_each_prompt, labelled_pairs
-from course_lib.tasks.walks import offline
-from course_lib.tasks.walks.offline import read_out
-
-board.clear("bc", "filtered_bc", "ilql")
+scored, offline_calls = {}, {}
 for one, reference in references.items():
-    data = offline.paired_walks(graph, frontier.reference, walks.n_walks, one)
-    for share in (1, *walks.kept_shares):
-        stage = f"clone-{share:g}-{one}"
-        clone = fit_cloning(reference, best_for_each_prompt(data, share), walks.cloning, run, stage=stage, seed=one)
-        enter("bc" if share == 1 else "filtered_bc", share, clone, stage, 0 if share == 1 else len(data))
+    reward = Counted(graph.returns_of)
+    walks = offline.paired_walks(graph, frontier.reference, config.n_walks, one)
+    scored[one] = walks.with_scores(score(reward, reference, walks))
+    offline_calls[one] = reward.calls
 
-    readout = read_out(ILQL(reference, data, walks.ilql, seed=one).fit(run, f"ilql-{one}"), graph)
-    cost = kit.cost_of(run.directory, f"ilql-{one}", len(data))
-    for beta in walks.betas:
-        board.add("ilql", beta, [frontier.point(readout.policy(Steering(beta=beta)))], cost)
+cloning = lesson.settings("walks.cloning", lr=3e-3, steps=100, batch_size=128)
+for method, shares in {"bc": [1], "filtered_bc": [0.25, 0.05]}.items():
+    rows = []
+    for one, reference in references.items():
+        for share in shares:
+            kept = best_for_each_prompt(scored[one], share)
+            clone = lesson.train(f"clone-{share}-{one}", Cloning, reference, kept, config=cloning, seed=one)
+            rows.append(entry(share, point_of(clone.model), offline_calls[one] if share < 1 else 0))
+    board[method] = pd.DataFrame(rows)
+
+# %% [markdown]
+# One ILQL run gives a whole curve, by moving β. With `awac_scale=0` it clones nothing, and steers the reference itself.
+
+# %%
+ilql = lesson.settings("walks.ilql", lr=2e-3, steps=300, batch_size=64, tau=0.7, awac_scale=0)
+betas, rows = (0.25, 0.5, 1, 2, 5), []
+for one, reference in references.items():
+    readout = offline.read_out(lesson.train(f"ilql-{one}", ILQL, reference, scored[one], config=ilql, seed=one), graph)
+    rows += [entry(beta, frontier.point(readout.policy(Steering(beta=beta))), offline_calls[one]) for beta in betas]
+board["ilql"] = pd.DataFrame(rows)
 
 # %% [markdown]
 # ## DPO: the policy is its own reward model
@@ -185,9 +221,6 @@ for one, reference in references.items():
 #
 # $$L = -\log \sigma\Big(c\, \big(\ell(\text{chosen}) - \ell(\text{rejected})\big)\Big).$$
 #
-# We make each comparison from two walks with the same start, and choose the first with chance $\sigma(R_1 - R_2)$. With
-# such labels, and enough of them, the least loss is at $\pi^*$.
-#
 # ### Exercise 2: DPO's loss (medium, 10 minutes)
 #
 # `chosen` and `rejected` are the log-ratios $\ell$. Return a loss for each pair.
@@ -202,59 +235,69 @@ dpo_loss = kit.DPO_LOSS.check(my_dpo_loss)
 dpo_loss
 
 # %% [markdown]
-# That promise holds for a perfect fit. A network that is unsure which walks are better may stop short of the KL that
-# its $c$ should give. So we make one trial run, a little below the middle coefficient, and find the $c$ whose optimum
-# has the trial's KL. All three coefficients are then multiplied by the ratio of the two. The default graph is easy, and
-# the ratio is about 1. On a hard one it can be a half.
+# We make each comparison from two walks with the same start, and choose the first with chance $\sigma(R_1 - R_2)$. With
+# such labels, and enough of them, the least loss is at $\pi^*$. A scored walk can be in several pairs for no more
+# reward calls, so we pair each with the next three.
+#
+# Here is all of DPO. It samples nothing, and never calls the reward.
+
 
 # %%
-from course_lib.methods.dpo import DPO
+def comparisons(walks, seed):
+    start = walks.tokens[:, 0]
+    order = start.argsort(stable=True)
+    rows = torch.cat([torch.stack([order[:-k], order[k:]], dim=1) for k in (1, 2, 3)])
+    same_start = start[rows[:, 0]] == start[rows[:, 1]]
+    return labelled_pairs(walks[rows[same_start].flatten()], seed)
 
 
+def log_ratio(walks):
+    return walks.at_positions(network.log_probs(walks) - reference.log_probs(walks)).sum(1)
+
+
+reference, pairs, c = references[seeds[0]], comparisons(scored[seeds[0]], seeds[0]), kl_coefs[0]
+network = copy.deepcopy(reference).requires_grad_()
+optimizer = torch.optim.Adam(network.parameters(), lr=2e-3)
+for step in range(40):
+    batch = pairs[np.random.default_rng(step).integers(len(pairs), size=128).tolist()]
+    loss = dpo_loss.function(log_ratio(batch.chosen), log_ratio(batch.rejected), c).mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+result = entry(c, point_of(network))
+print(f"It gained {result['gained']:.0%} of the range. The optimum for c = {c} gains {config.targets[0]:.0%}.")
+
+# %% [markdown]
+# The library's `DPO` is that loop, with a falling learning rate, and with the reference's log-probabilities computed
+# only once.
+
+
+# %%
 class MyDPO(DPO):  # with your loss, once it is right
     loss = staticmethod(dpo_loss.function)
 
 
-def pairs_for(one):
-    return labelled_pairs(offline.paired_walks(graph, frontier.reference, 2 * walks.n_pairs, one), one)
-
-
-def correction(trial, kl_coef):
-    """The factor by which a method's coefficients must change, if it is to reach the KLs of their optima."""
-    acted_like = frontier.kl_coef_at(frontier.point(network_policy(trial.model, graph)).kl)
-    print(f"At c = {kl_coef:.2f}, the trial went as far as the optimum for c = {acted_like:.2f}.")
-    return max(round(kl_coef / acted_like, 1), 0.1)
-
-
-tried = kl_coefs[len(kl_coefs) // 2] / 1.5
-trial = MyDPO(references[seeds[0]], pairs_for(seeds.stop), walks.dpo.updated({"kl_coef": tried})).fit(run, "trial")
-factor = correction(trial, tried)
-
-board.clear("dpo")
+dpo = lesson.settings("walks.dpo", lr=6e-3, steps=80, batch_size=256)
+rows = []
 for one, reference in references.items():
-    pairs = pairs_for(one)
+    pairs = comparisons(scored[one], one)
     for c in kl_coefs:
-        stage, settings = f"dpo-{c:g}-{one}", walks.dpo.updated({"kl_coef": factor * c})
-        policy = MyDPO(reference, pairs, settings, seed=one).fit(run, stage)
-        enter("dpo", c, policy.model, stage, 2 * len(pairs))
-show_source(DPO.forward)
+        tuned = lesson.train(f"dpo-{c}-{one}", MyDPO, reference, pairs, config=dpo, kl_coef=c, seed=one)
+        rows.append(entry(c, point_of(tuned.model), offline_calls[one]))
+board["dpo"] = pd.DataFrame(rows)
 
 # %% [markdown]
 # ## GRPO: PPO without the critic
 #
 # PPO needs its critic mainly as a baseline. *Group relative policy optimisation* gets one more cheaply. It samples a
-# **group** of $n$ responses to each prompt, here 8, and measures each against the mean of its group:
+# **group** of responses to each prompt, here 8, and measures each against the mean of its group:
 #
-# $$A_i = R_i - \operatorname{mean}(R_1, \dots, R_n).$$
+# $$A_i = R_i - \operatorname{mean}(R_1, \dots, R_8).$$
 #
 # Every token of response $i$ gets that same advantage, and PPO's clipped loss does the rest. The KL penalty moves from
-# the rewards into the loss, and that changes what is optimised. In PPO, a token's return includes the penalties of all
-# the later tokens, so the policy avoids states in which it would stray. In GRPO, a token is charged only for the KL in
-# its own state. So GRPO's optimum is near lesson 4's, but not the same. (The GRPO project computes it.)
-#
-# The mean also includes $R_i$ itself. Writing it out gives
-# $A_i = \frac{n-1}{n} \big(R_i - \text{the mean of the others}\big)$, so the policy gradient is $(n-1)/n$ of its true
-# size, and the penalty counts for more. So GRPO too gets a trial run, to correct its coefficients.
+# the rewards into the loss. A token whose log-ratio is $d$ is charged $c\, (e^{-d} - 1 + d)$, which has the same mean
+# as $c\, d$, but is never negative.
 #
 # GRPO usually also divides $A_i$ by the group's standard deviation. That frees it from the reward's units, but in
 # effect multiplies $c$ by each prompt's own deviation, while the frontier has one $c$ for all. So on the graph we leave
@@ -273,85 +316,146 @@ def my_group_advantages(scores, is_scaled):  # scores and result: [prompts, grou
 group_advantages = kit.GROUP_ADVANTAGES.check(my_group_advantages)
 group_advantages
 
+# %% [markdown]
+# Here is GRPO with one update for each batch. PPO's `ratio` is then exactly 1, so there is nothing to clip, but it
+# still carries the gradient.
+
 # %%
-from course_lib.methods.grpo import GRPO
-from course_lib.methods.ppo import PPO
-from course_lib.tasks.walks.frontier import start_prompts
+reference, c = references[seeds[0]], kl_coefs[0]
+network = copy.deepcopy(reference).requires_grad_()
+optimizer = torch.optim.Adam(network.parameters(), lr=2e-3)
+for step in range(16):
+    groups = [start for start in starts for _ in range(8)]
+    walks = rollout(network, groups, graph.returns_of, max_new_tokens=graph.max_moves, seed=step)
+    advantages = group_advantages.function(walks.returns.view(-1, 8), False).flatten()
+    walks = walks.with_notes(advantage=advantages).to(network.device)  # each token gets its walk's advantage
+
+    log_probs = network.log_probs(walks)
+    ratio = (log_probs - log_probs.detach()).exp()
+    d = log_probs - reference.log_probs(walks)
+    penalty = c * ((-d).exp() - 1 + d)
+    loss = (ratio * (penalty - walks.note("advantage"))).mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+print(f"It gained {entry(c, point_of(network))['gained']:.0%} of the range.")
+
+# %% [markdown]
+# The library's `GRPO` can make several clipped updates from each batch, as PPO does. An online method spends its budget
+# a batch at a time, so the budget sets the number of steps. PPO first scores 16 walks to start its critic, and those
+# count too.
 
 
+# %%
 class MyGRPO(GRPO):  # with your advantages, once they are right
     group_advantages = staticmethod(group_advantages.function)
+    takes_shortcuts = True  # the loss is unchanged, so it may skip the passes that GRPO skips
 
 
-starts = start_prompts(graph)
-trial = MyGRPO(references[seeds[0]], starts, graph.returns_of, walks.grpo, kl_coef=tried).fit(run, "trial-2")
-online = {"ppo": (PPO, 1), "grpo": (MyGRPO, correction(trial, tried))}
+def online(name, method, settings, kl_coefs):
+    rows = []
+    for one, reference in references.items():
+        for c in kl_coefs:
+            stage, reward = f"{name}-{c}-{one}", Counted(graph.returns_of)
+            tuned = lesson.train(stage, method, reference, starts, reward, config=settings, kl_coef=c, seed=one)
+            rows.append(entry(c, point_of(tuned.model), reward.calls))
+    return pd.DataFrame(rows)
 
-board.clear("ppo", "grpo")
-for one, reference in references.items():
-    for c in kl_coefs:
-        for method, (learner, factor) in online.items():
-            stage, settings = f"{method}-{factor * c:g}-{one}", getattr(walks, method).updated({"kl_coef": factor * c})
-            policy = learner(reference, starts, graph.returns_of, settings, seed=one).fit(run, stage)
-            enter(method, c, policy.model, stage, settings.steps * settings.batch_size)
-show_source(GRPO.step, GRPO.forward)
+
+steps = math.ceil((config.n_walks - 16) / 240)
+ppo = lesson.settings("walks.ppo", lr=3e-3, steps=steps, batch_size=240, minibatch_size=120, epochs=2)
+board["ppo"] = online("ppo", PPO, ppo, kl_coefs)
+
+# %%
+steps = math.ceil(config.n_walks / 256)
+grpo = lesson.settings(
+    "walks.grpo", lr=3e-3, steps=steps, batch_size=256, minibatch_size=128, epochs=2, scale_rewards="none"
+)
+board["grpo"] = online("grpo", MyGRPO, grpo, kl_coefs)
 
 # %% [markdown]
-# Compare this `step` with PPO's in lesson 4:
-#
-# 1. It takes fewer prompts, and repeats each `group_size` times. The rollout is the same one, with no critic.
-# 2. `view` lays the scores out with a group in each row. That is all it takes to get the advantages: there is no GAE.
-#    An episode has one advantage, and `with_notes` gives it to each of its actions.
-# 3. The updates are PPO's, without the value loss and with the KL term.
-#
-# `tied_share` is the share of groups whose scores were all equal. Their advantages are 0, so their reward teaches
-# nothing. With no KL term either, they need no pass at all, and nor does the reference. And with one update a step
-# (`is_on_policy`), the old log-probabilities are simply the new ones, detached.
-#
-# `kl_estimate` is $e^{-d} - 1 + d$, for a token whose log-ratio is $d$. It has the same mean as $d$, but is never
-# negative.
-#
 # ## The chart
 #
-# Each point is labelled with its setting, and the dashed line is the frontier. Plain cloning is the grey square. Bars
-# are 95% intervals over the seeds.
-# The table counts each method's *reward calls*: the episodes that had to be scored.
+# Each point is one setting: a share kept, an $n$, a β or a $c$. Bars are standard errors over the seeds.
 #
-# **Predict before you look.** Two of the seven have a point on the frontier as their optimum. Which? And where will
-# best-of-n be, which learns nothing?
+# **Predict before you look.** Two of the trained methods have a point on the frontier as their optimum. Which? And
+# will both get there on this budget?
 
 # %%
-kit.plot_walks(frontier, board)
+kit.plot_board(board, frontier.kls, frontier.rewards, "mean return", has_gaps=True)
 
 # %%
-gaps = {method: board.gaps(method, frontier) for method in board.points}
-gained = {
-    method: ", ".join(f"{(point.reward - frontier.rewards[0]) / frontier.range:.0%}" for point in board.means(method))
-    for method in board.points
-}
-board.table(**{"Share of the range gained": gained, "Worst gap": {m: max(values) for m, values in gaps.items()}})
+rows = []
+for method, policies in board.items():
+    gained = ", ".join(f"{share:.0%}" for share in policies.groupby("setting", sort=False).gained.mean())
+    for_each_answer = "n" if method == "best_of_n" else 0
+    rows.append([kit.NAMES[method], gained, policies.gap.max(), policies.calls.max(), for_each_answer])
+table(["Method", "Share of the range gained", "Worst gap", "Reward calls to train", "For each answer"], rows)
 
 # %% [markdown]
-# In the small charts, nearly everything is close to the frontier: with plenty of good data, this is an easy task. The
-# right panel magnifies the gaps.
+# On the left, nearly everything is close to the frontier: with good data, this is an easy task.
 #
-# - **PPO and DPO** have the frontier as their very optimum, and reach it, so their points nearly coincide. We gave DPO
-#   three times the reward calls, since a comparison says less than a score.
-# - **GRPO** has another optimum, a little below the frontier, because a token is not charged for the KL of the tokens
-#   after it.
-# - **Best-of-n** is very near, with no training. But it pays $n$ samples and $n$ reward calls for every answer, for
-#   ever.
-# - **Filtered cloning** trains on the best of many samples, so it pays for them only once. It does well because each
-#   start has hundreds of walks to choose from.
-# - **ILQL** gives its whole curve from one run. At a large β it follows the errors in its values, and falls away.
-# - **Cloning** has the worst gap, off the right panel's scale, with almost no KL. The frontier is so steep at first
-#   that even the KL of sampling noise could have bought a tenth of the range.
+# - **PPO and DPO** have the frontier as their very optimum, and come close to it.
+# - **Best-of-n** is near it too, with no training. But it pays $n$ samples and $n$ reward calls for every answer.
+# - **Filtered cloning** also keeps the best of many samples, but pays for them only once.
+# - **ILQL** gives its whole curve from one run, and falls away at a large β.
+# - **Cloning** gains nothing, and is left out of the right panel. The frontier is so steep at first that even the
+#   little KL of its errors could have bought a good part of the range.
+#
+# ### Why is GRPO's gap wider than PPO's?
+#
+# There are two suspects, and both come from where the penalty is.
+#
+# **Another optimum.** In PPO, a token's return includes the penalties of all the later tokens, so the policy avoids
+# states in which it would stray. In GRPO, a token is charged only for the KL in its own state. So GRPO settles at
+# $\pi(a \mid s) \propto \pi_{\text{ref}}(a \mid s)\, e^{\frac{7}{8} Q(s, a) / c}$, where $Q$ counts rewards alone. The
+# 7/8 is there because a group's mean includes the score itself. We can compute that policy exactly.
+#
+# **Noise.** Look again at DPO's second equation. At $\pi^*$, the penalised reward $R - c\, \ell$ is the same for every
+# response to a prompt. So with the penalty in the reward, the advantages fade away as the policy arrives. GRPO's
+# advantages are of $R$ alone. They never fade, and they keep shaking the policy.
+#
+# We take each away in turn, at the largest $c$. One run has four times the walks in every batch, which breaks the
+# budget, but halves the noise. The other has the penalty back in the reward, and still no critic. That is RLOO, which
+# also leaves each score out of its own baseline.
+
+
+# %%
+def grpo_policy(q, states=slice(None)):
+    share = (grpo.group_size - 1) / grpo.group_size
+    return (frontier.reference[states].log() + share * q / c).softmax(1)
+
+
+c = kl_coefs[0]
+exact_q = solver.backup(graph.states, lambda q, states: (grpo_policy(q, states) * q).sum(1)).q
+larger = {"batch_size": 4 * grpo.batch_size, "minibatch_size": 4 * (grpo.minibatch_size or grpo.batch_size)}
+suspects = {
+    "GRPO": board["grpo"].query("setting == @c"),
+    "GRPO, with four times the walks": online("larger", MyGRPO, grpo.updated(larger), [c]),
+    "GRPO's exact optimum": pd.DataFrame([entry(c, frontier.point(grpo_policy(exact_q)))]),
+    "The penalty in the reward (RLOO)": online("rloo", MyGRPO, grpo.updated({"loss_type": "rloo"}), [c]),
+    "PPO": board["ppo"].query("setting == @c"),
+}
+table(
+    [f"At c = {c}", "Mean gap", "Over the seeds", "Reward calls"],
+    [
+        [name, f"{runs.gap.mean():.4f}", ", ".join(map("{:.4f}".format, runs.gap)), runs.calls.max()]
+        for name, runs in suspects.items()
+    ],
+)
+
+# %% [markdown]
+# Both are guilty. The third row is the part of GRPO's gap that no amount of training would close. The second shows the
+# rest shrinking with the noise. How the gap divides between the two depends on the graph. With the penalty in the
+# reward, most of it is gone on the same budget, so the missing critic was not the cause.
 #
 # ## Who suffers from poor data?
 #
 # So far the offline methods had the reference's own walks. Real data comes from someone else. Below, a walker of some
-# **skill** makes it: each walk's probability is multiplied by $e^{\text{skill} \cdot R}$, so a negative skill avoids
-# the goal. To keep the slider quick, tables stand in for the networks. The online methods make their own data, so they
+# **skill** makes the same number of walks: each walk's probability is multiplied by $e^{\text{skill} \cdot R}$, so a
+# negative skill avoids the goal. To keep the slider quick, tables stand in for the networks. Here ILQL steers a clone
+# of the data, as in its paper, while DPO starts from the reference. The online methods make their own data, so they
 # would not move.
 #
 # **Predict.** At a skill of −1, which methods will still beat the random walker, whose return is at the left end of
@@ -361,283 +465,261 @@ board.table(**{"Share of the range gained": gained, "Worst gap": {m: max(values)
 # %%
 @cache
 def offline_board(skill):
-    walker, points = offline.tilted_walker(graph, skill), kit.Scoreboard()
-    data = offline.paired_walks(graph, walker, walks.n_walks, config.seed)
-    shares = (*walks.kept_shares, 0.02, 0.01, 0)  # at 0, it keeps one walk from each start
+    walks = offline.paired_walks(graph, offline.tilted_walker(graph, skill), config.n_walks, config.seed)
+    walks = walks.with_scores(walks.returns)
+    pairs, shares = comparisons(walks, config.seed), (0.25, 0.05, 0.02, 0.01, 0)  # 0 keeps one walk from each start
     tables = {
-        "bc": [offline.counted_by_state(graph, data)],
-        "filtered_bc": [offline.counted_by_state(graph, best_for_each_prompt(data, share)) for share in shares],
-        "ilql": offline.steered_tables(graph, data, walks.ilql.tau, (*walks.betas, 10, 20, 50)),
-        "dpo": [offline.dpo_table(graph, labelled_pairs(data, config.seed), c) for c in kl_coefs],
+        "bc": [offline.counted_by_state(graph, walks)],
+        "filtered_bc": [offline.counted_by_state(graph, best_for_each_prompt(walks, share)) for share in shares],
+        "ilql": offline.steered_tables(graph, walks, ilql.tau, (*betas, 10, 20, 50)),
+        "dpo": [offline.dpo_table(graph, pairs, c) for c in kl_coefs],
     }
-    for method, policies in tables.items():
-        for index, policy in enumerate(policies):
-            points.add(method, index, [frontier.point(policy)])
-    return points
+    return {
+        method: pd.DataFrame(entry(index, frontier.point(policy)) for index, policy in enumerate(policies))
+        for method, policies in tables.items()
+    }
 
 
 def view_skill(skill):
-    figure, (ax,) = plots.panels(1, width=7.5, height=3.8)
-    kit.draw_frontier(ax, frontier, offline_board(skill))
-    ax.legend(loc="center left", bbox_to_anchor=(1, 0.5))
-    ax.set_title(f"Data from a walker of skill {skill:g}")
-    return figure
+    return kit.plot_board(offline_board(skill), frontier.kls, frontier.rewards, f"mean return, at skill {skill:g}")
 
 
-skills = [-2, -1, -0.5, 0, 0.5, 1]
-for skill in skills:
-    offline_board(skill)
+skills = [-2, -1, 0, 1]
 Explorer(view_skill, skill=Slider("skill", skills, -1, stored=True))
 
 # %% [markdown]
 # The methods end at different KLs, so their best returns cannot be compared as they stand. The table gives each the
-# same budget: the KL at which the frontier reaches the best return. It shows the most that each gets within that
-# budget, over all its settings. A dash means that no setting stays so near the reference.
+# same limit: the KL at which the frontier reaches the best return. Tossing a coin between two policies gets their mean
+# reward for at most their mean KL, so a method may also use the line between two of its points. A dash means that no
+# setting stays so near the reference.
+
 
 # %%
-budget = float(frontier.kls[-1])
-reached = {skill: {m: offline_board(skill).best_within(m, budget) for m in offline_board(0).points} for skill in skills}
+def best_within(rows, limit):
+    """Return the most reward at a KL of `limit` or less, or NaN if there is no such point."""
+    points = list(rows.groupby("setting")[["kl", "reward"]].mean().itertuples())
+    near, far = [one for one in points if one.kl <= limit], [one for one in points if one.kl > limit]
+    mixed = [np.interp(limit, (a.kl, b.kl), (a.reward, b.reward)) for a in near for b in far]
+    return max([one.reward for one in near] + mixed, default=math.nan)
+
+
+limit = frontier.kls[-1]
+reached = {skill: {m: best_within(rows, limit) for m, rows in offline_board(skill).items()} for skill in skills}
 table(
-    [f"Return within {budget:.1f} nats, at skill", *map("{:g}".format, skills)],
-    [[kit.STYLES[method][0], *(reached[skill][method] or "–" for skill in skills)] for method in reached[0]],
+    [f"Return within {limit:.1f} nats, at skill", *skills],
+    [[kit.NAMES[m], *(f"{reached[skill][m]:.2f}".replace("nan", "–") for skill in skills)] for m in reached[0]],
 )
 
 # %% [markdown]
-# At a skill of −1, only DPO and ILQL beat the random walker within the budget, and neither comes near the best.
+# Cloning is as good as its data. Filtered cloning needs whole good walks, and fails when those are rare. ILQL lasts
+# longer: as in lesson 2, it can use the good moves of bad walks. Its curve doubles back, since a growing β first undoes
+# the data's bad habits, which brings it nearer the reference.
 #
-# Cloning is as good as its data. Filtered cloning needs whole good walks. When those are rare it must keep very few,
-# and it then copies their accidents, which costs much KL. ILQL lasts longer, since it stitches good moves from bad
-# walks, but it cannot take a move that it never saw. Its curve doubles back: as β grows, it first undoes the data's bad
-# habits, which brings it nearer the reference.
-#
-# DPO does best on the worst data, because it starts from the reference and not from the data. But it learns only from
-# *differences*. When nearly all the walks are bad, or nearly all good, most pairs tie and it moves little. It is the
-# one method here that an expert's data makes worse.
+# DPO has a head start on the worst data, as it never clones them. But it learns only from *differences*. When nearly
+# all the walks are bad, or nearly all good, most pairs tie. It is the one method here that an expert's data makes
+# worse.
 #
 # ## The same chart, in English
 #
-# The task is that of lessons 3 and 4, and their two policies are reused if you have trained them. Every policy samples
-# from the whole vocabulary, ILQL's too, and every KL is measured from the pretrained model.
+# The task is that of lessons 3 and 4, and the rules are the same. The one reward is the classifier's P(positive), and
+# the budget is `n_texts` calls. That is far fewer than those lessons had, so expect less of ILQL and PPO than you saw
+# there. Every policy samples from the whole vocabulary, and every KL is from the pretrained model's whole softmax. All
+# adapters are on the top two blocks. Each method's settings were chosen on another seed, to get the most within
+# `kl_limit` nats.
 #
-# Cloning, filtered cloning and DPO get 1,024 of the model's own continuations. The filter keeps the best fifth for each
-# prompt, and DPO takes them in pairs. ILQL has lesson 3's episodes. All of those are scored by the classifier's
-# log-odds, while PPO and GRPO are paid P(positive). All adapters are on the top two blocks. There is one seed, and the
-# intervals are over the samples.
+# We measure on held-out prompts. Those calls are ours and not the methods', so they are not counted. The offline
+# methods share four continuations of each training prompt.
 
 # %%
-from course_lib.core.chat import continuations, whole_texts
-from course_lib.methods.evaluation import distinct2
-from course_lib.policies.text_policy import Sampling, TextPolicy
-from course_lib.tasks.judging import judge
-from course_lib.tasks.sentiment import HELD_OUT_OPENERS, TRAINING_OPENERS, log_odds_of, own_samples, repeat_to
-
-sampling, text_board, written = Sampling(config.steering.max_new_tokens, seed=config.seed), kit.Scoreboard(), {}
-prompts = repeat_to(HELD_OUT_OPENERS, config.n_samples)
-twice = [prompt for prompt in repeat_to(TRAINING_OPENERS, config.n_texts // 2) for _ in range(2)]
-texts = own_samples(base, twice, sampling)
-texts = texts.with_scores(log_odds_of(base, texts, classifier))
+config = lesson.settings(n_texts=640, n_samples=192, kl_limit=3)
+length = config.steering.max_new_tokens
+sampling, text_board = Sampling(length, seed=config.seed), {}
 
 
-def enter_text(method, setting, episodes, kl, cost):
-    """Put samples on the scoreboard, each with its KL and P(positive), and keep them for reading."""
-    positive = classifier.probability(whole_texts(base, episodes))
-    text_board.add(method, setting, list(map(Point, kl.tolist(), positive.tolist())), cost)
-    written[method, setting] = episodes
+def scored_groups(openers, size):
+    """Spend the budget on the reference's own texts, `size` for each prompt. Return them, and the calls."""
+    prompts = [prompt for prompt in repeat_to(openers, config.n_texts // size) for _ in range(size)]
+    texts, reward = TextPolicy(base, sampling).sample(prompts, label="Sampling"), Counted(classifier.probability)
+    return texts.with_scores(score(reward, base, texts)), reward.calls
 
 
-def enter_tuned(method, setting, tuned, cost):
-    judged = judge(tuned, base, prompts, {}, max_new_tokens=sampling.max_new_tokens)
-    enter_text(method, setting, judged.episodes, judged.scores["kl"], cost)
+def measured(policy, calls, **steering):
+    """Return a row for each sample from the held-out prompts, with its KL and its reward."""
+    samples = policy.sample(repeat_to(HELD_OUT_OPENERS, config.n_samples), max_new_tokens=length, **steering)
+    kl = samples.notes["whole_kl"] if steering else with_kl(samples, policy.model, base).notes["kl"]
+    written = whole_texts(base, samples)
+    rows = pd.DataFrame({"text": written, "kl": kl.sum(1).tolist(), "reward": classifier.probability(written).tolist()})
+    return rows.assign(setting=steering.get("beta", 1), calls=calls)
 
 
-text_board.clear("bc", "filtered_bc")
-for method, data, calls in (
-    ("bc", texts, 0),
-    ("filtered_bc", best_for_each_prompt(texts, config.kept_share), len(texts)),
-):
-    clone = fit_cloning(base, data, config.cloning, run, stage=method, seed=config.seed)
-    enter_tuned(method, 0, TextPolicy(clone, sampling), kit.cost_of(run.directory, method, calls))
-
-# %%
-with plots.live_curves(run, loss="DPO's loss", chosen_log_ratio="log-ratio", rejected_log_ratio="log-ratio"):
-    pairs = labelled_pairs(texts, config.seed)
-    policy = MyDPO(base, pairs, config.dpo, seed=config.seed, sampling=sampling).fit(run)
-text_board.clear("dpo")
-enter_tuned("dpo", 0, policy, kit.cost_of(run.directory, "dpo", len(texts)))
+texts, calls = scored_groups(TRAINING_OPENERS, 4)
+groups, firsts = texts.returns.view(-1, 4), torch.arange(0, len(texts), 4)
+best, worst = texts[firsts + groups.argmax(1)], texts[firsts + groups.argmin(1)]
 
 # %% [markdown]
-# The loss is noisy, with only 16 pairs a step. The right panel shows the learning: the implicit reward of the chosen
-# texts pulls a little ahead of that of the rejected ones. But *both* log-ratios fall. DPO's loss sees only the gap
-# between them, and the probability that they lose goes to texts outside the data. So keep an eye on samples too.
+# Filtered cloning copies the best of each four. Plain cloning, as a control, copies any of them.
+
+# %%
+cloning = lesson.settings("cloning", lr=4e-3, steps=12, batch_size=32)
+for method, kept, spent in (("bc", texts, 0), ("filtered_bc", best, calls)):
+    text_board[method] = measured(lesson.train(method, Cloning, base, kept, config=cloning), spent)
+
+# %% [markdown]
+# ILQL learns from all the texts and their scores.
+
+# %%
+steering = lesson.settings("steering", beta=8)
+steered = lesson.train("ilql", ILQL, base, texts, lr=7e-4, steps=200, td_lambda=0.7, steering=steering)
+text_board["ilql"] = measured(steered, calls, beta=steering.beta)
+
+# %% [markdown]
+# DPO prefers the best of each four to the worst.
+
+# %%
+with plots.live_curves(lesson.run, loss="DPO's loss", chosen_log_ratio="log-ratio", rejected_log_ratio="log-ratio"):
+    tuned = lesson.train("dpo", MyDPO, base, Pairs(best, worst), kl_coef=0.2, lr=2.5e-3, steps=10, batch_size=16)
+text_board["dpo"] = measured(tuned, calls)
+
+# %% [markdown]
+# The curves are noisy, with only 16 pairs a step. In the right panel, the chosen texts pull ahead of the rejected ones,
+# and that is all that the loss asks for. It does not ask that the chosen texts become likelier, and often *both*
+# log-ratios fall. The probability that they lose goes to texts outside the data. So keep an eye on samples too.
 #
-# PPO and ILQL come from lessons 4 and 3. PPO's KL will be the budget at which we compare all the methods. ILQL gives a
-# curve, by moving β.
+# Now the online methods. GRPO has its usual division by the deviation, so its $c$ is not in the same units as PPO's.
 
 # %%
-from course_lib import load_policy
+reward, steps = Counted(classifier.probability), math.ceil((config.n_texts - 16) / 48)
+tuned = lesson.train(
+    "ppo", PPO, base, TRAINING_OPENERS, reward,
+    kl_coef=0.03, lr=3e-3, steps=steps, batch_size=48, minibatch_size=16, response_length=(length, length),
+)  # fmt: skip
+text_board["ppo"] = measured(tuned, reward.calls)
 
-text_board.clear("ppo", "ilql", "best_of_n")
-earlier = kit.earlier_runs(config, run)
-print("Reused:", " and ".join(earlier) or "nothing")
-
-if "ppo" in earlier:
-    tuned = load_policy(earlier["ppo"])
-else:
-    tuned = PPO(base, TRAINING_OPENERS, classifier.probability, config.ppo, seed=config.seed).fit(run)
-calls = config.ppo.steps * config.ppo.batch_size
-enter_tuned("ppo", 0, tuned, kit.cost_of(earlier.get("ppo", run.directory), "ppo", calls))
-text_budget = text_board.means("ppo")[0].kl
-
-if "ilql" in earlier:
-    steered = load_policy(earlier["ilql"])
-else:
-    data = own_samples(base, repeat_to(TRAINING_OPENERS, config.n_episodes), config.steering)
-    data = data.with_scores(log_odds_of(base, data, classifier))
-    steered = ILQL(base, data, config.ilql, seed=config.seed, steering=config.steering).fit(run)
-cost = kit.cost_of(earlier.get("ilql", run.directory), "ilql", config.n_episodes)
-for beta in (config.steering.beta / 2, config.steering.beta):
-    samples = steered.sample(prompts, beta=beta, top_k=None, label=f"Sampling at β = {beta:g}")
-    enter_text("ilql", beta, samples, samples.notes["whole_kl"].sum(1), cost)
+# %%
+reward, steps = Counted(classifier.probability), math.ceil(config.n_texts / 40)
+with plots.live_curves(lesson.run, reward="mean P(positive)", kl="KL from the reference (nats)"):
+    policy = lesson.train(
+        "grpo", MyGRPO, base, TRAINING_OPENERS, reward,
+        kl_coef=0.15, lr=2e-3, steps=steps, batch_size=40, minibatch_size=None, max_new_tokens=length,
+    )  # fmt: skip
+text_board["grpo"] = measured(policy, reward.calls)
 
 # %% [markdown]
-# Last is GRPO, this time with its usual division by the deviation. Where a run happens to stop says little about a
-# method. So we keep every step's checkpoint, and judge three: the last within PPO's KL, the next, and the final one.
+# Best-of-n spends the same budget, but on the held-out prompts themselves, for $n$ = 2, 4 and 8. When no two rewards
+# tie, its KL is $\log n - (n - 1)/n$, whatever the task.
+#
+# The exact frontier is out of reach here, but we can draw a bound on it. A KL can only shrink when we look at less of a
+# text. So to move the share of positive texts from $p$ to $q$ costs at least the KL between two coins with those
+# chances.
+#
+# **Predict.** Will any trained method beat the best of 4?
 
 # %%
-settings = config.grpo.updated({"log_every": 1, "checkpoint_every": 1, "keep_checkpoints": config.grpo.steps})
-
-
-def grpo_at(step=None):
-    return MyGRPO(base, TRAINING_OPENERS, classifier.probability, settings, seed=config.seed).fit(
-        run, "grpo-text", step
-    )
-
-
-with plots.live_curves(run, reward="mean score", kl="KL from the reference (nats)"):
-    policy = grpo_at()
-
-# A step's record is of the samples that it drew, and so of the checkpoint before it.
-within = max(record["step"] - 1 for record in run.log("grpo-text").read() if record["kl"] <= text_budget)
-text_board.clear("grpo")
-for step in sorted({max(within, 1), within + 1, settings.steps}):
-    enter_tuned(
-        "grpo", step, grpo_at(step), kit.cost_of(run.directory, "grpo-text", settings.steps * settings.batch_size)
-    )
-
-# %% [markdown]
-# Best-of-n needs only samples of the reference. When no two rewards tie, its KL is $\log n - (n - 1)/n$, whatever the
-# task. The exact frontier is out of reach here, but we can draw a bound on it. A KL can only shrink when we look at
-# less of a text. So to move the share of positive texts from $p$ to $q$ costs at least the KL between two coins with
-# those chances. In the chart, the labels are $n$, β, and GRPO's step.
-
-# %%
-eightfold = [prompt for prompt in prompts[: max(len(prompts) // 3, 2)] for _ in range(8)]
-drawn = TextPolicy(base, sampling).sample(eightfold, label="Sampling")
-positive = classifier.probability(whole_texts(base, drawn), "Scoring")
-for n in (2, 4, 8):
-    best = positive.view(-1, n).amax(1).tolist()
-    points = [Point(math.log(n) - (n - 1) / n, value) for value in best]
-    text_board.add("best_of_n", n, points, kit.Cost("n for each answer", 0))
-    written["best_of_n", n] = drawn[n * torch.arange(len(best)) + positive.view(-1, n).argmax(1)]
-positive_base = float(positive.mean())
-kit.plot_text(text_board, positive_base)
-
-# %%
-ends = {method: text_board.means(method)[-1] for method in text_board.points}
-at_budget = {method: text_board.best_within(method, text_budget, [Point(0, positive_base)]) for method in ends}
-text_board.table(
-    **{
-        f"P(positive) within {text_budget:.1f} nats": at_budget,
-        "At its last point": {method: end.reward for method, end in ends.items()},
-        "KL there": {method: end.kl for method, end in ends.items()},
-    }
+drawn, spent = scored_groups(HELD_OUT_OPENERS, 8)
+pool = pd.DataFrame({"text": whole_texts(base, drawn), "reward": drawn.returns.tolist(), "calls": 0})
+text_board["best_of_n"] = pd.concat(
+    pool.loc[pool.groupby(pool.index // n).reward.idxmax()].assign(setting=n, kl=math.log(n) - (n - 1) / n)
+    for n in (2, 4, 8)
 )
+print(f"Best-of-8 spent {spent} calls on {len(pool) // 8} answers. The reference scores {pool.reward.mean():.2f}.")
+
+p = pool.reward.mean()
+q = np.linspace(p, 1 - 1e-6, 100)
+kit.plot_board(text_board, q * np.log(q / p) + (1 - q) * np.log((1 - q) / (1 - p)), q, "mean P(positive)")
 
 # %% [markdown]
-# The first column is the fair comparison. It reads each curve at PPO's KL, or at its end if it stops short of that.
-#
-# Numbers can hide a policy that has collapsed onto a few phrases. So here are samples from each method's point nearest
-# that KL, and from GRPO's last. Distinct-2 is over the same number of samples in every row.
+# The first column below is the comparison. A method that went past the limit is read on the line from the reference to
+# its point. There is one seed, and the standard errors are over the samples alone: a lead of less than three of them
+# means little.
 
 # %%
-nearest = [
-    (
-        m,
-        min(
-            zip(text_board.means(m), text_board.points[m], strict=True), key=lambda pair: abs(pair[0].kl - text_budget)
-        ),
-    )
-    for m in ends
-]
+untrained, limit = pool.assign(setting=0, kl=0.0), config.kl_limit
+within = {method: best_within(pd.concat([untrained, rows]), limit) for method, rows in text_board.items()}
+ends = {method: rows[rows.setting == rows.setting.iloc[-1]] for method, rows in text_board.items()}
 rows = []
-for method, (point, setting) in [*nearest, ("grpo", (ends["grpo"], settings.steps))]:
-    some = written[method, setting][: min(map(len, written.values()))]
-    shown = "\n".join(text.replace("\n", "↵") for text in whole_texts(base, some[:2]))
-    rows.append((kit.STYLES[method][0], point.kl, distinct2(continuations(base, some)), shown))
-table(["Method", "KL", "Distinct-2", "Samples"], rows)
+for method, end in ends.items():
+    at_end, for_each_answer = f"{end.reward.mean():.2f} ± {end.reward.sem():.2f}", 8 if method == "best_of_n" else 0
+    rows.append([kit.NAMES[method], f"{within[method]:.2f}", at_end, end.kl.mean(), end.calls.max(), for_each_answer])
+table(["Method", f"Within {limit:g} nats", "At its point", "KL", "Reward calls to train", "For each answer"], rows)
 
 # %% [markdown]
-# Cloning stays at the reference, and every other trained method is well short of the bound. Best-of-n gets the most for
-# its KL, because it sees how each text ends before it chooses. A trained policy has to learn to foresee that, and in so
-# short a run it also changes much that it need not.
-#
-# At equal KL the trained methods are closer than their last points suggest. Near 2 nats, filtered cloning, DPO, ILQL
-# and GRPO cannot be told apart. At PPO's KL, PPO leads, with ILQL close behind, though ILQL had the most reward calls.
-# GRPO gets to that KL in a handful of steps, and so from the fewest. Left running, it goes on moving away after the
-# reward has stopped rising, and its samples become stock praise. A likely cause is the division by the deviation, which
-# magnifies the tiny differences within a group that is already all positive.
+# Numbers can hide a policy that has collapsed onto a few phrases. So here are each method's first samples, and its
+# distinct-2, over the same number of samples in every row.
+
+# %%
+count, rows = min(map(len, ends.values())), []
+for method, end in ends.items():
+    shown = [f"{one.reward:.2f}  {one.text}".replace("\n", "↵") for one in end[:3].itertuples()]
+    rows.append([kit.NAMES[method], distinct2(end.text[:count]), "\n".join(shown)])
+table(["Method", "Distinct-2", "Samples, after their P(positive)"], rows)
+
+# %% [markdown]
+# TEXT
 #
 # ## When to choose what
 #
 # | If you have | Start with | What we saw |
 # |---|---|---|
-# | A reward, and time to spare for each answer | Best-of-n | The most reward for its KL on text, with nothing to train |
+# | A reward, and few answers to give | Best-of-n | The most reward for its KL on text, with nothing to train. It pays for every answer. |
 # | Examples that are good already | Cloning | It is as good as its data, and needs no reward |
-# | Scored texts, some of them good | Filtered cloning | Simple, and on text as good as DPO |
-# | Scored texts that are good only in parts, or a need to change the trade-off later | ILQL | On the graph, more than filtering from poor data. On text, close to PPO. β moves without retraining. |
-# | Comparisons | DPO | On the graph's frontier if its pairs really differ, and the least harmed by very bad data |
-# | A reward to call, and a KL to respect | PPO | On the graph's frontier, with no tuning of $c$. On text, a high reward for a few nats. |
-# | A reward to call, and no wish to train a critic | GRPO | On text, somewhat behind PPO at equal KL, from far fewer reward calls. Stop it in time. |
+# | Scored texts, some of them good | Filtered cloning | The simplest way to train. It fails when good texts are rare. |
+# | Scored texts that are good only in parts, or a need to change the trade-off later | ILQL | More than filtering from poor data. β moves without retraining. |
+# | Comparisons | DPO | Near the graph's frontier, if its pairs really differ |
+# | A reward to call, and a KL to respect | PPO | On the graph's frontier, at the KL that its $c$ asks for |
+# | A reward to call, and no wish to train a critic | GRPO, or RLOO | GRPO is a little below the graph's frontier. RLOO, with the penalty in the reward, is nearer. |
 #
 # ## How this differs from the papers
 #
 # - DPO's paper calls the coefficient β. We keep lesson 4's $c$, since β is ILQL's. Its comparisons are made by people,
-#   whose choices need not follow the Bradley-Terry model, as ours do.
+#   and ours from scores.
 # - GRPO's paper averages the loss within each response first, which makes a long response's tokens count for less. We
-#   average over all tokens, and weight the KL estimate by the ratio, as Hugging Face's TRL library does by default. The
-#   tests check both losses against TRL's, and lesson 10 measures what such choices do.
-# - Each method has a budget that suits a laptop, and was tuned about equally little. On text, a different budget could
-#   change the order of the trained methods.
+#   average over all tokens, and weight the KL estimate by the ratio, as Hugging Face's TRL library does by default.
+#   Lesson 10 measures what such choices do.
+# - The budget suits a laptop, and each method's settings are the best of a few tries. The calls of those tries, made on
+#   other seeds, are in nobody's count. A larger budget could change the order of the trained methods.
 #
 # ## References
 #
 # - Rafailov et al. (2023),
 #   [Direct Preference Optimization: Your Language Model is Secretly a Reward Model](https://arxiv.org/abs/2305.18290).
 # - Shao et al. (2024),
-# [DeepSeekMath: Pushing the Limits of Mathematical Reasoning in Open Language Models](https://arxiv.org/abs/2402.03300),
-# for GRPO.
+#   [DeepSeekMath: Pushing the Limits of Mathematical Reasoning in Open Language Models](https://arxiv.org/abs/2402.03300),
+#   for GRPO.
+# - Ahmadian et al. (2024), [Back to Basics](https://arxiv.org/abs/2402.14740), for RLOO.
 # - Gao, Schulman and Hilton (2022), [Scaling Laws for Reward Model Overoptimization](https://arxiv.org/abs/2210.10760),
 #   for best-of-n against RL.
 #
 # ## What we showed
 
 # %%
-ilql_return, filtered_return = (reached[-1][method] or -10 for method in ("ilql", "filtered_bc"))
+tuned_by_c = [board[method] for method in ("ppo", "dpo", "grpo")]
+grpo_gap, larger_gap, exact_gap, rloo_gap, _ = (runs.gap.mean() for runs in suspects.values())
 lesson.finish(
     metrics={
-        **{f"frontier_gap_{method}": max(values) for method, values in gaps.items()},
-        "positive_base": positive_base,
-        **{f"positive_{method}": end.reward for method, end in ends.items()},
-        **{f"kl_{method}": end.kl for method, end in ends.items()},
-        **{f"positive_at_equal_kl_{method}": reward for method, reward in at_budget.items()},
+        **{f"frontier_gap_{method}": rows.gap.max() for method, rows in board.items()},
+        "positive_base": p,
+        **{f"positive_{method}": end.reward.mean() for method, end in ends.items()},
+        **{f"kl_{method}": end.kl.mean() for method, end in ends.items()},
+        **{f"positive_at_equal_kl_{method}": value for method, value in within.items()},
     },
     claims={
-        "No point lies above the exact frontier": min(map(min, gaps.values())) > -1e-3,
-        "PPO, DPO and GRPO stay within 0.05 of it": max(gaps["ppo"] + gaps["dpo"] + gaps["grpo"]) <= 0.05,
-        "At a skill of −1 and equal KL, ILQL gains a move on filtered cloning": ilql_return >= filtered_return + 1,
-        "On text, within PPO's KL, ILQL, PPO, DPO and GRPO each gain 0.15 or more": all(
-            at_budget[method] >= positive_base + 0.15 for method in ("ilql", "ppo", "dpo", "grpo")
+        "No method made more reward calls than the budget": (
+            pd.concat(board).calls.max() <= config.n_walks and pd.concat(text_board).calls.max() <= config.n_texts
         ),
+        "No point lies above the exact frontier": pd.concat(board).gap.min() > -1e-3,
+        "PPO, DPO and GRPO stay within 0.05 of it, and each gains 80% of the range": all(
+            rows.gap.max() <= 0.05 and rows.gained.max() >= 0.8 for rows in tuned_by_c
+        ),
+        "GRPO's gap shrinks with larger batches, and halves with the penalty in the reward": (
+            larger_gap < grpo_gap and rloo_gap < grpo_gap / 2
+        ),
+        "At a skill of −1 and equal KL, ILQL gains a move on filtered cloning": (
+            reached[-1]["ilql"] >= reached[-1]["filtered_bc"] + 1
+        ),
+        "On text, within the KL limit, ILQL, PPO, DPO and GRPO each gain 0.15 or more": all(
+            within[method] >= p + 0.15 for method in ("ilql", "ppo", "dpo", "grpo")
+        ),
+        "There, best-of-n beats every trained method": max(within, key=within.get) == "best_of_n",
     },
     policy=policy,
 )

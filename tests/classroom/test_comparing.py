@@ -5,9 +5,6 @@ import pytest
 
 from course_lib import WorkbookError, compare_runs, train, train_grpo
 from course_lib.classroom.comparing import interval
-from course_lib.classroom.lessons.lesson4_ppo import PROFILES as PPO
-from course_lib.classroom.lessons.lesson9_showdown import PROFILES as SHOWDOWN
-from course_lib.classroom.lessons.lesson9_showdown import earlier_runs
 from course_lib.classroom.plots import png
 from course_lib.methods.cloning import Cloning
 from course_lib.runtime.run import Run
@@ -50,17 +47,6 @@ def test_the_curves_by_hand(runs):
 @pytest.mark.parametrize(("n", "t"), [(6, 2.571), (12, 2.201), (32, 2.040)])
 def test_intervals_follow_students_t(n, t):
     assert interval([-1, 1] * (n // 2)) == pytest.approx(t / math.sqrt(n - 1), rel=2e-3)
-
-
-@pytest.mark.parametrize(
-    ("change", "is_reused"), [({"walks.steps": 7}, True), ({"kl_coef": 9}, False), ({"data": "x"}, False)]
-)
-def test_the_showdown_reuses_only_a_run_with_its_settings(change, is_reused, tmp_path):
-    Run("04_ppo", PPO["laptop"].updated(change).flat(), tmp_path / "04_ppo").write_results({})
-    (tmp_path / "04_ppo" / "policy").mkdir()
-    (tmp_path / "04_ppo" / "policy" / "policy.json").touch()
-    found = earlier_runs(SHOWDOWN["laptop"], Run("09_showdown", {}, tmp_path / "09_showdown"))
-    assert (found.get("ppo") == tmp_path / "04_ppo") == is_reused
 
 
 def longer(texts, scale=1):

@@ -1,28 +1,18 @@
-"""Lesson 9: settings, exercises, and the scoreboard of where each method ended and what it cost."""
+"""Lesson 9: settings, exercises, and charts of reward against KL."""
 
-import dataclasses
-import os
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import field
-from pathlib import Path
-from statistics import fmean
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Mapping
+from typing import Annotated, Any
 
-import numpy as np
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from pandas import DataFrame
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
 from course_lib.classroom import plots
 from course_lib.classroom.checker import Exercise, between, one_of
-from course_lib.classroom.comparing import interval
-from course_lib.classroom.lessons import lesson3_sentiment, lesson4_ppo
-from course_lib.classroom.lessons.lesson3_sentiment import SentimentLesson
-from course_lib.classroom.parameters import LessonConfig
-from course_lib.classroom.text import Html, table
+from course_lib.classroom.parameters import LessonConfig, Profiles
 from course_lib.core.errors import WorkbookError
 from course_lib.core.pretrained import Precision
 from course_lib.methods.cloning import CloningConfig
@@ -33,71 +23,40 @@ from course_lib.methods.ppo import PPOConfig
 from course_lib.policies.adapters import Lora
 from course_lib.policies.steering import Steering
 from course_lib.runtime.config import Config, Count, OpenShare, Positive
-from course_lib.runtime.metrics import MetricLog
-from course_lib.runtime.resuming import differences
-from course_lib.runtime.run import Run
-from course_lib.runtime.storage import read_record
 from course_lib.tasks.small_models import DENSE_ILQL, WHOLE_BATCHES
-from course_lib.tasks.walks.frontier import Frontier, Point, chances_of_best
-from course_lib.tasks.walks.language import TransformerConfig
+from course_lib.tasks.walks.frontier import chances_of_best
 
-QUIET: dict[str, Any] = {"log_every": 50, "eval_every": 1000, "checkpoint_every": 1000}
-ONLINE: dict[str, Any] = QUIET | {"steps": 18, "batch_size": 304, "minibatch_size": 152, "epochs": 2, "tuning": "full"}
-TOP_BLOCKS: dict[str, Any] = {"lr": 3e-3, "schedule": "linear", "lora": Lora(top_blocks=2)}
+WHOLE: dict[str, Any] = {"tuning": "full", "schedule": "cosine", "log_every": 50, "checkpoint_every": 1000}
+TOP_BLOCKS: dict[str, Any] = {"tuning": "lora", "lora": Lora(top_blocks=2), "schedule": "linear", "log_every": 1}
 
 
 @dataclass(frozen=True)
-class WalksShowdown(Config):
-    """Each method's `kl_coef` is set from the frontier."""
-
-    n_seeds: Count = 5
-    n_walks: Annotated[int, Field(ge=2)] = 4000  # to clone, to filter, and for ILQL
-    n_pairs: Count = 8000
-    targets: tuple[OpenShare, ...] = (0.5, 0.75, 0.9)  # shares of the range, for PPO, DPO and GRPO to aim at
-    kept_shares: tuple[OpenShare, ...] = (0.25, 0.05)
-    betas: tuple[Positive, ...] = (0.25, 0.5, 1, 2, 5)
-    cloning: CloningConfig = CloningConfig(steps=150, batch_size=128, lr=3e-3, **WHOLE_BATCHES, **QUIET)
-    ilql: ILQLConfig = ILQLConfig(
-        steps=500,
-        batch_size=64,
-        lr=2e-3,
-        weight_decay=0.3,
-        tau=0.7,
-        alpha=0.5,
-        cql_scale=0,
-        trunk_lr=None,
-        **DENSE_ILQL,
-        **QUIET,
-    )
-    ppo: PPOConfig = PPOConfig(lr=3e-3, head_lr=3e-2, response_length=(9, 9), schedule="cosine", kl_coef=0.2, **ONLINE)
-    dpo: DPOConfig = DPOConfig(steps=100, batch_size=384, lr=6e-3, tuning="full", **WHOLE_BATCHES, **QUIET)
-    grpo: GRPOConfig = GRPOConfig(
-        lr=3e-3, group_size=8, max_new_tokens=9, scale_rewards="none", schedule="cosine", kl_coef=0.04, **ONLINE
-    )
-    transformer: TransformerConfig = TransformerConfig()
+class Walks(Config):
+    cloning: CloningConfig = CloningConfig(**WHOLE, **WHOLE_BATCHES)
+    ilql: ILQLConfig = ILQLConfig(weight_decay=0.3, alpha=0.5, trunk_lr=None, log_every=100, **DENSE_ILQL)
+    ppo: PPOConfig = PPOConfig(head_lr=3e-2, response_length=(9, 9), kl_control="fixed", **WHOLE)
+    dpo: DPOConfig = DPOConfig(**WHOLE, **WHOLE_BATCHES)
+    grpo: GRPOConfig = GRPOConfig(max_new_tokens=9, **WHOLE)
 
 
 @dataclass(frozen=True)
-class ShowdownLesson(LessonConfig):
-    model: str = SentimentLesson.model
-    reward_model: str = SentimentLesson.reward_model
+class Settings(LessonConfig):
+    model: str = "distilbert/distilgpt2"
+    reward_model: str = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     precision: Precision = "auto"
-    reuse: bool = True  # the finished runs of lessons 3 and 4, if they have these settings
-    n_texts: Annotated[int, Field(ge=2)] = 1024  # to clone, to filter, and in pairs for DPO
-    n_samples: Annotated[int, Field(ge=8)] = 192  # behind each point
-    kept_share: OpenShare = 0.2
-    n_episodes: Count = SentimentLesson.n_episodes  # for ILQL
-    cloning: CloningConfig = CloningConfig(
-        steps=16, tuning="lora", log_every=4, batch_size=32, microbatch_size=None, sort_batches=1, **TOP_BLOCKS
-    )
-    dpo: DPOConfig = DPOConfig(
-        steps=32, batch_size=16, kl_coef=0.2, log_every=2, microbatch_size=None, sort_batches=1, **TOP_BLOCKS
-    )
-    grpo: GRPOConfig = GRPOConfig(steps=16, minibatch_size=32, kl_coef=0.04, **TOP_BLOCKS)
-    ilql: ILQLConfig = SentimentLesson.ilql
-    steering: Steering = SentimentLesson.steering
-    ppo: PPOConfig = lesson4_ppo.PROFILES["laptop"].ppo
-    walks: WalksShowdown = WalksShowdown()
+    n_seeds: Count = 3
+    targets: tuple[OpenShare, ...] = (0.5, 0.75, 0.9)  # shares of the range, for PPO, DPO and GRPO to aim at
+    n_walks: Annotated[int, Field(ge=64)] = 4096  # the budget of reward calls on the graph
+    n_texts: Annotated[int, Field(ge=16, multiple_of=8)] = 640  # and on text
+    n_samples: Annotated[int, Field(ge=2)] = 192  # behind each point
+    kl_limit: Positive = 3  # at which the methods are compared on text
+    cloning: CloningConfig = CloningConfig(**TOP_BLOCKS, **WHOLE_BATCHES)
+    dpo: DPOConfig = DPOConfig(**TOP_BLOCKS, **WHOLE_BATCHES)
+    grpo: GRPOConfig = GRPOConfig(**TOP_BLOCKS)
+    ilql: ILQLConfig = ILQLConfig()
+    steering: Steering = Steering(max_new_tokens=20)
+    ppo: PPOConfig = PPOConfig(epochs=1, **TOP_BLOCKS)
+    walks: Walks = Walks()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -105,43 +64,26 @@ class ShowdownLesson(LessonConfig):
             raise WorkbookError("ILQL's KL is taken from its own trunk, so here ilql.n_layers_unfrozen must be 0.")
 
 
-def _like_lessons_3_and_4(profile: str) -> ShowdownLesson:
-    third = lesson3_sentiment.PROFILES[profile]
-    return ShowdownLesson(
-        model=third.model,
-        reward_model=third.reward_model,
-        n_episodes=third.n_episodes,
-        ilql=third.ilql if third.ilql.n_layers_unfrozen == 0 else SentimentLesson.ilql,
-        steering=third.steering,
-        ppo=lesson4_ppo.PROFILES[profile].ppo,
-    )
-
-
-PROFILES = {
-    "smoke": _like_lessons_3_and_4("smoke").updated(
-        {
-            "n_texts": 8,
-            "n_samples": 8,
-            "cloning": {"steps": 1, "batch_size": 2},
-            "dpo": {"steps": 1, "batch_size": 2},
-            "grpo": {"steps": 1, "batch_size": 4, "group_size": 2, "minibatch_size": 4, "max_new_tokens": 5},
-            "walks": {"n_seeds": 1, "n_walks": 76, "n_pairs": 38, "targets": (0.75,), "kept_shares": (0.5,)},
-            **{f"walks.{method}.steps": 2 for method in ("cloning", "ilql", "ppo", "dpo", "grpo")},
-        }
-    ),
-    "laptop": ShowdownLesson(),
-    "full": _like_lessons_3_and_4("full").updated(
-        {
-            "n_texts": 25_000,
-            "n_samples": 1024,
-            "cloning": {"steps": 400, "lr": 3e-4},
-            "dpo": {"steps": 400, "batch_size": 32, "lr": 3e-4},
-            "grpo": {"steps": 200, "batch_size": 256, "minibatch_size": 64, "lr": 1e-4, "max_new_tokens": 50},
-            **{f"{method}.lora.top_blocks": None for method in ("cloning", "dpo", "grpo")},
-        }
-    ),
-}
-
+TRAINED = ("cloning", "ilql", "ppo", "dpo", "grpo")
+PROFILES = Profiles(
+    Settings(),
+    smoke={"n_seeds": 1, "targets": (0.75,), "n_walks": 76, "n_texts": 24, "n_samples": 4, "steering.max_new_tokens": 4}
+    | {name: {"steps": 1, "batch_size": 8} for name in TRAINED}
+    | {f"walks.{name}": {"steps": 2, "batch_size": 16} for name in TRAINED},
+    full={
+        "model": "openai-community/gpt2",
+        "reward_model": "lvwerra/distilbert-imdb",
+        "n_texts": 32_768,
+        "n_samples": 1024,
+        "steering.max_new_tokens": 50,
+        "cloning": {"steps": 400, "lr": 3e-4, "top_blocks": None},
+        "dpo": {"steps": 400, "batch_size": 32, "lr": 3e-4, "top_blocks": None},
+        "grpo": {"steps": 128, "batch_size": 256, "minibatch_size": 64, "lr": 1e-4, "top_blocks": None},
+        "ilql": {"steps": 10_000},
+        "ppo": {"steps": 178, "batch_size": 184, "minibatch_size": 46, "lr": 1e-4, "top_blocks": None},
+    },
+    parameters=("model", "reward_model"),
+)
 
 CHANCES_OF_BEST = Exercise(
     chances_of_best,
@@ -207,147 +149,28 @@ STYLES = {
     "dpo": ("DPO", plots.ORANGE, "D"),
     "grpo": ("GRPO", plots.RED, "X"),
 }
-
-SETTINGS = {"filtered_bc": "share kept", "best_of_n": "n", "ilql": "β", "ppo": "c", "dpo": "c", "grpo": "c"}
-
-
-class Cost(NamedTuple):
-    reward_calls: int | str
-    seconds: float
+NAMES = {method: style[0] for method, style in STYLES.items()}
 
 
-@dataclasses.dataclass
-class Scoreboard:
-    """For each method and each of its settings, several points: one for each seed, or for each sample."""
-
-    points: dict[str, dict[float, list[Point]]] = field(default_factory=dict)
-    costs: dict[str, list[Cost]] = field(default_factory=dict)
-
-    def add(self, method: str, setting: float, points: Sequence[Point], cost: Cost | None = None) -> None:
-        self.points.setdefault(method, {}).setdefault(setting, []).extend(points)
-        self.costs.setdefault(method, []).extend([cost] if cost else [])
-
-    def clear(self, *methods: str) -> None:
-        """So that a cell can be run again."""
-        for method in methods:
-            self.points.pop(method, None)
-            self.costs.pop(method, None)
-
-    def means(self, method: str) -> list[Point]:
-        return [Point(*map(fmean, zip(*points, strict=True))) for points in self.points[method].values()]
-
-    def gaps(self, method: str, frontier: Frontier) -> list[float]:
-        return [frontier.gap(point) for points in self.points[method].values() for point in points]
-
-    def best_within(self, method: str, budget: float, also: Sequence[Point] = ()) -> float | None:
-        """The most reward at a KL of `budget` or less. None if every point is further off.
-
-        Tossing a coin between two policies gets their mean reward for at most their mean KL, so the line between two
-        points can be reached too. `also` has points that any method could mix in, such as the reference.
-        """
-        points = [*self.means(method), *also]
-        near, far = [one for one in points if one.kl <= budget], [one for one in points if one.kl > budget]
-        mixed = [float(np.interp(budget, (a.kl, b.kl), (a.reward, b.reward))) for a in near for b in far]
-        return max([one.reward for one in near] + mixed, default=None)
-
-    def draw(self, ax: Axes, only: Sequence[str] = tuple(STYLES), is_labelled: bool = False) -> None:
-        """Means, with 95% intervals, and perhaps each point's setting."""
-        for method in (method for method in only if method in self.points):
-            (label, colour, marker), groups = STYLES[method], self.points[method].values()
-            kls, rewards = zip(*self.means(method), strict=True)
-            errors = np.nan_to_num([[interval(values) for values in zip(*group, strict=True)] for group in groups]).T
-            options: dict[str, Any] = {"color": colour, "marker": marker, "markersize": 5, "linewidth": 1}
-            ax.errorbar(kls, rewards, errors[1], errors[0], label=label, **options)
-            for index, (setting, place) in enumerate(zip(self.points[method], self.means(method), strict=True)):
-                if is_labelled and len(groups) > 1:
-                    offset = (5, -11 - 9 * (index % 2) * (len(groups) > 3))
-                    ax.annotate(f"{setting:.3g}", place, xytext=offset, color=colour, **plots.POINT_LABEL)
-
-    def table(self, **columns: Mapping[str, Any]) -> Html:
-        rows = []
-        for method in (method for method in STYLES if method in self.points):
-            calls, seconds = zip(*self.costs[method], strict=True)
-            shown = f"{calls[0]:,}" if isinstance(calls[0], int) else calls[0]
-            rows.append(
-                [
-                    STYLES[method][0],
-                    *(column[method] for column in columns.values()),
-                    shown,
-                    f"{fmean(seconds):.1f}".replace("nan", "not logged"),
-                ]
-            )
-        return table(["Method", *columns, "Reward calls", "Seconds of training"], rows)
+def draw(ax: Axes, board: Mapping[str, DataFrame], column: str) -> None:
+    """Draw a column against the KL: the mean and the standard error of each method's rows, for each setting."""
+    for method, rows in board.items():
+        label, colour, marker = STYLES[method]
+        settings = rows.groupby("setting", sort=False)[["kl", column]]
+        mean, error = settings.mean(), settings.sem().fillna(0)
+        ax.errorbar(mean.kl, mean[column], error[column], error.kl, label=label, c=colour, marker=marker, lw=1, ms=5)
 
 
-def draw_frontier(ax: Axes, frontier: Frontier, board: Scoreboard) -> None:
-    farthest = max([frontier.kls[-1], *(point.kl for method in board.points for point in board.means(method))])
-    ax.plot([*frontier.kls, farthest], [*frontier.rewards, frontier.best], label="exact frontier", **plots.EXACT)
-    board.draw(ax)
-    ax.set(xlabel="KL from the random walker (nats a walk)", ylabel="mean return")
-
-
-def plot_walks(frontier: Frontier, board: Scoreboard) -> Figure:
-    """A small chart for each method, since their points overlap. Beside them, the distance below the frontier."""
-    figure = Figure(figsize=(10.6, 4.6))
-    grid = figure.add_gridspec(2, 4, width_ratios=(1, 1, 1, 1.9))
-    right, first = figure.add_subplot(grid[:, 3]), None
-    for index, (method, dial) in enumerate(SETTINGS.items()):
-        ax = figure.add_subplot(grid[divmod(index, 3)], sharex=first, sharey=first)
-        ax.plot(frontier.kls, frontier.rewards, **plots.EXACT)
-        board.draw(ax, ["bc", method] if method == "filtered_bc" else [method], is_labelled=True)
-        ax.set(title=f"{STYLES[method][0]}, by {dial}", xlabel="KL (nats a walk)", ylabel="mean return")
-        ax.margins(x=0.12)
-        ax.label_outer()
-        first = first or ax
-    gaps = Scoreboard()
-    for method, settings in board.points.items():
-        for setting, points in settings.items():
-            gaps.add(method, setting, [Point(point.kl, frontier.gap(point)) for point in points])
-    gaps.draw(right)
-    right.axhline(0, **plots.EXACT)
-    widest = max(gap for method in board.points if method != "bc" for gap in board.gaps(method, frontier))
-    right.set_ylim(1.15 * widest, -0.05 * widest)  # cloning's gap would squeeze the others into a corner
-    right.set(xlabel="KL (nats a walk)", ylabel="gap to the frontier (share of the range)")
-    right.legend(loc="lower left", fontsize=8)
+def plot_board(board: Mapping[str, DataFrame], kls: Any, rewards: Any, ylabel: str, has_gaps: bool = False) -> Figure:
+    """Return a chart of reward against KL, under a dashed limit. `has_gaps` adds a panel of the distances below it."""
+    figure, axes = plots.panels(1 + has_gaps, width=5.2 if has_gaps else 7.5, height=3.9)
+    axes[0].plot(kls, rewards, label="the limit", **plots.EXACT)
+    draw(axes[0], board, "reward")
+    axes[0].set(xlabel="KL from the reference (nats)", ylabel=ylabel)
+    figure.legend(loc="outside right center")
+    if has_gaps:
+        draw(axes[1], {method: board[method] for method in board if method != "bc"}, "gap")  # cloning's is far wider
+        axes[1].axhline(0, **plots.EXACT)
+        axes[1].set(xlabel="KL from the reference (nats)", ylabel="gap (share of the range)")
+        axes[1].invert_yaxis()
     return figure
-
-
-def plot_text(board: Scoreboard, reference_reward: float) -> Figure:
-    figure, (ax,) = plots.panels(1, width=7.5, height=3.9)
-    limit = np.linspace(reference_reward, 1 - 1e-6, 100)
-    kl = limit * np.log(limit / reference_reward) + (1 - limit) * np.log((1 - limit) / (1 - reference_reward))
-    ax.plot(kl, limit, label="a bound on the frontier", **plots.EXACT)
-    board.draw(ax, is_labelled=True)
-    ax.set(xlabel="KL from the untruncated reference (nats a continuation)", ylabel="mean P(positive)")
-    ax.legend(loc="center left", bbox_to_anchor=(1, 0.5))
-    return figure
-
-
-def cost_of(folder: Path, stage: str, reward_calls: int) -> Cost:
-    log = MetricLog(folder / "metrics.jsonl", stage).read()
-    return Cost(reward_calls, log[-1].get("train_seconds", float("nan")))
-
-
-def earlier_runs(config: ShowdownLesson, run: Run) -> dict[str, Path]:
-    """The folders of lesson 3's ILQL and lesson 4's PPO, where those have finished with the settings wanted here."""
-    settings, found = config.flat(), dict[str, Path]()
-    for method, lesson, own in (
-        ("ilql", "03_sentiment", ("ilql", "steering", "n_episodes")),
-        ("ppo", "04_ppo", ("ppo",)),
-    ):
-        wanted = {
-            n: value for n, value in settings.items() if n.split(".")[0] in ("seed", "model", "reward_model", *own)
-        }
-        latest_first = sorted(Path("runs", lesson).glob("*"), key=os.path.getmtime, reverse=True)
-        # `workbook run --out` puts lessons side by side.
-        for folder in [run.directory.parent / lesson, *latest_first] if config.reuse else ():
-            with suppress(WorkbookError, KeyError):  # unfinished, or damaged
-                stored = read_record(folder / "results.json")["config"]
-                shared = {name: value for name, value in wanted.items() if name in stored}
-                if (
-                    stored["data"] is None
-                    and not differences(shared, stored)
-                    and (folder / "policy" / "policy.json").exists()
-                ):
-                    found.setdefault(method, folder)
-    return found

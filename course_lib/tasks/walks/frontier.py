@@ -19,7 +19,7 @@ from course_lib.tasks.walks.solver import Policy
 
 
 def start_prompts(graph: Graph) -> list[str]:
-    """A prompt for each node but the goal."""
+    """Return a prompt for each node but the goal."""
     return [str(node) for node in range(1, graph.n_nodes)]
 
 
@@ -45,18 +45,18 @@ class Objective:
         return mean_return - self.kl_coef * kl
 
     def gap_closed(self, policy: Policy) -> float:
-        """0 for the reference, and 1 for the optimum."""
+        """Return 0 for the reference, and 1 for the optimum."""
         start = self.of(self.reference)
         return (self.of(policy) - start) / (self.of(self.optimum) - start)
 
 
 def gap_closed(graph: Graph, model: LanguageModel, reference: LanguageModel, kl_coef: float) -> float:
-    """How far `model` has come in E[return] − kl_coef · KL: 0 is the `reference`, and 1 the exact optimum."""
+    """Return how far `model` has come in E[return] − kl_coef · KL: 0 is the `reference`, and 1 the exact optimum."""
     return Objective(graph, network_policy(reference, graph), kl_coef).gap_closed(network_policy(model, graph))
 
 
 def exact_gradient(graph: Graph, policy: Policy) -> Float[Tensor, "states nodes"]:
-    """Of the mean return, with respect to a table of logits that gives `policy`."""
+    """Return the gradient of the mean return, with respect to a table of logits that gives `policy`."""
     values = solver.policy_values(graph.states, policy)
     return solver.visits(graph.states, policy)[:, None] * policy * (values.q - values.v[:, None])
 
@@ -64,7 +64,7 @@ def exact_gradient(graph: Graph, policy: Policy) -> Float[Tensor, "states nodes"
 def estimated_gradient(
     graph: Graph, policy: Policy, walks: Episodes, weights: Float[Tensor, "batch time"]
 ) -> Float[Tensor, "states nodes"]:
-    """The mean over `walks` of Σ weight · ∇ log π(action | state), for the same table."""
+    """Return the mean over `walks` of Σ weight · ∇ log π(action | state), for the same table."""
     logits = policy.log().requires_grad_()
     log_probs = logits.log_softmax(1)[graph.states_in(walks), walks.actions]
     return torch.autograd.grad((walks.at_actions(weights) * log_probs).sum() / len(walks), logits)[0]
@@ -76,6 +76,8 @@ class Point(NamedTuple):
 
 
 class Frontier:
+    """The most return that a policy can have at each KL from the random walker. `kls` and `rewards` trace it."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph, self.reference = graph, solver.uniform_policy(graph.states)
         self.kl_coefs = np.geomspace(1000, 0.05, 300)
@@ -85,21 +87,17 @@ class Frontier:
         self.range = self.best - self.rewards[0]
 
     def point(self, policy: Policy) -> Point:
-        """Exact, for a policy on the graph's states or on its histories."""
+        """Return the exact KL and mean return of a policy on the graph's states or on its histories."""
         states = self.graph.states if len(policy) == len(self.reference) else self.graph.histories
         return Point(solver.kl(states, policy, solver.uniform_policy(states)), solver.mean_return(states, policy))
 
     def gap(self, point: Point) -> float:
-        """How far below the frontier it is at its own KL, as a share of the range from the reference to the best."""
+        """Return how far a point lies below the frontier, as a share of the range from the reference to the best."""
         return float((np.interp(point.kl, np.maximum.accumulate(self.kls), self.rewards) - point.reward) / self.range)
 
     def kl_coef_for(self, share: float) -> float:
-        """The penalty whose optimum gains this share of the range."""
+        """Return the penalty whose optimum gains this share of the range."""
         return float(f"{np.interp(self.rewards[0] + share * self.range, self.rewards[1:], self.kl_coefs):.3g}")
-
-    def kl_coef_at(self, kl: float) -> float:
-        """The penalty whose optimum has this KL."""
-        return float(np.interp(kl, self.kls[1:], self.kl_coefs))
 
     @cached_property
     def chances(self) -> Float[Tensor, "starts returns"]:
@@ -112,13 +110,13 @@ class Frontier:
         return torch.stack(rows)
 
     def best_of(self, n: int, chances_of_best: Callable[..., Tensor]) -> Point:
-        """Walks of equal return keep their odds against each other, so the KL is that between the returns' chances."""
+        """Return best-of-n's point. Walks of equal return keep their odds, so its KL is that of the returns alone."""
         chances = chances_of_best(self.chances, n)
         kl = torch.where((chances > 0) & (self.chances > 0), chances * (chances / self.chances).log(), 0.0).sum(1)
         return Point(float(kl.mean()), float((chances @ torch.arange(-self.graph.max_moves - 1.0, 0)).mean()))
 
 
 def chances_of_best(chances: Float[Tensor, "prompts rewards"], n: int) -> Float[Tensor, "prompts rewards"]:
-    """The chance of each reward being the highest of `n` draws. Rewards run from the lowest to the highest."""
+    """Return the chance of each reward being the highest of `n` draws. Rewards run from the lowest to the highest."""
     at_most = chances.cumsum(1) ** n
     return at_most.diff(dim=1, prepend=torch.zeros(len(chances), 1))
