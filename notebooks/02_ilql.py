@@ -539,7 +539,7 @@ table(["Optimality", "Sampled", "Greedy"], [(name, *row) for name, row in on_har
 #
 # ## Debugging lab
 #
-# The red run below has a bug in its V term, and the grey one is healthy. Its policy still beats the random walker. What
+# The red run below has a bug in its V term, and the grey one is healthy. Its policy can look passable. What
 # is the lowest that a true value on this graph can be, and what could push V below that?
 
 # %%
