@@ -58,7 +58,8 @@ from course_lib.classroom import walk_plots
 from course_lib.classroom.lesson import Lesson
 from course_lib.classroom.projects import given, grading
 from course_lib.classroom.projects import project_grpo as kit
-from course_lib.methods import Lora, Sampling, TextPolicy, add_adapter
+from course_lib.classroom.text import table
+from course_lib.methods import Lora, Sampling, TextPolicy, add_adapter, standard_error
 from course_lib.tasks.sentiment import HELD_OUT_OPENERS, TRAINING_OPENERS
 from course_lib.tasks.walks import random_graph, random_walker, solver
 
@@ -69,13 +70,13 @@ graph = random_graph(config.seed)
 # %% [markdown]
 # ## How a project works
 #
-# Each stage asks for one function, in plain PyTorch. Its cell ends in a check, which tries your function on **probes**,
-# tasks small enough to work by hand, and on random inputs. It judges only the results, so write in your own way. If it
-# recognises a mistake, it names it. A hint and a solution are folded away under it.
+# Each stage asks for one function, in plain PyTorch. Its cell ends in a check, which tries your function on **probes**:
+# small inputs and tiny tasks. It judges only the results, so write in your own way. If it recognises a mistake, it
+# names it, and otherwise it shows where the results differ. A hint and a solution are folded away under it.
 #
 # A check's result can be called like a function. So after `rollout = kit.ROLLOUT.check(my_rollout)`, later stages
 # should call `rollout(...)`. That runs your function once it is solved, and the solution until then, so you can take
-# the stages in any order. Before training, a table says whose code is about to run.
+# the stages in any order.
 #
 # A batch of episodes is laid out as in lesson 1. `tokens` is `[batch, time]`, and holds the prompts, then the
 # responses, then padding. **Position $t$ holds the state after token $t$, and its action is token $t+1$.** So whatever
@@ -210,7 +211,8 @@ kl_term
 # | `"reference_log_probs"` | The same under `reference` |
 # | `"advantages"` | `[batch, time - 1]`: every action gets its episode's advantage, with `settings.scale`. Where the mask is false, they are 0. |
 #
-# These numbers stay fixed while the batch is trained on, so none of them may carry a gradient.
+# These numbers stay fixed while the batch is trained on, so none of them may carry a gradient. The dict may hold more,
+# and where the mask is false a log-probability may be any finite number.
 
 
 # %%
@@ -251,7 +253,8 @@ grpo_loss
 #    `settings.minibatch_size`. If some episodes are left, they make a last, smaller minibatch.
 # 3. For each minibatch, compute the loss, and make one update with the `optimizer` that you are given.
 #
-# Train `network` in place, and return nothing. Do not clip the gradient, or change the learning rate.
+# Train `network` in place, and return nothing. Get each gradient to the optimiser in any way you like, but do not clip
+# it, or change the learning rate.
 #
 # This is the last check. After its probes, it trains with your code on a graph of its own, and has the solver grade the
 # result. That takes under a minute. To pass, you need an exact score of at least 0.95, which the next section explains.
@@ -288,12 +291,14 @@ train
 # $$\text{exact score} = 1 - \frac{\mathrm{KL}(\pi \,\|\, \pi^*)}{\mathrm{KL}(\pi_{\text{ref}} \,\|\, \pi^*)}.$$
 #
 # It is 0 for the random walker, and 1 for $\pi^*$. The solver computes it over every possible walk, with no sampling.
+#
+# Your own code runs below for each stage that is solved. But the solution's loop calls only the solution's functions, so
+# your code trains only once your loop is solved.
 
 # %%
-grading.authorship(
-    {"Rollout": rollout, "Log-probabilities": action_log_probs, "Advantages": group_advantages, "KL term": kl_term,
-     "Collecting": collect, "Loss": grpo_loss, "Loop": train}
-)  # fmt: skip
+stages = {"Rollout": rollout, "Log-probabilities": action_log_probs, "Advantages": group_advantages}
+stages |= {"KL term": kl_term, "Collecting": collect, "Loss": grpo_loss, "Loop": train}
+table(["Stage", "Status"], [(name, verdict.status) for name, verdict in stages.items()])
 
 # %% [markdown]
 # **Predict before you run.** The best possible walker goes straight to the goal. Will the trained one?
@@ -343,10 +348,11 @@ grading.plot_scores(reviews, "mean P(positive) of the batch")
 # Your rollout now samples from both models, on prompts that training never saw.
 
 # %%
-untrained = given.Actor(base)
-before = grading.reviewed(rollout, base, held_out, config.n_samples, untrained.next_logits)
-after = grading.reviewed(rollout, base, held_out, config.n_samples, writer.next_logits, untrained.next_logits)
-grading.compared(before, after)
+untrained = given.Actor(base).next_logits
+before = grading.reviewed(rollout, base, held_out, config.n_samples, untrained, untrained)
+after = grading.reviewed(rollout, base, held_out, config.n_samples, writer.next_logits, untrained)
+rows = zip(before.texts, before.positive.tolist(), after.texts, after.positive.tolist(), strict=True)
+table(["Before", "P(positive)", "After", "P(positive)"], list(rows)[:6])
 
 # %% [markdown]
 # Read the samples, and not only their scores. The classifier is easy to please, so look for stock phrases that the
@@ -383,5 +389,12 @@ grading.compared(before, after)
 # and no other code.
 
 # %%
+baseline = {f"{name}_base": value for name, value in before.metrics.items()}
+metrics = {"exact_score": exact_score, **baseline, **after.metrics}
+gain = after.positive - before.positive
+claims = {
+    "On the walks, the exact score is 0.95 or more": exact_score >= 0.95,
+    "On text, P(positive) rises by over four standard errors": gain.mean() > 4 * standard_error(gain),
+}
 policy = TextPolicy(writer.model, Sampling(config.max_new_tokens, seed=config.seed))
-lesson.finish(*grading.results(exact_score, before, after), policy)
+lesson.finish(metrics, claims, policy)

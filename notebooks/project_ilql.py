@@ -55,7 +55,8 @@ from course_lib.classroom import plots, walk_plots
 from course_lib.classroom.lesson import Lesson
 from course_lib.classroom.projects import given, grading
 from course_lib.classroom.projects import project_ilql as kit
-from course_lib.methods import Sampling, Steering, TextPolicy, whole_texts
+from course_lib.classroom.text import table
+from course_lib.methods import Sampling, Steering, TextPolicy, standard_error, whole_texts
 from course_lib.tasks.sentiment import HELD_OUT_OPENERS, TRAINING_OPENERS
 from course_lib.tasks.walks import random_graph, random_walker
 from course_lib.tasks.walks.graph import GOAL
@@ -67,13 +68,13 @@ graph = random_graph(config.seed)
 # %% [markdown]
 # ## How a project works
 #
-# Each stage asks for one function, in plain PyTorch. Its cell ends in a check, which tries your function on **probes**,
-# tasks small enough to work by hand, and on random inputs. It judges only the results, so write in your own way. If it
-# recognises a mistake, it names it. A hint and a solution are folded away under it.
+# Each stage asks for one function, in plain PyTorch. Its cell ends in a check, which tries your function on **probes**:
+# small inputs and tiny tasks. It judges only the results, so write in your own way. If it recognises a mistake, it
+# names it, and otherwise it shows where the results differ. A hint and a solution are folded away under it.
 #
 # A check's result can be called like a function. So after `rollout = kit.ROLLOUT.check(my_rollout)`, later stages
 # should call `rollout(...)`. That runs your function once it is solved, and the solution until then, so you can take
-# the stages in any order. Before training, a table says whose code is about to run.
+# the stages in any order.
 #
 # A batch of episodes is laid out as in lesson 1. `tokens` is `[batch, time]`, and holds the prompts, then the
 # responses, then padding. **Position $t$ holds the state after token $t$, and its action is token $t+1$.** So whatever
@@ -212,7 +213,7 @@ update_target
 # $V(s)$ is the same for every action, so it cancels when we normalise, and you do not need it. But $Q$ of a token that
 # the data never shows is only a guess. So allow only the `top_k` tokens that the *behaviour policy* finds likeliest,
 # and give the others a logit of $-\infty$. `top_k` is never more than the size of the vocabulary. Return logits of
-# $\pi$.
+# $\pi$. The check compares their `log_softmax`, so a constant may be added to a row.
 
 
 # %%
@@ -281,13 +282,14 @@ train
 #
 # It is 0 for the random walker, 1 for $\pi^*$, and below 0 for a policy that is further off still. A huge β would need
 # only the right order of the moves. Ours is mild, so the differences between the values must be right too.
+#
+# Your own code runs below for each stage that is solved. But the solution's loop calls only the solution's functions, so
+# your code trains only once your loop is solved.
 
 # %%
-grading.authorship(
-    {"Batches": batches, "Targets": q_targets, "Expectile loss": expectile_loss, "Loss": ilql_loss,
-     "Target network": update_target, "Loop": train},
-    sampling={"Steering": steered_logits, "Rollout": rollout},
-)  # fmt: skip
+stages = {"Batches": batches, "Targets": q_targets, "Expectile loss": expectile_loss, "Loss": ilql_loss}
+stages |= {"Target network": update_target, "Steering": steered_logits, "Rollout": rollout, "Loop": train}
+table(["Stage", "Status"], [(name, verdict.status) for name, verdict in stages.items()])
 
 # %% [markdown]
 # **Predict before you run.** Will the learned $Q$s be better for the moves that reach the goal, or for the others?
@@ -367,7 +369,8 @@ behaviour = given.Actor(base)
 plain, tilted = (steered(behaviour, critic, beta, on_text.top_k) for beta in (0, on_text.beta))
 before = grading.reviewed(rollout, base, held_out, config.n_samples, plain, behaviour.next_logits)
 after = grading.reviewed(rollout, base, held_out, config.n_samples, tilted, behaviour.next_logits)
-grading.compared(before, after)
+rows = zip(before.texts, before.positive.tolist(), after.texts, after.positive.tolist(), strict=True)
+table(["Before", "P(positive)", "After", "P(positive)"], list(rows)[:6])
 
 # %% [markdown]
 # Read the samples, and not only their scores. The classifier is easy to please, so look for words that the policy has
@@ -404,5 +407,12 @@ grading.compared(before, after)
 # check both the values and the policy. Text needs another model and other episodes, and no other code.
 
 # %%
+baseline = {f"{name}_base": value for name, value in before.metrics.items()}
+metrics = {"exact_score": exact_score, **baseline, **after.metrics}
+gain = after.positive - before.positive
+claims = {
+    "On the walks, the exact score is 0.95 or more": exact_score >= 0.95,
+    "On text, P(positive) rises by over four standard errors": gain.mean() > 4 * standard_error(gain),
+}
 steering = Steering(config.max_new_tokens, top_k=on_text.top_k, seed=config.seed, beta=on_text.beta)
-lesson.finish(*grading.results(exact_score, before, after), critic.as_policy(steering))
+lesson.finish(metrics, claims, critic.as_policy(steering))

@@ -10,10 +10,10 @@ from types import ModuleType
 from typing import Any, Literal, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from course_lib.classroom.borrowing import borrowing
 from course_lib.classroom.text import Html, source_of, withheld
+from course_lib.classroom.watching import TOO_LONG, borrowing, own_line, time_limit
 from course_lib.core.seeding import seeded
 
 Function = Callable[..., Any]
@@ -22,7 +22,8 @@ MakeCase = Callable[[], tuple[Any, ...]]
 Outcomes = list[list[Tensor | str]]
 T = TypeVar("T")
 N_CASES = 12
-latest: dict[int, "Verdict"] = {}  # by the id of its exercise, for `workbook check`
+SECONDS = 30  # of computing, after which a check gives up
+COLOURS = {"not attempted": "#999999", "not yet": "#E69F00", "flagged": "#D55E00", "solved": "#009E73"}
 
 
 class Mistake(Exception):
@@ -34,19 +35,23 @@ class Checked:
 
     solution: Function
     hint: str
+    seconds = SECONDS
 
     def examine(self, attempt: Function) -> str:
         """Raise a `Mistake`, or say what the attempt passed."""
         raise NotImplementedError
 
     def check(self, attempt: Function) -> "Verdict":
+        """Return the verdict on a learner's function or class."""
         attempt = attempt.function if isinstance(attempt, Verdict) else attempt
-        latest[id(self)] = Verdict(self, attempt, *self._judge(attempt))
-        return latest[id(self)]
+        return Verdict(self, attempt, *self._judge(attempt))
+
+    def unsolved(self) -> "Verdict":
+        return Verdict(self, self.solution, "not attempted", "")
 
     def _judge(self, attempt: Function) -> tuple[Status, str]:
         try:
-            with borrowing(attempt, self.solution) as borrowed:
+            with time_limit(self.seconds), borrowing(attempt, self.solution) as borrowed:
                 passed = self.examine(attempt)
             return ("flagged", "It uses the stored solution. Write your own.") if borrowed else ("solved", passed)
         except Mistake as mistake:
@@ -54,8 +59,10 @@ class Checked:
         except (Exception, SystemExit) as error:  # whatever a learner's code raises, the notebook goes on
             if isinstance(error, NotImplementedError) and not str(error):  # torch's own has a message
                 return "not attempted", "Write the function above, and run the cell again."
-            notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
-            return "not yet", f"Your function raised {type(error).__name__}: {error}{notes}"
+            line = own_line(error, attempt)
+            culprit = "Your function" if line else "Trying your function"
+            what = TOO_LONG if isinstance(error, TimeoutError) else f"{culprit} raised {type(error).__name__}: {error}"
+            return "not yet", "\n".join(filter(None, [what, line, *getattr(error, "__notes__", ())]))
 
 
 @dataclass(frozen=True)
@@ -79,30 +86,31 @@ class Exercise(Checked):
                     "rounds to 0, or an exponential overflows. Stay in logarithms, with log_softmax, logsumexp or "
                     f"logsigmoid. {self._difference(got, wanted, extreme)}"
                 )
-        return f"It agrees with the library on {N_CASES} random inputs."
+        return f"It agrees with the solution on {N_CASES} random inputs."
 
     def _known_mistake(self, got: Outcomes, wanted: Outcomes) -> str | None:
-        """If the values are wrong, they alone name it: a missing `detach` must not hide the larger mistake."""
+        """Return the message of a mistake that acts alike. Wrong values alone decide: a `detach` must not hide them."""
         compared = slice(None) if _agree(got, wanted, slice(1)) else slice(1)
         outcomes = ((message, self._outcomes(mistake, self.make_case)) for message, mistake in self.mistakes.items())
         return next((message for message, theirs in outcomes if _agree(got, theirs, compared)), None)
 
     def _outcomes(self, function: Function, make_case: MakeCase) -> Outcomes:
-        """For each case, the result and then its gradients. A text is compared as it is."""
+        """Return each case's result and then its gradients. A text is compared as it is."""
         outcomes: Outcomes = []
         for index in range(N_CASES):
             arguments = _case(make_case, index)
             leaves = [value for value in arguments if isinstance(value, Tensor) and value.requires_grad]
+            leaves += [weights for value in arguments if isinstance(value, nn.Module) for weights in value.parameters()]
             answer = self.call(
                 function, *(value.clone() if isinstance(value, Tensor) else copy.copy(value) for value in arguments)
             )
             if answer is None:
-                raise TypeError("it returned None. Is `return` missing?")
+                raise Mistake("It returns None. Is `return` missing?")
             if isinstance(answer, str):
                 outcomes.append([answer])
                 continue
             if isinstance(answer, list) and answer and isinstance(answer[0], str):
-                raise TypeError('it returned a list of strings. Is "".join missing?')
+                raise Mistake('It returns a list of strings. Is "".join missing?')
             result = torch.as_tensor(answer).float()
             if result.requires_grad:
                 (result * torch.linspace(1, 2, result.numel()).view(result.shape)).sum().backward()
@@ -110,14 +118,17 @@ class Exercise(Checked):
         return outcomes
 
     def _difference(self, got: Outcomes, wanted: Outcomes, make_case: MakeCase) -> str:
+        """Describe the shortest of the cases on which they differ."""
+        examples = []
         for index, ((yours, *_), (ours, *_)) in enumerate(zip(got, wanted, strict=True)):
             if isinstance(yours, Tensor) and isinstance(ours, Tensor) and yours.shape != ours.shape:
                 return f"The result has the shape {tuple(yours.shape)}, and should have {tuple(ours.shape)}."
             if not _are_close(yours, ours):
                 named = zip(inspect.signature(self.solution).parameters, _case(make_case, index), strict=False)
                 given = "".join(f"{name} = {x.detach() if isinstance(x, Tensor) else x!r}\n" for name, x in named)
-                return f"Its result differs from the library's.\n{given}It returns\n{yours}\nand should return\n{ours}"
-        return "The values are right, but the gradients are not. Check what should be detached, and what should not."
+                examples.append(f"Its result is wrong for\n{given}It returns\n{yours}\nand should return\n{ours}")
+        otherwise = "The values are right, but the gradients are not. Is the right thing detached, and nothing else?"
+        return min(examples, key=len, default=otherwise)
 
 
 @dataclass(frozen=True, repr=False)
@@ -129,7 +140,7 @@ class Verdict:
 
     @property
     def function(self) -> Function:
-        """What to train with: the learner's function once it is right, and the library's until then."""
+        """Return what to train with: the learner's function once it is right, and the library's until then."""
         return self.attempt if self.status == "solved" else self.exercise.solution
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
@@ -139,11 +150,8 @@ class Verdict:
         return f"{self.status.capitalize()}. {self.message}"
 
     def _repr_html_(self) -> str:
-        colour = {"not attempted": "#999999", "not yet": "#E69F00", "flagged": "#D55E00", "solved": "#009E73"}[
-            self.status
-        ]
         markup = (
-            f'<div style="border-left:4px solid {colour};padding-left:0.8em">'
+            f'<div style="border-left:4px solid {COLOURS[self.status]};padding-left:0.8em">'
             f'<p style="white-space:pre-wrap"><b>{self.status.capitalize()}.</b> {escape(self.message)}</p>'
             f"<details><summary>Hint</summary><p>{escape(self.exercise.hint)}</p></details>"
             f"<details><summary>Solution</summary><pre>{escape(source_of(self.exercise.solution))}</pre></details></div>"
@@ -152,7 +160,7 @@ class Verdict:
 
 
 def hide_solutions(kit: ModuleType) -> None:
-    """For a handout: neither a check nor a listing shows a function that solves one of this lesson's exercises."""
+    """Keep checks and listings from showing a function that solves one of this lesson's exercises, for a handout."""
     withheld.update(one.solution for one in vars(kit).values() if isinstance(one, Checked))
 
 

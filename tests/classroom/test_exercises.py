@@ -1,3 +1,4 @@
+import re
 import runpy
 from pathlib import Path
 
@@ -111,3 +112,20 @@ def test_an_answer_that_borrows_the_solution_is_flagged():
 def test_torchs_own_not_implemented_error_is_shown():
     verdict = ALL["RETURNS_TO_GO"].check(lambda rewards: rewards & rewards)
     assert (verdict.status, "bitwise_and" in verdict.message) == ("not yet", True)
+
+
+def test_an_exception_shows_the_learners_own_line():
+    def helper(rewards):
+        return torch.cat([rewards, rewards[0]])
+
+    message = ALL["RETURNS_TO_GO"].check(lambda rewards: helper(rewards)).message
+    assert f"line {helper.__code__.co_firstlineno + 1}, in helper: return torch.cat([rewards, rewards[0]])" in message
+
+
+def test_an_endless_loop_is_stopped_at_its_line(monkeypatch):
+    def endless(rewards):
+        while True:
+            rewards = rewards + 0
+
+    monkeypatch.setattr(Exercise, "seconds", 0.2)
+    assert re.match(r"Not yet\. It took too long.*\n.*in endless", repr(ALL["RETURNS_TO_GO"].check(endless)))

@@ -2,35 +2,57 @@
 
 import inspect
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 from course_lib import WorkbookError
+from course_lib.classroom.checker import Checked, Exercise
 from course_lib.classroom.lessons import kit_of
 from course_lib.classroom.projects import given, grading, project_grpo, project_ppo
 from course_lib.classroom.projects.ppo_solution import rollout
-from course_lib.classroom.projects.probes import ProjectStage
 from course_lib.core.seeding import seeded
+from course_lib.methods import Lora, add_adapter
 from course_lib.tasks.walks import random_graph, random_walker, solver
 from course_lib.tasks.walks.frontier import Objective
 from course_lib.tasks.walks.language import TransformerConfig, network_policy, walk_transformer
 
 HERE = Path(__file__).parent
 WRONG = runpy.run_path(HERE / "wrong_programs.py")["BY_PROJECT"]
-STAGES = {
-    (project, name): stage
-    for project in WRONG
-    for name, stage in vars(kit_of(f"project_{project}")).items()
-    if isinstance(stage, ProjectStage)
+KITS = {project: kit_of(f"project_{project}") for project in WRONG}
+STAGES = {  # with the loop's probes alone, since its exam trains in full
+    (project, name): replace(stage, exam=None) if name == "TRAIN" else stage
+    for project, kit in KITS.items()
+    for name, stage in vars(kit).items()
+    if isinstance(stage, Checked)
 }
+FORMULAS = [key for key, stage in STAGES.items() if isinstance(stage, Exercise)]
+STYLES = ("loops", "vectorised", "numpy")
 GRAPH = random_graph(0, n_nodes=8, edge_probability=0.3, max_moves=5)
 
 
-def each_stage(slow=()):
-    cases = [pytest.param(*key, marks=pytest.mark.slow if key in slow else ()) for key in STAGES]
-    return pytest.mark.parametrize(("project", "name"), cases)
+def slow_if(condition, *values):
+    return pytest.param(*values, marks=[pytest.mark.slow] * condition)
+
+
+def answers(project, style, edit=("", "")):
+    """Return the names of a learner's notebook. Each check's result is the solution until it is replaced."""
+    names = {stage.solution.__name__: stage.unsolved() for (one, _), stage in STAGES.items() if one == project}
+    source = (HERE / "answers" / f"{project}_{style}.py").read_text("utf-8")
+    assert edit[0] in source
+    exec(source.replace(*edit), names)
+    return names
+
+
+def check_in_order(project, style):
+    names = answers(project, style)
+    for stage in (stage for (one, _), stage in STAGES.items() if one == project):
+        name = stage.solution.__name__
+        names[name] = verdict = stage.check(names[f"my_{name}"])
+        assert verdict.status == "solved", (name, verdict.message)
+    return names
 
 
 def edited(solution, edits, folder):
@@ -43,8 +65,8 @@ def edited(solution, edits, folder):
     return runpy.run_path(folder / "attempt.py", vars(inspect.getmodule(solution)))[solution.__name__]
 
 
-@each_stage()
-def test_wrong_programs_are_rejected_with_their_cause(project, name, tmp_path):
+@pytest.mark.parametrize(("project", "name"), [slow_if(key in FORMULAS, *key) for key in STAGES])
+def test_wrong_programs_are_rejected_with_a_true_message(project, name, tmp_path):
     stage, programs = STAGES[project, name], WRONG[project][name]
     verdicts = {edit: stage.check(edited(stage.solution, edit, tmp_path)) for edit in programs}
     missed = {
@@ -54,19 +76,42 @@ def test_wrong_programs_are_rejected_with_their_cause(project, name, tmp_path):
     assert missed == {}
 
 
-@each_stage(slow=[("grpo", "TRAIN"), ("ilql", "TRAIN")])  # these train in full; PPO stands for the three
-def test_a_right_program_written_from_the_text_alone_is_accepted(project, name):
+@pytest.mark.parametrize(("project", "name"), [slow_if(key[1] == "LOSS", *key) for key in FORMULAS])
+def test_each_known_mistake_gets_its_own_message(project, name):
     stage = STAGES[project, name]
-    answer = runpy.run_path(HERE / "answers" / f"{project}_answers.py")[stage.solution.__name__]
-    verdict = stage.check(answer)
-    assert (verdict.status, verdict.function) == ("solved", answer), verdict.message
+    assert [stage.check(mistake).message for mistake in stage.mistakes.values()] == list(stage.mistakes)
 
 
-@each_stage(slow=[(project, "TRAIN") for project in WRONG])
-def test_the_solution_is_accepted(project, name):
+@pytest.mark.parametrize(
+    ("project", "style", "edit"),
+    [
+        ("ppo", "loops", ('new.exp() / batch["old_log_probs"][mask].exp()', 'new - batch["old_log_probs"][mask]')),
+        ("ppo", "vectorised", ('batch["old_log_probs"]).exp()', 'batch["old_log_probs"])')),
+        ("grpo", "loops", ("- old).exp()", "- old)")),
+    ],
+)
+def test_a_mistake_is_named_however_it_is_written(project, style, edit):
     assert (
-        STAGES[project, name].check(STAGES[project, name].solution).status == "flagged"
-    )  # right, but not written anew
+        "Take its `exp`" in STAGES[project, "LOSS"].check(answers(project, style, edit)[f"my_{project}_loss"]).message
+    )
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("project", KITS)
+def test_right_programs_written_from_the_text_alone_pass_every_probe(project, style):
+    check_in_order(project, style)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("project", KITS)
+def test_they_reach_the_exact_optimum(project, style):
+    verdict = KITS[project].TRAIN.check(check_in_order(project, style)["my_train"])
+    assert verdict.status == "solved", verdict.message
+
+
+def test_the_solutions_pass_and_are_flagged():
+    assert {stage.check(stage.solution).status for stage in STAGES.values()} == {"flagged"}
 
 
 def test_a_loop_that_passes_the_probes_and_learns_too_little_fails_the_exact_grade():
@@ -79,19 +124,28 @@ def test_a_loop_that_passes_the_probes_and_learns_too_little_fails_the_exact_gra
     assert "0.95 is needed" in verdict.message
 
 
-def test_an_unsolved_stage_says_so_and_whose_code_runs():
-    def blank(*_):
-        raise NotImplementedError
+@pytest.mark.parametrize("style", STYLES)
+def test_any_right_rollout_measures_the_kl_on_text(style, model):
+    tuned, drawn = add_adapter(model, Lora()), []
+    for weights in tuned.parameters():
+        weights.data += weights.requires_grad * torch.randn_like(weights) / 3
+    policy, reference = given.Actor(tuned), given.Actor(model)
+    task = given.Task(torch.tensor([[5, 6]]), lambda *episodes: drawn.extend(episodes) or torch.zeros(200), 0, 4)
+    task.eos = int(policy.next_logits(task.prompts(1)).argmax())  # so that some episodes end early
+    own_rollout = answers("ppo", style)["my_rollout"]
+    reviewed = grading.reviewed(own_rollout, model, task, 200, policy.next_logits, reference.next_logits)
 
-    gae = runpy.run_path(HERE / "answers" / "ppo_answers.py")["gae"]
-    solved, unsolved = project_ppo.GAE.check(gae), project_ppo.TRAIN.check(blank)
-    assert "<details><summary>Solution" in unsolved._repr_html_()
-    rows = repr(grading.authorship({"GAE": solved, "Loop": unsolved}, {"Rollout": solved})).splitlines()[1:]
-    assert rows == [
-        "GAE | solved | the solution's",
-        "Loop | not attempted | the solution's",
-        "Rollout | solved | yours",
-    ]
+    tokens, mask = drawn
+    own, other = (torch.distributions.Categorical(logits=one(tokens)[:, :-1]) for one in (policy, reference))
+    assert not mask[:, -1].all()
+    by_text = (torch.distributions.kl_divergence(own, other) * mask).sum(1)
+    assert reviewed.metrics["kl"] == pytest.approx(by_text.mean().item(), rel=1e-3)
+
+
+def test_the_given_networks_bear_a_learners_habits(model, episodes):
+    actor, critic, no_rows = given.Actor(model).train(), given.QCritic(model, episodes, "factored"), episodes.tokens[:0]
+    torch.testing.assert_close(actor(episodes.tokens), actor(episodes.tokens))  # dropout stays off
+    assert actor.next_logits(no_rows).shape == critic.next_q(no_rows).shape == (0, 257)
 
 
 def test_ppos_exact_score_is_the_share_of_the_gap_in_its_objective():
@@ -143,4 +197,4 @@ def test_the_walks_task_scores_a_rollout_by_its_return():
 )
 def test_settings_that_the_solver_cannot_grade_are_refused(kit, setting):
     with pytest.raises(WorkbookError, match="The solver needs"):
-        kit.PROFILES["laptop"].updated(setting)
+        kit.PROFILES.config("laptop", setting)

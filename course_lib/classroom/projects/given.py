@@ -19,7 +19,7 @@ from course_lib.core.models import LanguageModel
 from course_lib.policies.steering import ILQLPolicy, Steering, ValueHeads, perceptron
 from course_lib.tasks.walks.graph import GOAL, Graph
 
-TokenIds = Int[Tensor, "batch time"]  # of tokens
+TokenIds = Int[Tensor, "batch time"]
 Mask = Bool[Tensor, "batch time-1"]  # position t is true if token t + 1 is an action
 PerAction = Float[Tensor, "batch time-1"]
 PerState = Float[Tensor, "batch time"]
@@ -47,25 +47,26 @@ class Task:
 
 
 def walk_task(graph: Graph) -> Task:
-    def returns(tokens: TokenIds, mask: Mask) -> Float[Tensor, "batch"]:
-        return -mask.sum(1) - (tokens != GOAL).all(1).float()
+    """Return the task of reaching the goal. Each move costs 1, and so does a miss."""
+    starts = torch.arange(1, graph.n_nodes)[:, None]
+    return Task(starts, lambda tokens, mask: -mask.sum(1) - (tokens != GOAL).all(1).float(), GOAL, graph.max_moves)
 
-    return Task(torch.arange(1, graph.n_nodes)[:, None], returns, GOAL, graph.max_moves)
 
-
-def review_task(model: LanguageModel, classifier: Classifier, openings: Sequence[str], max_new_tokens: int) -> Task:
-    """Of the openings, those that have the commonest number of tokens, so that no prompt needs padding."""
+def review_task(model: LanguageModel, classifier: Classifier, openings: Sequence[str], limit: int) -> Task:
+    """Return the task of writing a positive review. It keeps the openings of the commonest length, to pad none."""
     encoded = model.encode_prompts(openings)
     length = mode(map(len, encoded))
-
-    def positive(tokens: TokenIds, mask: Mask) -> Float[Tensor, "batch"]:
-        return classifier.probability(model.decode(tokens.tolist()))  # decoding leaves out the padding, which is EOS
-
-    return Task(torch.tensor([row for row in encoded if len(row) == length]), positive, model.eos_id, max_new_tokens)
+    prompts = torch.tensor([row for row in encoded if len(row) == length])
+    return Task(prompts, lambda tokens, _: classifier.probability(model.decode(tokens.tolist())), model.eos_id, limit)
 
 
 def as_batch(episodes: Episodes) -> Batch:
     return {"tokens": episodes.tokens, "mask": episodes.action_mask, "rewards": episodes.rewards}
+
+
+def _last_state(model: LanguageModel, tokens: TokenIds) -> Float[Tensor, "batch width"]:
+    """Return the hidden state after the last token. A rollout whose episodes have all ended may ask about no rows."""
+    return model.hidden(tokens, None)[:, -1] if len(tokens) else torch.zeros(0, model.embeddings.shape[1])
 
 
 class Actor(nn.Module):
@@ -79,8 +80,11 @@ class Actor(nn.Module):
         return self._logits(self.model.hidden(tokens, None), tokens)
 
     def next_logits(self, tokens: TokenIds) -> Float[Tensor, "batch vocab"]:
-        """Those at the last position alone, which is far quicker with a large vocabulary."""
-        return self.model.logits(self.model.hidden(tokens, None)[:, -1], tokens[:, -1])
+        """Return those at the last position alone, which is far quicker with a large vocabulary."""
+        return self.model.logits(_last_state(self.model, tokens), tokens[:, -1])
+
+    def train(self, mode: bool = True) -> Self:
+        return self  # out of habit a loop may call this, which would turn dropout on
 
     def _logits(self, hidden: Float[Tensor, "batch time width"], tokens: TokenIds) -> Float[Tensor, "batch time vocab"]:
         return self.model.logits(hidden.flatten(0, 1), tokens.flatten()).unflatten(0, tokens.shape)
@@ -131,18 +135,17 @@ class QCritic(nn.Module):
         self.heads.calibrate(states, model.embeddings, examples.at_actions(returns_to_go(examples.rewards)))
 
     def forward(self, tokens: TokenIds) -> tuple[PerAction, PerState]:
-        """Q of each action that was taken, and V of the state after each token."""
+        """Return Q of each action that was taken, and V of the state after each token."""
         hidden, actions = self.trunk(tokens), tokens[:, 1:]
         q = self.heads.q(hidden[:, :-1].flatten(0, 1), self.trunk.model.embeddings, actions.reshape(-1, 1))
         return q.view(actions.shape), self.heads.value(hidden.flatten(0, 1)).view(tokens.shape)
 
     @torch.no_grad()
     def next_q(self, tokens: TokenIds) -> Float[Tensor, "batch vocab"]:
-        """Q of every token that could come next."""
-        model = self.trunk.model
-        return self.heads.q(model.hidden(tokens, None)[:, -1], model.embeddings)[0]
+        """Return Q of every token that could come next."""
+        return self.heads.q(_last_state(self.trunk.model, tokens), self.trunk.model.embeddings)[0]
 
     def as_policy(self, steering: Steering) -> ILQLPolicy:
-        """For saving. The library's policy steers by its target heads, so these are first set to the trained ones."""
+        """Return a policy to save. It steers by its target heads, so these are first set to the trained ones."""
         self.heads.move_targets(1.0)
         return ILQLPolicy(self.trunk.model, self.heads, steering)

@@ -1,22 +1,14 @@
 """PPO in plain PyTorch: a solution to the project."""
 
 import copy
+from collections.abc import Callable
 
 import torch
 from jaxtyping import Float
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
-from course_lib.classroom.projects.given import (
-    ActorWithCritic,
-    Batch,
-    Mask,
-    NextLogits,
-    PerAction,
-    PerState,
-    Task,
-    TokenIds,
-)
+from course_lib.classroom.projects.given import ActorWithCritic, Batch, Mask, PerAction, PerState, Task, TokenIds
 from course_lib.runtime.config import Config, Count, NonNegative, Positive, Share
 
 
@@ -35,7 +27,9 @@ class PPOSettings(Config):
 
 
 @torch.no_grad()
-def rollout(next_logits: NextLogits, prompts: TokenIds, eos: int, max_new_tokens: int) -> tuple[TokenIds, Mask]:
+def rollout(
+    next_logits: Callable[[TokenIds], Float[Tensor, "rows vocab"]], prompts: TokenIds, eos: int, max_new_tokens: int
+) -> tuple[TokenIds, Mask]:
     tokens, mask = prompts, torch.zeros_like(prompts[:, 1:], dtype=torch.bool)
     is_going = torch.ones(len(prompts), 1, dtype=torch.bool)
     for _ in range(max_new_tokens):
