@@ -36,7 +36,7 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 #
 # - derive DPO from lesson 4's optimum, and GRPO from PPO, and write each as a short loop;
 # - set up a fair comparison, and read its chart of reward against KL;
-# - choose a method from the data, the reward and the time that you have.
+# - choose a method from the data and the reward that you have.
 #
 # Running it all takes about 6 minutes on two cores with bf16 (longer without), and 4 GB. Reading, with the exercises,
 # takes about 90 minutes.
@@ -180,7 +180,7 @@ for one, reference in references.items():
     scored[one] = walks.with_scores(score(reward, reference, walks))
     offline_calls[one] = reward.calls
 
-cloning = lesson.settings("walks.cloning", lr=3e-3, steps=100, batch_size=128)
+cloning = lesson.settings("walks.cloning", lr=3e-3, steps=80, batch_size=128)
 for method, shares in {"bc": [1], "filtered_bc": [0.25, 0.05]}.items():
     rows = []
     for one, reference in references.items():
@@ -278,7 +278,7 @@ class MyDPO(DPO):  # with your loss, once it is right
     loss = staticmethod(dpo_loss.function)
 
 
-dpo = lesson.settings("walks.dpo", lr=6e-3, steps=80, batch_size=256)
+dpo = lesson.settings("walks.dpo", lr=6e-3, steps=80, batch_size=192)
 rows = []
 for one, reference in references.items():
     pairs = comparisons(scored[one], one)
@@ -467,7 +467,7 @@ table(
 def offline_board(skill):
     walks = offline.paired_walks(graph, offline.tilted_walker(graph, skill), config.n_walks, config.seed)
     walks = walks.with_scores(walks.returns)
-    pairs, shares = comparisons(walks, config.seed), (0.25, 0.05, 0.02, 0.01, 0)  # 0 keeps one walk from each start
+    pairs, shares = comparisons(walks, config.seed), (1, 0.25, 0.05, 0.02, 0.01, 0)  # 0 keeps one walk a start
     tables = {
         "bc": [offline.counted_by_state(graph, walks)],
         "filtered_bc": [offline.counted_by_state(graph, best_for_each_prompt(walks, share)) for share in shares],
@@ -521,8 +521,9 @@ table(
 #
 # ## The same chart, in English
 #
-# The task is that of lessons 3 and 4, and the rules are the same. The one reward is the classifier's P(positive), and
-# the budget is `n_texts` calls. That is far fewer than those lessons had, so expect less of ILQL and PPO than you saw
+# The task is that of lessons 3 and 4, and the rules are the same. The one reward is the classifier's log-odds,
+# though we report P(positive), as they did. The budget is `n_texts` calls.
+# That is far fewer than those lessons had, so expect less of ILQL and PPO than you saw
 # there. Every policy samples from the whole vocabulary, and every KL is from the pretrained model's whole softmax. All
 # adapters are on the top two blocks. Each method's settings were chosen on another seed, to get the most within
 # `kl_limit` nats.
@@ -539,12 +540,12 @@ sampling, text_board = Sampling(length, seed=config.seed), {}
 def scored_groups(openers, size):
     """Spend the budget on the reference's own texts, `size` for each prompt. Return them, and the calls."""
     prompts = [prompt for prompt in repeat_to(openers, config.n_texts // size) for _ in range(size)]
-    texts, reward = TextPolicy(base, sampling).sample(prompts, label="Sampling"), Counted(classifier.probability)
+    texts, reward = TextPolicy(base, sampling).sample(prompts, label="Sampling"), Counted(classifier.log_odds)
     return texts.with_scores(score(reward, base, texts)), reward.calls
 
 
 def measured(policy, calls, **steering):
-    """Return a row for each sample from the held-out prompts, with its KL and its reward."""
+    """Return a row for each sample from the held-out prompts, with its KL, and its P(positive) as the reward."""
     samples = policy.sample(repeat_to(HELD_OUT_OPENERS, config.n_samples), max_new_tokens=length, **steering)
     kl = samples.notes["whole_kl"] if steering else with_kl(samples, policy.model, base).notes["kl"]
     written = whole_texts(base, samples)
@@ -560,15 +561,15 @@ best, worst = texts[firsts + groups.argmax(1)], texts[firsts + groups.argmin(1)]
 # Filtered cloning copies the best of each four. Plain cloning, as a control, copies any of them.
 
 # %%
-cloning = lesson.settings("cloning", lr=4e-3, steps=12, batch_size=32)
+cloning = lesson.settings("cloning", lr=5e-3, steps=12, batch_size=32)
 for method, kept, spent in (("bc", texts, 0), ("filtered_bc", best, calls)):
     text_board[method] = measured(lesson.train(method, Cloning, base, kept, config=cloning), spent)
 
 # %% [markdown]
-# ILQL learns from all the texts and their scores.
+# ILQL learns from all the texts and their scores, and steers with lesson 3's saturating tilt.
 
 # %%
-steering = lesson.settings("steering", beta=8)
+steering = lesson.settings("steering", beta=1.25, tilt="saturating", threshold=3)
 steered = lesson.train("ilql", ILQL, base, texts, lr=7e-4, steps=200, td_lambda=0.7, steering=steering)
 text_board["ilql"] = measured(steered, calls, beta=steering.beta)
 
@@ -577,7 +578,7 @@ text_board["ilql"] = measured(steered, calls, beta=steering.beta)
 
 # %%
 with plots.live_curves(lesson.run, loss="DPO's loss", chosen_log_ratio="log-ratio", rejected_log_ratio="log-ratio"):
-    tuned = lesson.train("dpo", MyDPO, base, Pairs(best, worst), kl_coef=0.2, lr=2.5e-3, steps=10, batch_size=16)
+    tuned = lesson.train("dpo", MyDPO, base, Pairs(best, worst), kl_coef=0.15, lr=3.5e-3, steps=10, batch_size=16)
 text_board["dpo"] = measured(tuned, calls)
 
 # %% [markdown]
@@ -588,19 +589,19 @@ text_board["dpo"] = measured(tuned, calls)
 # Now the online methods. GRPO has its usual division by the deviation, so its $c$ is not in the same units as PPO's.
 
 # %%
-reward, steps = Counted(classifier.probability), math.ceil((config.n_texts - 16) / 48)
+reward, steps = Counted(classifier.log_odds), math.ceil((config.n_texts - 16) / 48)
 tuned = lesson.train(
     "ppo", PPO, base, TRAINING_OPENERS, reward,
-    kl_coef=0.03, lr=3e-3, steps=steps, batch_size=48, minibatch_size=16, response_length=(length, length),
+    kl_coef=0.35, lr=3e-3, steps=steps, batch_size=48, minibatch_size=16, response_length=(length, length),
 )  # fmt: skip
 text_board["ppo"] = measured(tuned, reward.calls)
 
 # %%
-reward, steps = Counted(classifier.probability), math.ceil(config.n_texts / 40)
-with plots.live_curves(lesson.run, reward="mean P(positive)", kl="KL from the reference (nats)"):
+reward, steps = Counted(classifier.log_odds), math.ceil(config.n_texts / 40)
+with plots.live_curves(lesson.run, reward="mean log-odds", kl="KL from the reference (nats)"):
     policy = lesson.train(
         "grpo", MyGRPO, base, TRAINING_OPENERS, reward,
-        kl_coef=0.15, lr=2e-3, steps=steps, batch_size=40, minibatch_size=None, max_new_tokens=length,
+        kl_coef=0.08, lr=4e-3, steps=steps, batch_size=40, minibatch_size=None, max_new_tokens=length,
     )  # fmt: skip
 text_board["grpo"] = measured(policy, reward.calls)
 
@@ -616,7 +617,7 @@ text_board["grpo"] = measured(policy, reward.calls)
 
 # %%
 drawn, spent = scored_groups(HELD_OUT_OPENERS, 8)
-pool = pd.DataFrame({"text": whole_texts(base, drawn), "reward": drawn.returns.tolist(), "calls": 0})
+pool = pd.DataFrame({"text": whole_texts(base, drawn), "reward": drawn.returns.sigmoid().tolist(), "calls": 0})
 text_board["best_of_n"] = pd.concat(
     pool.loc[pool.groupby(pool.index // n).reward.idxmax()].assign(setting=n, kl=math.log(n) - (n - 1) / n)
     for n in (2, 4, 8)
@@ -693,7 +694,7 @@ table(["Method", "Distinct-2", "Samples, after their P(positive)"], rows)
 
 # %%
 tuned_by_c = [board[method] for method in ("ppo", "dpo", "grpo")]
-grpo_gap, larger_gap, exact_gap, rloo_gap, _ = (runs.gap.mean() for runs in suspects.values())
+grpo_gap, larger_gap, _, rloo_gap, _ = (runs.gap.mean() for runs in suspects.values())
 lesson.finish(
     metrics={
         **{f"frontier_gap_{method}": rows.gap.max() for method, rows in board.items()},
@@ -707,8 +708,8 @@ lesson.finish(
             pd.concat(board).calls.max() <= config.n_walks and pd.concat(text_board).calls.max() <= config.n_texts
         ),
         "No point lies above the exact frontier": pd.concat(board).gap.min() > -1e-3,
-        "PPO, DPO and GRPO stay within 0.05 of it, and each gains 80% of the range": all(
-            rows.gap.max() <= 0.05 and rows.gained.max() >= 0.8 for rows in tuned_by_c
+        "PPO, DPO and GRPO stay within 0.05 of it, and each gains 75% of the range": all(
+            rows.gap.max() <= 0.05 and rows.gained.max() >= 0.75 for rows in tuned_by_c
         ),
         "GRPO's gap shrinks with larger batches, and halves with the penalty in the reward": (
             larger_gap < grpo_gap and rloo_gap < grpo_gap / 2

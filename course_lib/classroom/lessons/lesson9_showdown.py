@@ -55,7 +55,7 @@ class Settings(LessonConfig):
     grpo: GRPOConfig = GRPOConfig(**TOP_BLOCKS)
     ilql: ILQLConfig = ILQLConfig()
     steering: Steering = Steering(max_new_tokens=20)
-    ppo: PPOConfig = PPOConfig(epochs=1, **TOP_BLOCKS)
+    ppo: PPOConfig = PPOConfig(epochs=1, head_lr=2e-3, value_clip=2, value_coef=1e-3, **TOP_BLOCKS)  # for log-odds
     walks: Walks = Walks()
 
     def __post_init__(self) -> None:
