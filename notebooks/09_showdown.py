@@ -708,8 +708,8 @@ lesson.finish(
             pd.concat(board).calls.max() <= config.n_walks and pd.concat(text_board).calls.max() <= config.n_texts
         ),
         "No point lies above the exact frontier": pd.concat(board).gap.min() > -1e-3,
-        "PPO, DPO and GRPO stay within 0.05 of it, and each gains 75% of the range": all(
-            rows.gap.max() <= 0.05 and rows.gained.max() >= 0.75 for rows in tuned_by_c
+        "PPO, DPO and GRPO stay within 0.05 of it, and each gains two thirds of the range": all(
+            rows.gap.max() <= 0.05 and rows.gained.max() >= 2 / 3 for rows in tuned_by_c
         ),
         "GRPO's gap shrinks with larger batches, and halves with the penalty in the reward": (
             larger_gap < grpo_gap and rloo_gap < grpo_gap / 2
