@@ -138,10 +138,15 @@ def merge_setup(old: NotebookNode, original: str, today: NotebookNode) -> bool:
         is_wanted = statement in own or OTHERS_IMPORT.match(statement)  # the learner's cells may rely on an import
         if LESSON_CALL.search(statement):
             place = len(merged)
-        elif is_wanted and statement not in stale and statement.strip() not in map(str.strip, merged):
+        elif is_wanted and statement not in stale and without_comment(statement) not in map(without_comment, merged):
             merged.insert(place, statement)
             place += 1
     if role_of(today) == "parameters":  # the learner's value takes the default's line
         merged = list({one.partition("=")[0].strip(): one for one in merged}.values())
     today.source = "\n".join(merged)
     return not stale
+
+
+def without_comment(statement: str) -> str:
+    """Return an import without its comment, and any other statement whole."""
+    return (statement.partition("#")[0] if OTHERS_IMPORT.match(statement) else statement).strip()
