@@ -290,7 +290,7 @@ table(["Teacher", "Its optimality", "Its clone's"], [(name, teachers[name], clon
 #
 # All the lessons share one training loop. It is the one above, with a schedule for the learning rate, a log,
 # checkpoints, and as many processes as you like. A method gives it just this: a loss for each action of a batch.
-# (Ignore the `with` line. It does nothing until lesson 4 brings in adapters.)
+# (Ignore the `with` line. It matters only for adapters, which lesson 4 explains.)
 
 # %%
 show_source(Cloning.forward)
@@ -321,8 +321,8 @@ print(f"Optimality of the random walker: {random_optimality:.3f}. Of its clone: 
 
 # %% [markdown]
 # The dashed lines are the random walker's own loss and optimality. An untrained model is already such a walker, so it
-# starts out near both, and has nothing to learn but the walker's coin tosses. However long we train, it stays as lost
-# as its teacher.
+# starts out near both, and has nothing to learn. Its loss sinks a little below the line only because it memorises some
+# of the walker's coin tosses. However long we train, it stays as lost as its teacher.
 #
 # ## Imitating only the best
 #
@@ -346,8 +346,8 @@ figure
 
 # %% [markdown]
 # Ranked all together, the "best" walks are just those that began near the goal. A return mixes the quality of the moves
-# with the luck of the prompt. Comparing only the walks that share a prompt takes that luck out. (Lesson 9 builds GRPO
-# on the same idea.)
+# with the luck of the prompt. Comparing only the walks that share a prompt takes that luck out. (Lesson 9 builds a
+# method, GRPO, on the same idea.)
 #
 # **Predict.** We now clone the walks on the right, with the same settings. How near the best policy will that
 # come?
@@ -366,7 +366,7 @@ walk_plots.plot_policies(graph, {name: network_policy(one.model, graph) for name
 # strong, and any cleverer method should be measured against it, at its best setting.
 #
 # To try every setting quickly, we replace the transformer by counting: at each node, make each move as often as the
-# kept walks did. Move the slider, and watch where the orange goes.
+# kept walks did. Move the slider, and watch the orange arrows.
 
 # %%
 shares = [0.01, 0.02, 0.03, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 1.0]
@@ -396,7 +396,8 @@ Explorer(view_filter, share=Slider("share kept", shares, 0.1, stored=[0.01, 0.03
 
 # %% [markdown]
 # If the overall filter keeps few walks, the far nodes go unseen, and the clone must guess there. If either filter keeps
-# many, their detours are copied along with their good moves. In between, both do well.
+# many, their detours are copied along with their good moves. So the overall filter does well only in between, while the
+# one for each start can be as strict as we like.
 #
 # ## What imitation cannot do
 #
@@ -424,7 +425,7 @@ figure
 # %% [markdown]
 # No setting gives the best policy now, and most are far from it. To see why, take the starts that are furthest from the
 # goal. The table sets the best walk that was logged from each beside the best that is possible, and counts how often
-# the data makes each move of the latter.
+# the data makes each move of the latter. A walk that does not end in 0 never arrived.
 
 # %%
 rows = []
@@ -436,7 +437,8 @@ table(["The best possible walk", "Times each of its moves was made", "The best l
 
 # %% [markdown]
 # Nobody ever took these best walks, so no filter can keep them. Yet every one of their moves is in the data, many times
-# over, in walks that went wrong somewhere else. A filter must keep or drop a walk whole.
+# over, in walks that went wrong somewhere else. A filter must keep or drop a walk whole. (That is also why the filter
+# for each start is now the worse one. Where no walk from a start arrives, it keeps failures.)
 #
 # To **stitch** the good moves together, we must work out which of an episode's actions deserve the credit for how it
 # went. That is the **credit assignment** problem, and $Q$ is its answer: it judges a single move. Lesson 2 learns $Q$

@@ -263,8 +263,9 @@ plots.plot_curves(log, curves)
 show_source(tabular_iql)
 
 # %% [markdown]
-# **Predict.** Each row below takes the move of highest $Q$. The first three estimate the same $Q$. Will they play
-# equally well?
+# **Predict.** Each row below is *greedy*: it always takes the move of highest $Q$. The first has the walker's exact
+# $Q$, and the next two estimate it. Will the three play equally well? (The number after ± is a *standard error*: the
+# noise in a mean, here of ten logs.)
 
 # %%
 hard_graph = random_graph(18)
@@ -302,12 +303,13 @@ table(
 
 # %% [markdown]
 # The first row shows that Monte Carlo aims at a good enough $Q$: here even the poor walker's own values put the moves
-# in the right order. What spoils it is **variance**. Far from the goal, a move is made in a few walks, nearly all of
-# which fail. Its mean return then says only whether one of them happened to be lucky later on. A TD target replaces
-# that luck with $V(s')$, which pools *every* walk through the next state, and through the states after that.
+# in the right order. What spoils it is **variance**. Far from the goal, nearly every walk fails, whichever move it
+# makes. A move's mean return then says only whether a few of its walks happened to be lucky later on. A TD target
+# replaces that luck with $V(s')$, which pools *every* walk through the next state, and through the states after that.
 #
-# So bootstrapping does two jobs. It cuts the variance, which is what matters on this graph. And it lets τ act at every
-# later move, which is what mattered at the fork. Its price is that an error in $V$ is handed on to $Q$.
+# So bootstrapping does two jobs. It cuts the variance, which is what matters on this graph, where the last two rows
+# hardly differ. And it lets τ act at every later move, which is what mattered at the fork. Its price is that an error
+# in $V$ is handed on to $Q$.
 #
 # ## Step 3: a transformer in place of the table
 #
@@ -352,11 +354,11 @@ show_source(ILQL.forward, ILQL.step)
 # move.) `step` is the training loop's body, and is called with the numbers 1, 2, and so on. It does three things:
 #
 # 1. `next_batch` takes the next few walks from the fixed data. Nothing is ever sampled from the model, which is what
-#    makes ILQL an *offline* method. (The first line matters only in lesson 3, where the network under the heads is
-#    frozen, and its states are computed once.)
+#    makes ILQL an *offline* method. (The first line matters only if the trunk is frozen, as in lesson 3. Its hidden
+#    states are then computed once.)
 # 2. `update` calls `forward`, averages the loss over the batch's actions, computes the gradient, and lets the optimiser
 #    move the weights. Those are the three lines that we wrote for the table.
-# 3. `move_targets` moves each target network a share `alpha` of the way toward its Q head.
+# 3. Every `sync_every` steps, `move_targets` moves each target network a share `alpha` of the way toward its Q head.
 #
 # Every method in this workbook is such a pair of `step` and `forward`.
 #
@@ -439,8 +441,8 @@ ax.legend()
 figure
 
 # %% [markdown]
-# A column of dots is one node with one number of moves left, reached by many different walks. The network has to find
-# out for itself that only the node and the moves left matter.
+# The dots of a column share one exact value, as do all the walks that reach one node with one number of moves left. The
+# network has to find out for itself that only the node and the moves left matter.
 #
 # ## Steering by hand
 #
@@ -487,8 +489,8 @@ table(
 # ## Where ILQL is needed
 #
 # So far ILQL has only matched lesson 1's filtered cloning, which was simpler. The real test is lesson 1's hard graph,
-# where the best walks were never logged. We take the first of the ten logs. ILQL keeps the settings above, with three
-# times the steps for this harder task.
+# where the best walks from the furthest starts were never logged. We take the first of the ten logs. ILQL keeps the
+# settings above, with three times the steps for this harder task.
 #
 # **Predict.** Few of these walks ever reach the goal. How near the best policy can ILQL come?
 
@@ -504,8 +506,9 @@ print(f"Optimality of the poor walker: {solver.optimality(hard_states, poor_poli
 print(f"Of ILQL, which has seen only its walks: {solver.optimality(tree, stitched):.3f}.")
 
 # %% [markdown]
-# The baseline gets every advantage. We pick its filter and its share by the exact solver, try both a table of counts
-# and a transformer, and let it play greedily too, always taking its likeliest move.
+# The baseline gets help that ILQL does not: we pick its filter and its share by the exact solver. We try a table of
+# counts at every setting, and train a transformer at the one where the table samples best. Each also plays greedily,
+# always taking its likeliest move.
 
 # %%
 shares = [0.01, 0.02, 0.03, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 1.0, float(poor_walks.ended.float().mean())]
@@ -532,10 +535,10 @@ table(["Optimality", "Sampled", "Greedy"], [(name, *row) for name, row in on_har
 
 # %% [markdown]
 # Near the goal, both policies are right. Far from it, the filter has few successful walks to copy, and it copies their
-# detours too. The greedy table comes closest. We told it that only the node matters, so it does join pieces of the few
-# walks that it kept. On text there is no such table, and the transformer's row is the one to expect. ILQL learns from
-# every move, even in the walks that failed. That is what it offers over filtering: it can find a best episode that is
-# nowhere in its data.
+# detours too. The greedy table comes close to ILQL. We told it that only the node matters, so it does join pieces of
+# the few walks that it kept. On text there is no such table, and the transformer's row is the one to expect. ILQL
+# learns from every move, even in the walks that failed. That is what it offers over filtering: it can find a best
+# episode that is nowhere in its data.
 #
 # ## Debugging lab
 #
@@ -548,7 +551,8 @@ labs.LATE_VALUE.show(lesson.profile)
 # %% [markdown]
 # ## Summary
 #
-# - An expectile is a soft maximum over the actions that the data took. τ sets how near the best its values are.
+# - An expectile lies between the mean and the maximum of $Q$ over the data's actions. τ sets how near the best its
+#   values are.
 # - A TD target pools all the episodes that pass through a state, so it is far less noisy than one episode's return.
 # - ILQL learns $Q$ and $V$ as heads on a language model, and tilts that model by the advantage. β sets how hard, and
 #   can be chosen after training.

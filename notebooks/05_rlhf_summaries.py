@@ -99,8 +99,8 @@ table(["Post", "Demonstration"], posts.training[:4])
 
 # %% [markdown]
 # The demonstrations are by a writer in a hurry, who leaves out facts, gets a few wrong, and waffles. The **true score**
-# stands for what readers really want. A *detail* is a word that names a person, thing, colour, place or day. Each earns
-# a point, and one that is made up then loses two.
+# stands for what readers really want. A *detail* is a word that names a person, thing, colour, place or day. Each
+# different detail earns a point, one that is made up then loses two, and every word costs a tenth.
 #
 # The true score will be our **gold judge**: we look at it, and our simulated labeller consults it, but PPO never sees
 # it. (Real posts have no true score. There, gold is the overlap with the poster's own summary, or a larger reward
@@ -177,8 +177,8 @@ table(
 # %% [markdown]
 # ## Stage 1: supervised fine-tuning
 #
-# RL can only reinforce what the model sometimes does, and a small pretrained model never writes a summary. So we first
-# clone the demonstrations, as in lesson 1. The post is the prompt: only the summary's tokens are actions.
+# RL can only reinforce what the model sometimes does, and a small pretrained model hardly ever writes a summary. So we
+# first clone the demonstrations, as in lesson 1. The post is the prompt: only the summary's tokens are actions.
 #
 # The result of this *supervised fine-tuning*, the **SFT model**, is saved and frozen. It is the base under every later
 # adapter, and the reference for the KL penalty.
@@ -195,7 +195,7 @@ if base is None:
 # ## Stage 2: a reward model
 #
 # Each comparison has a post, a *chosen* summary and a *rejected* one. Our simulated labeller mostly chooses the higher
-# true score but, like a person, often errs when the two are close.
+# true score but, like a person, often errs when the two are close. The setting `label_noise` says how close.
 
 # %%
 table(["Post", "Chosen", "Rejected"], pairs.training[:3])
@@ -318,9 +318,9 @@ table(
 )
 
 # %% [markdown]
-# The labels are noisy, so even the truth disagrees with some. Beside picking the longer summary, the reward model looks
-# good. But it does no better than the counter, which has two weights and checks no facts. Only one detail in twenty is
-# wrong in these summaries, so a judge can get most comparisons right by believing them all.
+# The labels are noisy, so even the truth disagrees with some. Compared with picking the longer summary, the reward
+# model looks good. But it does no better than the counter, which has two weights and checks no facts. Only one detail
+# in twenty is wrong in these summaries, so a judge can get most comparisons right by believing them all.
 #
 # Is that what our reward model does? Accuracy cannot say, but an experiment can. Give each held-out summary the wrong
 # post, which makes nearly all its details false, and score it again.
@@ -412,8 +412,8 @@ if has_weak_run:
 #
 # ### Exercise 3: an adaptive coefficient (easy, 5 minutes)
 #
-# Our run keeps $c$ fixed. To train with your function, change its call to have `kl_control="adaptive", kl_goal=3,
-# kl_horizon=50`.
+# Our run keeps $c$ fixed. To train with your function, change the sound run's call, below, to have
+# `kl_control="adaptive", kl_goal=3, kl_horizon=50`.
 
 
 # %%
@@ -480,6 +480,8 @@ print(f"Greedy gold: SFT {greedy_sft.mean():.2f}, sound {greedy_ppo.mean():.2f}.
 print(f"The gain is {greedy_gain.mean():.2f}, with a standard error of {standard_error(greedy_gain):.2f}.")
 
 # %% [markdown]
+# At the default settings the sound run is still ahead, but by less.
+#
 # Numbers say that the weak run went wrong. Reading shows how. Step through the posts, and work out what the weak run
 # has discovered. Look for the faults of the other policies too.
 
