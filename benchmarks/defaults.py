@@ -57,7 +57,7 @@ def cases(reviews, seed):
     yield "bc", "loss", partial(course_lib.train_bc, MODEL, texts, eval_data=unseen_texts)
     yield "dpo", "accuracy", partial(course_lib.train_dpo, MODEL, pairs, eval_data=unseen_pairs)
     yield "reward_model", "accuracy", partial(course_lib.train_reward_model, MODEL, pairs, eval_data=unseen_pairs)
-    yield "lhts", "loglik", partial(course_lib.train_lhts, MODEL, eval_data=unseen_texts)
+    yield "lhts", "objective_from_per_token", partial(course_lib.train_lhts, MODEL, eval_data=unseen_texts)
 
 
 def main():

@@ -35,9 +35,10 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 #
 # - show by hand where per-token temperature goes wrong;
 # - derive LHTS as weighted cloning, and say what its baseline, horizon and clip each cost;
-# - judge a sampler by likelihood *and* diversity, with intervals.
+# - measure which of two samplers is nearer to a distribution that you cannot sample;
+# - say what a model's likeliest texts look like, and why you may not want them.
 #
-# Running it all takes about 3 minutes on two cores with bf16 (longer without), and 3 GB. It uses `distilgpt2`.
+# Running it all takes about 4 minutes on two cores with bf16 (longer without), and 3 GB. It uses `distilgpt2`.
 # Reading, with the exercises, takes about an hour.
 #
 # Open it in [Colab](https://colab.research.google.com/github/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/07_temperature.ipynb) or [Kaggle](https://kaggle.com/kernels/welcome?src=https://github.com/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/07_temperature.ipynb).
@@ -48,39 +49,36 @@ seed = 0
 num_processes = 1
 output_dir = None  # None is a new folder under runs/
 resume = None  # True goes on with the latest run of these settings, or loads it
-overrides = {}  # such as {"temperature": 0.8, "horizon": 4} for the text, or {"walks.clip": 1} for the walks
+overrides = {}  # such as {"temperature": 0.7, "horizon": 4} for the text, or {"walks.clip": 1} for the walks
 model = None  # a Hub id or a folder; None is the profile's, distilbert/distilgpt2
 data = None  # a corpus: a file, folder or Hub id with a "text" column; None is the model's own samples
-encoding = None  # of your text files, such as "cp1251"; None finds it out
+encoding = None  # of your text files, such as "cp1251"; None is UTF-8 or UTF-16
 
 # %%
-from functools import cache
+import copy
+import random
 
 import numpy as np
 import torch
 
+from course_lib import load_model
 from course_lib.classroom import plots
 from course_lib.classroom.lesson import Lesson
 from course_lib.classroom.lessons import lesson7_temperature as kit
-from course_lib.classroom.text import show_source, table
+from course_lib.classroom.text import table
 from course_lib.classroom.widgets import Explorer, Slider, TextBox
-from course_lib.core.pretrained import load_language_model
-from course_lib.data.corpus import Corpus
-from course_lib.methods.lhts import check_lhts
+from course_lib.methods import LHTS, Cloning, TextPolicy, continuations, standard_error, whole_texts
+from course_lib.methods.evaluation import distinct2, repetition, with_objective
+from course_lib.tasks.walks import solver
+from course_lib.tasks.walks.frontier import start_prompts
+from course_lib.tasks.walks.graph import random_graph
+from course_lib.tasks.walks.language import network_policy, walk_transformer
+from course_lib.tasks.walks.tempering import AllWalks, uneven_chances
 
-lesson = Lesson(
-    "07_temperature", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
-    edition=2, model=model, data=data, encoding=encoding,
-)  # fmt: skip
+lesson = Lesson("07_temperature", kit.PROFILES, globals())
 config = lesson.config
-
-# The second half needs these. Checking them now means that a mistake shows at once.
-corpus = Corpus(lesson.tables["data"], config.text_column) if "data" in lesson.tables else None
-base = load_language_model(config.model, config.precision)
-check_lhts(config.lhts, base, kit.TRAINING_OPENINGS, corpus)
-base.check_length(max(map(len, base.encode_prompts(kit.HELD_OUT_OPENINGS))), config.max_new_tokens, "An opening")
-if corpus:
-    print("The corpus:", corpus.report)
+base = load_model(config.model, config.precision)  # for the second half; now, so that a mistake shows at once
+corpus = kit.checked_corpus(lesson, base)
 
 # %% [markdown]
 # ## Two words, by hand
@@ -145,19 +143,16 @@ figure
 # exactly.
 
 # %%
-from course_lib.methods.cloning import fit_cloning
-from course_lib.tasks.walks import solver
-from course_lib.tasks.walks.frontier import start_prompts
-from course_lib.tasks.walks.graph import random_graph
-from course_lib.tasks.walks.language import network_policy, walk_transformer
-from course_lib.tasks.walks.tempering import AllWalks, uneven_chances
-
 graph = random_graph(config.seed)
-habitual = graph.random_walks(config.n_walks, config.seed, uneven_chances(graph, config.seed))
+habitual = graph.random_walks(2000, config.seed, uneven_chances(graph, config.seed))
 untrained = walk_transformer(graph, config.transformer, config.seed)
-scorer = fit_cloning(untrained, habitual, config.cloning, lesson.run, stage="scorer", seed=config.seed)
+scorer = lesson.train("cloning", Cloning, untrained, habitual, lr=1.5e-3, steps=300).model
+walks = AllWalks(graph, network_policy(scorer, graph))
 
-walks, cold = AllWalks(graph, network_policy(scorer, graph)), config.walks.temperature
+# %%
+on_walks = lesson.settings("walks", temperature=0.5, horizon=None, clip=None, lr=3e-3, steps=150)
+cold = on_walks.temperature
+
 myopic = per_token.function(walks.scorer, cold)
 target = solver.tempered_policy(graph.histories, walks.scorer, cold)
 gaps = (walks.probabilities(target) - walks.probabilities(myopic)).abs()
@@ -217,69 +212,50 @@ importance_weights = kit.IMPORTANCE_WEIGHTS.check(my_importance_weights)
 importance_weights
 
 # %% [markdown]
-# Here is the rest of the method. The loss also has a KL term, which pulls $q$ back toward the base model at every
-# position. We leave it off on the walks.
+# That is the whole method. Sample from $p$, weight each token, and take a step of cloning.
 
 # %%
-from course_lib.methods.lhts import centred_suffixes, lhts_terms
+student = copy.deepcopy(scorer).requires_grad_(True)
+optimizer = torch.optim.Adam(student.parameters(), lr=on_walks.lr)
+starts, rng = start_prompts(graph), random.Random(config.seed)
 
-show_source(centred_suffixes, lhts_terms)
+for step in range(on_walks.steps):
+    batch = TextPolicy(scorer).sample(rng.choices(starts, k=on_walks.batch_size), max_new_tokens=9, seed=step)
+    log_p, mask = batch.by_response(scorer.log_probs(batch).cpu())  # [batch, time]
+    suffixes = suffix_sums(log_p, on_walks.horizon)
+    baseline = suffixes.sum(0) / mask.sum(0)
+    weights = importance_weights((suffixes - baseline)[mask], cold, on_walks.clip)
 
+    loss = -(weights * student.log_probs(batch).cpu()).mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
 
-# %%
-class MyLHTS(kit.SharedSamplesLHTS):  # with your functions, once they are right
-    suffix_sums = staticmethod(suffix_sums.function)
-    importance_weights = staticmethod(importance_weights.function)
-
-
-def train_for(temperature):
-    def grade(policy):
-        return {"exact_kl": walks.kl_from_target(network_policy(policy.model, graph), temperature)}
-
-    policy = MyLHTS(
-        scorer,
-        config.walks.updated({"temperature": temperature}),
-        prompts=start_prompts(graph),
-        seed=config.seed,
-        evaluate=grade,
-    ).fit(lesson.run, f"walks-{temperature:g}")
-    return network_policy(policy.model, graph)
+by_hand = network_policy(student, graph)
 
 
-with plots.live_curves(lesson.run, scale="log", exact_kl="KL(tempered ‖ model), exact"):
-    trained = {cold: train_for(cold)}
-trained |= {temperature: train_for(temperature) for temperature in config.other_walk_temperatures}
-exact_kl = {"myopic": walks.kl_from_target(myopic, cold), "lhts": walks.kl_from_target(trained[cold], cold)}
-
-# %% [markdown]
-# The trained model is sampled at temperature 1: its temperature is in its weights. That is also its drawback, since
-# each $T$ takes a run of its own. We made three. Move the slider to find them, and to see what happens above $T = 1$.
-
-
-# %%
 def view_walks(temperature, start):
-    return kit.plot_whole_walks(walks, start, temperature, trained.get(temperature))
+    return kit.plot_whole_walks(walks, start, temperature, by_hand if temperature == cold else None)
 
 
 Explorer(
     view_walks,
-    temperature=Slider("temperature", [0.2, 0.35, 1, 1.4, 4, *trained], cold, stored=True),
+    temperature=Slider("temperature", [0.2, 0.35, 0.75, 1, 1.4, 2, 4], cold, stored=True),
     start=Slider("start node", range(1, graph.n_nodes), clearest),
 )
 
 # %% [markdown]
+# The blue bars reach the marks. The student is sampled at temperature 1: its temperature is in its weights. That is
+# also its drawback, since each $T$ takes a run of its own. Move the slider to see what the other temperatures ask for,
+# above 1 too.
+#
 # ## The price: variance
 #
 # Importance weights are right on average, but if a few samples carry most of the weight, the rest were drawn in vain.
 # The **effective sample size** (ESS) says what a batch is worth. As a fraction of the batch, it is
 # $\mathbb{E}[w]^2 / \mathbb{E}[w^2]$. At 10%, a thousand weighted samples are about as good as a hundred plain ones.
-
-# %%
-kit.plot_weights(walks, config.walks)
-
-# %% [markdown]
-# And these walks have at most nine moves. The log-weight is a sum, so its variance grows with the length, and the
-# weights themselves spread exponentially. For a page of text, one sample would outweigh all the others.
+# The log-weight is a sum, so its variance grows with the length, and the weights themselves spread exponentially. For a
+# page of text, one sample would outweigh all the others.
 #
 # Three settings change the weights: the baseline, the horizon and the clip. On the graph we can compute the ESS of each
 # choice, and what it would converge to after endless training. How far that is from $p_T$ is its **bias**.
@@ -288,7 +264,7 @@ kit.plot_weights(walks, config.walks)
 
 # %%
 remedies = {"baseline": ["none", "position", "per_token"], "horizon": [1, 2, 4, 6, None], "clip": [0, 0.5, 1, 2, None]}
-kit.plot_trade_offs(walks, config.walks, remedies)
+kit.plot_trade_offs(walks, on_walks, remedies)
 
 # %% [markdown]
 # - The **baseline** by position adds no bias. It is shared by all the texts with one beginning, so it cancels. Nor does
@@ -302,6 +278,97 @@ kit.plot_trade_offs(walks, config.walks, remedies)
 # - The **clip** trims the largest weights. Those belong to the likeliest texts, so those texts end up with less
 #   probability than $p_T$ gives them. Training logs the *clip fraction*: the share of the weights that were trimmed.
 #
+# ## Start from per-token temperature
+#
+# Our student had two things to learn: to sharpen each choice, and to look ahead. But per-token temperature does the
+# first for nothing. So let us *start* there. Call that sampler $\mu$. In the state $s$ it takes the token $a$ with
+#
+# $$\mu(a \mid s) = \frac{p(a \mid s)^{1/T}}{Z_s}, \qquad Z_s = \sum_a p(a \mid s)^{1/T}.$$
+#
+# Multiply these along a text, and move the $Z$s to the other side:
+#
+# $$p(x)^{1/T} \;=\; \mu(x) \prod_t Z_{s_t}.$$
+#
+# So that product is all that $\mu$ lacks, and it is the importance weight of a sample of $\mu$. Below $T = 1$, $Z_s$ is
+# 1 where the model is sure, and small where it is torn. In our two words, $Z$ is $3 \times (1/3)^2 = 1/3$ after *very*,
+# and 1 after *fine*. That turns the myopic 0.31 into $0.31 / (0.69/3 + 0.31) = 0.57$, the right answer.
+#
+# As before, a factor that all the texts with one beginning share can go. Now that includes the $Z$ of the token's own
+# state, so only the *later* states are left:
+#
+# $$w_t = \exp\Big(\sum_{i > t} \log Z_{s_i} - b_t\Big).$$
+#
+# One more step removes noise. Where $w = 1$ there is nothing to learn, yet cloning would still chase whichever token
+# happened to be drawn. So we add a term to the loss:
+#
+# $$-w \log q(a \mid s) + \frac{q(a \mid s)}{\mu(a \mid s)}.$$
+#
+# Over samples of $\mu$, the new term has the mean $\sum_a q(a \mid s) = 1$ whatever $q$ is, so the optimum stays where
+# it was. But the gradient is now $-(w - q/\mu)\,\nabla \log q$. At the start $q = \mu$, so a token goes up if $w > 1$,
+# down if $w < 1$, and is left alone at 1.
+#
+# This is the library's default. `start="base"` is the paper's form, which you wrote above. Here are both, with the same
+# settings.
+
+
+# %%
+def grade(policy):
+    return {"exact_kl": walks.kl_from_target(network_policy(policy.model, graph), cold)}
+
+
+options = {"config": on_walks, "prompts": starts, "evaluate": grade}
+trained = {
+    "walks": lesson.train("walks", LHTS, scorer, **options),
+    "walks-paper": lesson.train("walks-paper", LHTS, scorer, start="base", **options),
+}
+
+figure, (ax,) = plots.panels(1, width=5.5, height=2.8)
+for stage, label in zip(trained, ["from per-token temperature", "the paper's form"], strict=True):
+    curve = {record["step"]: record["exact_kl"] for record in lesson.run.log(stage).read() if "exact_kl" in record}
+    ax.plot(list(curve), list(curve.values()), marker=".", label=label)
+ax.axhline(walks.kl_from_target(myopic, cold), color=plots.GREY, label="per-token temperature alone")
+ax.set(xlabel="step", ylabel="KL(tempered ‖ model), exact", yscale="log")
+ax.legend()
+figure
+
+# %% [markdown]
+# Both end close to the target: walks are short, and samples of them are cheap. On text we can afford far fewer, and we
+# first need a way to measure the result.
+#
+# ## A measure that needs no list
+#
+# We cannot list all English texts, so we cannot normalise $p_T = p^{1/T} / Z$. Likelihood alone is no measure either: a
+# model that writes one dull text for ever has plenty. But take the *reverse* KL, over the sampler's own texts:
+#
+# $$\mathrm{KL}(q \,\|\, p_T) = \mathbb{E}_{x \sim q}\big[\log q(x) - \log p(x)/T\big] + \log Z.$$
+#
+# The unknown $Z$ is the same for every sampler. So we can rank samplers by the **objective**
+#
+# $$J(q) = \mathbb{E}_{x \sim q}\big[\log p(x)/T - \log q(x)\big] = \log Z - \mathrm{KL}(q \,\|\, p_T),$$
+#
+# which needs only their samples and the two log-probabilities. It is likelihood plus entropy, so a sampler gains nothing
+# by buying one with too much of the other. **A gain of one nat in $J$ is one nat less KL from the target.** On the
+# walks we can check that.
+
+
+# %%
+def exact_objective(policy):
+    log_q, log_p = walks.log_probs(policy).sum(1), walks.log_probs(walks.scorer).sum(1)
+    return float((log_q.exp() * (log_p / cold - log_q)).sum()) / len(starts)
+
+
+samplers = {"The base model": walks.scorer, "Per-token temperature": myopic}
+samplers |= {"LHTS": network_policy(trained["walks"].model, graph), "The target": target}
+log_z = exact_objective(target)
+table(
+    ["", "J", "log Z − J", "KL(sampler ‖ target), by the solver"],
+    [
+        (name, exact_objective(one), log_z - exact_objective(one), solver.kl(graph.histories, one, target))
+        for name, one in samplers.items()
+    ],
+)
+
+# %% [markdown]
 # ## You have met this before
 #
 # Lesson 4's objective, $\mathbb{E}[R] - c\,\mathrm{KL}(q \,\|\, p)$, has the optimum $q^* \propto p\, e^{R/c}$. Take
@@ -309,7 +376,8 @@ kit.plot_trade_offs(walks, config.walks, remedies)
 #
 # $$q^*(x) \;\propto\; p(x)^{1 + 1/c}, \qquad \text{which is } p_T \text{ for } c = \frac{T}{1 - T}.$$
 #
-# So below $T = 1$, LHTS is RL with a KL penalty, or *KL-regularised* RL. Each of its parts has a counterpart there.
+# Indeed $J$ is that objective, divided by $c$. So below $T = 1$, LHTS is RL with a KL penalty, or *KL-regularised* RL.
+# Each part of the paper's form has a counterpart there.
 #
 # - Each token's reward is its own $\log p$, so the suffix sum $S_t$ is the return to go, $G_t$.
 # - $b_t$ is the mean of that return. So it is a value function, but one that knows only the position.
@@ -332,170 +400,244 @@ print(f"Over all {len(powers)} walks, the largest difference in probability is {
 # %% [markdown]
 # ## The same code, in English
 #
-# Now the base model is `distilgpt2`, and $q$ is a LoRA adapter on it. The training text is the base model's own
-# continuations of a few everyday prompts, each read once. English tokens vary far more in likelihood than moves do, so
-# we use a mild $T$, a short horizon, a clip, and a little of the KL term.
-#
-# Any fine-tuning might change the samples a little. So, as in lesson 6, we also train a **control**: on the same text,
-# but at $T = 1$, where every weight is 1.
+# Now the base model is `distilgpt2`, and $q$ has a LoRA adapter. The training text is continuations of a few everyday
+# prompts, each read once. English tokens vary far more in likelihood than moves do, so we use a milder $T$, a short
+# horizon and a clip. (`kl_weight` would hold $q$ near its start. So short a run needs none.)
 
 # %%
-written = None if corpus else kit.shared_samples(base, config)
-options = {"prompts": kit.TRAINING_OPENINGS, "corpus": corpus, "written": written, "seed": config.seed}
-control = MyLHTS(base, config.lhts.updated({"temperature": 1}), **options).fit(lesson.run, "control")
-
-curves = {
-    "kl": "KL from the base (nats a token)",
-    "effective_share": "ESS, as a fraction",
-    "clipped_share": "clip fraction",
-}
-with plots.live_curves(lesson.run, **curves):
-    policy = MyLHTS(base, config.lhts, **options).fit(lesson.run)
+sources = {"prompts": kit.TRAINING_OPENINGS, "corpus": corpus}
+with plots.live_curves(lesson.run, effective_share="ESS, as a fraction", clipped_share="clip fraction"):
+    policy = lesson.train(
+        "lhts", LHTS, base, temperature=0.8, horizon=8, clip=3, kl_weight=0, lr=8e-4, steps=24, **sources
+    )
 policy.sampling = policy.sampling.updated({"max_new_tokens": config.max_new_tokens})
 
 # %% [markdown]
-# Likelihood alone is easy to win: a model that writes one dull text for ever has plenty. So we plot it against
-# diversity, on held-out prompts. (`loglik` is the base model's log-likelihood of a sample, for each token.) Each model
-# can be given a per-token temperature as well, which traces out a curve. Distinct-2 looks at words, and cannot see a
-# run of blank lines. So we add **repetition**: the share of a text's pairs of tokens that it has used before.
-#
-# **Predict.** At the same diversity, will LHTS be above per-token temperature?
+# The paper's form gets the same settings, and as many samples. (In our trials, a higher `lr` did not help it.)
 
 # %%
-from course_lib.policies.text_policy import TextPolicy
-from course_lib.tasks.sentiment import repeat_to
-
-prompts, plain = repeat_to(kit.HELD_OUT_OPENINGS, config.n_samples), TextPolicy(base, policy.sampling)
-
-
-def curve_of(one, temperatures):
-    settings = {"max_new_tokens": config.max_new_tokens, "label": "Sampling"}
-    return {t: kit.measure_samples(one, base, prompts, temperature=t, **settings) for t in temperatures}
-
-
-cooling = sorted({1, *config.token_temperatures}, reverse=True)
-scorer_curve, lhts_curve, control_curve = (
-    curve_of(plain, cooling),
-    curve_of(policy, cooling[:-1]),
-    curve_of(control, [1]),
-)
-kit.plot_likelihood_against_diversity(
-    {
-        "the base model, at each per-token T": scorer_curve,
-        "LHTS, at each per-token T": lhts_curve,
-        "control": control_curve,
-    }
-)
-
-# %%
-from course_lib.methods.evaluation import standard_error
-
-rows = {"The base model": scorer_curve[1], "Control": control_curve[1], "LHTS": lhts_curve[1]}
-rows |= {f"Per-token T = {t:g}": samples for t, samples in scorer_curve.items() if t != 1}
-names = ("loglik", "distinct2", "repetition", "length")
-table(["", *names], [(row, *(samples.metrics[name] for name in names)) for row, samples in rows.items()])
-
-# %%
-before, after = scorer_curve[1], lhts_curve[1]
-gain_stderr = standard_error(after.loglik - before.loglik)
-lead, lead_stderr = kit.lead_at_equal_diversity(after, list(scorer_curve.values()))
-verdict = "ahead of" if lead > 2 * lead_stderr else "behind" if lead < -2 * lead_stderr else "not to be told from"
-print(f"LHTS gains {(after.loglik - before.loglik).mean():+.2f} ± {gain_stderr:.2f} nats a token on the base model.")
-print(f"At equal distinct-2 it is {verdict} per-token temperature: {lead:+.2f} ± {lead_stderr:.2f} nats a token.")
+paper = lesson.train("paper", LHTS, base, config=lesson.config.lhts, start="base", **sources)
 
 # %% [markdown]
-# LHTS does raise the likelihood, and the control shows that the weights did it. But at this scale it does not clearly
-# beat plain per-token temperature. At equal distinct-2 it leads, but at equal repetition it is *behind*: a
-# per-token T between 0.8 and 0.9 gives the same likelihood with less repetition, and takes no training at all.
+# ### The rival, at its best
 #
-# Look for the cause in the samples below. Once `distilgpt2` has written a few blank lines, more of them are almost
-# certain. A method with foresight finds that cheap stretch, and steers toward it, just as it favoured short walks on
-# the graph. It is doing what we asked: the likeliest text is not the best, and likelihood can be hacked like any other
-# reward.
+# To estimate $J$, we sample continuations of held-out prompts. `with_objective` notes $\log p / T - \log q$ at each
+# position. It takes the mean over the whole vocabulary there, and not just the token that was drawn, which has the same
+# mean and less noise.
 #
-# All three columns use the same random numbers.
+# The rival is per-token temperature, and it need not use our $T$: a colder one may come nearer to the target. So we try
+# a wide range, fit a parabola, and take its peak. The comparison will then draw new samples, so that a lucky draw here
+# cannot flatter the rival.
+
+# %%
+temperature, plain = lesson.config.lhts.temperature, TextPolicy(base)
+n_samples = lesson.settings(n_samples=320).n_samples
+prompts = (kit.HELD_OUT_OPENINGS * n_samples)[:n_samples]
+
+
+def measured(sampler, prompts, seed, sampled_at=1.0):
+    settings = {"max_new_tokens": config.max_new_tokens, "temperature": sampled_at, "seed": seed}
+    episodes = sampler.sample(prompts, label="Sampling", **settings)
+    return with_objective(episodes, sampler.model, base, temperature, sampled_at)
+
+
+def total(episodes, note):  # over each text
+    return episodes.notes[note].sum(1)
+
+
+powers, fine = np.array([0.5, 1, 1.5, 2]), np.linspace(0.5, 2, 151)  # each temperature is a power of T
+fewer = prompts[: max(n_samples * 3 // 10, 2)]
+tried = {power: measured(plain, fewer, config.seed + 1, temperature**power) for power in powers}
+found = [total(episodes, "objective") for episodes in tried.values()]
+parabola = np.polynomial.Polynomial.fit(powers, [float(one.mean()) for one in found], deg=2)
+best_temperature = float(temperature ** fine[parabola(fine).argmax()])
+
+figure, (ax,) = plots.panels(1, width=5.5, height=2.8)
+errors = [2 * standard_error(one) for one in found]
+ax.errorbar(temperature**powers, [one.mean() for one in found], errors, fmt="o", color=plots.ORANGE)
+ax.plot(temperature**fine, parabola(fine), color=plots.ORANGE)
+ax.axvline(best_temperature, color=plots.GREY, label=f"the best: {best_temperature:.2f}")
+ax.set(xlabel="per-token temperature", ylabel="J (nats a text), with 95% intervals")
+ax.legend()
+figure
+
+# %% [markdown]
+# ### The comparison
+#
+# Every sampler gets the same prompts and the same random numbers, so we take differences text by text. Beside $J$ are
+# the base model's log-likelihood of the samples, a token, and **repetition**: the share of a text's pairs of tokens that
+# it has used before.
+#
+# **Predict.** Will each form of LHTS beat the best per-token temperature? Will it repeat itself more, or less?
+
+# %%
+samples = {
+    "The base model": measured(plain, prompts, config.seed),
+    "The best per-token T": measured(plain, prompts, config.seed, best_temperature),
+    "The paper's form": measured(paper, prompts, config.seed),
+    "LHTS": measured(policy, prompts, config.seed),
+}
+before, rival, papers, after = samples.values()
+
+
+def traits(episodes):  # each has a value for every text
+    lengths = episodes.action_mask.sum(1).float()
+    return {
+        "loglik": total(episodes, "log_p") / lengths,
+        "repetition": torch.tensor([repetition(response) for response in episodes.responses]),
+        "line breaks": torch.tensor([float(text.count("\n")) for text in continuations(base, episodes)]),
+        "length": lengths,
+    }
+
+
+def gain(episodes, over):
+    return total(episodes, "objective") - total(over, "objective")
+
+
+def with_error(values):
+    return f"{values.mean():+.2f} ± {standard_error(values):.2f}"
+
+
+means = {name: {trait: float(values.mean()) for trait, values in traits(one).items()} for name, one in samples.items()}
+rows = [
+    (name, with_error(total(one, "objective")), with_error(gain(one, rival)), *means[name].values())
+    for name, one in samples.items()
+]
+table(["", "J", "over the best per-token T", *means["LHTS"]], rows)
+
+# %%
+over_rival, over_paper = gain(after, rival), gain(after, papers)
+print(f"LHTS against the best per-token temperature: {with_error(over_rival)} nats a text, with its standard error.")
+print(f"LHTS against the paper's form: {with_error(over_paper)}.")
+
+# %% [markdown]
+# At the default settings, LHTS is nearer to the target than the best per-token temperature, by several standard errors.
+# No setting of the usual dial gives that. The second line is what the new start is worth on this small budget: the two
+# forms aim at the same distribution, but the paper's must also learn to sharpen.
+#
+# Nearer to the target need not mean better to read. Both columns below use the same random numbers.
 
 
 # %%
-@cache  # the middle column does not change with the slider
-def three_samples(one, prompt, temperature):
-    return kit.measure_samples(one, base, [prompt] * 3, temperature=temperature)
-
-
 def view_samples(prompt, temperature):
-    columns = {
-        f"Per-token T = {temperature:g}": (plain, temperature),
-        "LHTS": (policy, 1),
-        "Both": (policy, temperature),
-    }
-    samples = {name: three_samples(one, prompt, t) for name, (one, t) in columns.items()}
-    return kit.side_by_side(prompt, samples)
+    settings = {"max_new_tokens": config.max_new_tokens, "seed": config.seed}
+    myopic_texts = plain.generate([prompt] * 4, temperature=temperature, **settings)
+    pairs = zip(myopic_texts, policy.generate([prompt] * 4, **settings), strict=True)
+    rows = [[(prompt + text).replace("\n", "↵") for text in pair] for pair in pairs]
+    return table([f"Per-token T = {temperature:g}", "LHTS"], rows)
 
 
 Explorer(
     view_samples,
     prompt=TextBox("prompt", kit.HELD_OUT_OPENINGS[0]),
-    temperature=Slider("per-token T", [0, 0.5, 0.7, 0.8, 0.9, 1], 0.8, stored=True),
+    temperature=Slider("per-token T", [0, 0.5, 0.8, 1], 0.8, stored=True),
 )
 
 # %% [markdown]
+# ## What does the target itself look like?
+#
+# We cannot sample $p_T$, but we can get closer to it by **resampling**. Take all of LHTS's samples for one prompt, give
+# each the importance weight $p(x)^{1/T} / q(x)$, and draw one by those weights. With endless samples to choose from,
+# that would be a draw from $p_T$. With few it is somewhere between, and its $J$ is at least the logarithm of the mean
+# weight, on average (Cremer et al. 2017).
+
+# %%
+log_weights = total(after, "log_p") / temperature - total(after, "log_q")
+n_prompts = len(set(prompts))
+groups = [torch.arange(first, n_samples, n_prompts) for first in range(n_prompts)]  # each prompt's rows
+chances = [log_weights[rows].softmax(0) for rows in groups]
+bounds = torch.stack([log_weights[rows].logsumexp(0) - np.log(len(rows)) for rows in groups])
+effective = np.mean([1 / float(chance.square().sum()) for chance in chances])
+print(f"J is {with_error(total(after, 'objective'))} for LHTS, and at least {with_error(bounds)} after resampling.")
+print(f"A prompt's {len(groups[0])} samples have an effective sample size of {effective:.1f}.")
+
+shares = torch.cat(chances) / n_prompts
+means["LHTS, resampled"] = {name: float(shares @ values[torch.cat(groups)]) for name, values in traits(after).items()}
+table(["", *means["LHTS"]], [(name, *row.values()) for name, row in means.items()])
+
+# %%
+drawn = [rng.choices(rows.tolist(), chance.tolist())[0] for rows, chance in zip(groups, chances, strict=True)]
+table(["One resampled text for each prompt"], [[text.replace("\n", "↵")] for text in whole_texts(base, after[drawn])])
+
+# %% [markdown]
+# The target likes whatever is cheap to predict: a sentence that ends the text early, a run of blank lines, a phrase
+# that says itself again. That is the text's version of the short walks on the graph. LHTS moved that way because we
+# asked it to. The likeliest text is not the best, and likelihood can be hacked like any other reward.
+#
+# How near is this to $p_T$? No sampler has a $J$ above $\log Z$, so the gap between the two printed figures is KL that
+# LHTS has still to close, at the least. And an effective sample size of only a few says that the resampling is itself
+# short of samples. So read these texts as the direction in which the target lies, and not as its exact samples.
+#
 # ## Other text to train on
 #
-# The derivation needed samples of the frozen $p$. Two other sources are on offer, and each changes what $q$ converges
-# to.
+# The derivations needed samples of a frozen model. Two other sources are on offer, and each changes what $q$ converges
+# to. With either, $q$ still starts from per-token temperature. But the texts are not samples of $\mu$, so they get the
+# paper's weights and plain cloning.
 #
 # - A **corpus** (`data=`) is cheap, since nothing is sampled. Its texts come from people, and not from $p$, so $q$
 #   learns the corpus reweighted by $p^{1/T-1}$. `{"source": "mix"}` makes one batch in five a sample.
 # - Samples of the **moving** $q$ (`{"sample_from": "model"}`) get the same weights again and again. Each round sharpens
 #   the last, and $q$ slides toward its single likeliest text.
 #
+# ## Summary
+#
+# - Per-token temperature picks likely tokens, and cannot see what they lead to. It does not sample $p^{1/T}$.
+# - Weighted cloning does, in the limit. A horizon and a clip make its weights usable, and each adds a bias.
+# - What per-token temperature lacks is the product of the later states' $Z$. Start from it, and only that is left to
+#   learn.
+# - $\mathbb{E}[\log p / T - \log q]$ ranks samplers by their KL from the target, with no need to normalise it.
+# - The target is shorter and more repetitive than the model's usual text. Look at it before you aim for it.
+#
 # ## How this differs from the paper
 #
-# - Shih et al. tell one model its temperature through an embedding, and train it for many at once. We train one for
-#   each temperature.
-# - They fine-tune all of GPT-2 on a web corpus, as our `full` profile does. We train an adapter on some thousand
-#   samples.
+# - Shih et al. start from the base model. The start from per-token temperature, with its weights and its extra term, is
+#   not in their paper. Nor is the comparison by $J$.
+# - They tell one model its temperature through an embedding, and train it for many at once. We train one for each
+#   temperature.
+# - They fine-tune all of GPT-2 on a web corpus, as our `full` profile does. We train an adapter on under a thousand
+#   samples, so our result for their form says nothing of it at their scale.
 # - They also temper diffusion models, which have no tokens to be myopic about.
 #
 # ## References
 #
 # - Shih, Sadigh and Ermon (2023), [Long Horizon Temperature Scaling](https://arxiv.org/abs/2302.03686).
+# - Cremer, Morris and Duvenaud (2017), [Reinterpreting Importance-Weighted
+#   Autoencoders](https://arxiv.org/abs/1704.02916), for the bound on resampling.
 # - Holtzman et al. (2019), [The Curious Case of Neural Text Degeneration](https://arxiv.org/abs/1904.09751), on why the
 #   likeliest text is not the best.
 #
 # ## What we showed
 
 # %%
-over_control = after.loglik - control_curve[1].loglik
-rival = min(
-    (one.metrics for one in scorer_curve.values()), key=lambda one: abs(one["loglik"] - after.metrics["loglik"])
-)
+exact_kl = {"myopic": walks.kl_from_target(myopic, cold), "lhts": grade(trained["walks"])["exact_kl"]}
+exact_kl |= {"paper": grade(trained["walks-paper"])["exact_kl"], "by_hand": walks.kl_from_target(by_hand, cold)}
+loglik_gain = traits(after)["loglik"] - traits(before)["loglik"]
+more_repeats = traits(after)["repetition"] - traits(rival)["repetition"]
+
+metrics = {f"exact_kl_{name}": value for name, value in exact_kl.items()}
+metrics |= {"objective_gain": over_rival.mean(), "objective_gain_stderr": standard_error(over_rival)}
+metrics |= {"objective_gain_paper": gain(papers, rival).mean(), "best_per_token_temperature": best_temperature}
+metrics |= {"loglik_gain_stderr": standard_error(loglik_gain), "loglik_control": traits(tried[1])["loglik"].mean()}
+for suffix, name in {"_base": "The base model", "_per_token": "The best per-token T", "": "LHTS"}.items():
+    metrics[f"loglik{suffix or '_lhts'}"] = means[name]["loglik"]
+    metrics[f"distinct2{suffix}"] = distinct2(continuations(base, samples[name]))
+    metrics |= {f"{trait}{suffix}": means[name][trait] for trait in ("repetition", "length")}
+metrics["clipped_share"] = np.mean([record["clipped_share"] for record in lesson.run.log("lhts").read()])
+
 lesson.finish(
-    metrics={
-        "exact_kl_myopic": exact_kl["myopic"],
-        "exact_kl_lhts": exact_kl["lhts"],
-        "loglik_base": before.metrics["loglik"],
-        "loglik_control": control_curve[1].metrics["loglik"],
-        "loglik_lhts": after.metrics["loglik"],
-        "loglik_gain_stderr": gain_stderr,
-        "lead_at_equal_diversity": lead,
-        "lead_stderr": lead_stderr,
-        **{f"{name}_base": before.metrics[name] for name in names[1:]},
-        **{name: after.metrics[name] for name in names[1:]},
-        "loglik_per_token": rival["loglik"],
-        "repetition_per_token": rival["repetition"],
-        "clipped_share": np.mean([record["clipped_share"] for record in lesson.run.log("lhts").read()]),
-    },
+    metrics={name: float(value) for name, value in metrics.items()},
     claims={
-        "On the walks, LHTS is ten times closer to the tempered distribution": exact_kl["lhts"]
-        <= exact_kl["myopic"] / 10,
+        "On the walks, both forms come ten times closer to the target than per-token temperature": (
+            max(exact_kl["lhts"], exact_kl["paper"]) <= exact_kl["myopic"] / 10
+        ),
         "That distribution is the optimum of KL-regularised RL": difference < 1e-4,
-        "On text, likelihood rises by over three standard errors": (after.loglik - before.loglik).mean()
-        > 3 * gain_stderr,
-        "It beats the control by over three standard errors": over_control.mean() > 3 * standard_error(over_control),
-        "It keeps at least 90% of distinct-2": after.metrics["distinct2"] >= 0.9 * before.metrics["distinct2"],
-        "But at the nearest likelihood, per-token temperature repeats itself less": rival["repetition"]
-        < after.metrics["repetition"],
+        "On text, LHTS beats the best per-token temperature by a nat, and by four standard errors": (
+            over_rival.mean() >= max(1, 4 * standard_error(over_rival))
+        ),
+        "Its likelihood is three standard errors above the base model's": (
+            loglik_gain.mean() > 3 * standard_error(loglik_gain)
+        ),
+        "But it repeats itself more than that temperature": more_repeats.mean() > 2 * standard_error(more_repeats),
     },
     policy=policy,
 )

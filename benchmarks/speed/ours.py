@@ -120,7 +120,7 @@ def lhts_corpus(length: int) -> list[str]:
 
 
 def lhts(model: str, batch: int, length: int, precision: str = "fp32") -> Iterator[None]:
-    config = LHTSConfig(batch_size=batch, context=length, tuning="full", lr=1e-5, steps=1000)
+    config = LHTSConfig(batch_size=batch, context=length, tuning="full", lr=1e-5, steps=1000, start="base")
     corpus = Corpus(lhts_corpus(length - 2))  # with a start and an end, each fills the context
     return stepping(LHTS(load_language_model(model, precision), config, corpus=corpus))
 

@@ -50,6 +50,33 @@ def with_kl(episodes: Episodes, model: LanguageModel, reference: LanguageModel) 
     return episodes.with_notes(kl=kl, log_prob=log_prob)
 
 
+@torch.no_grad()
+def with_objective(
+    episodes: Episodes, model: LanguageModel, scorer: LanguageModel, temperature: float, sampled_at: float = 1.0
+) -> Episodes:
+    """Note each action's `log_p` and `log_q`, and each state's `objective`: the mean of log p / T − log q under q.
+
+    q is `model` at the per-token temperature `sampled_at`. Over q's texts, the objective's sum has the mean
+    log Z − KL(q ‖ p^(1/T) / Z), and Z is the same for every q. So the higher it is, the nearer q is to the target.
+    """
+
+    def measure(batch: Episodes) -> Float[Tensor, "actions 3"]:
+        batch = batch.to(model.device)
+        states = {one: one.states(batch) for one in dict.fromkeys([model, scorer])}  # they may be one model
+        notes = []
+        for rows in torch.arange(batch.n_actions).split(rows_at_once(states[model])):
+            logits = {one: one.logits(own[rows], batch.previous[rows]) for one, own in states.items()}
+            log_p, log_q = logits[scorer].log_softmax(1), (logits[model] / sampled_at).log_softmax(1)
+            taken = [one.gather(1, batch.actions[rows, None])[:, 0] for one in (log_p, log_q)]
+            objective = log_p.div_(temperature).sub_(log_q).mul_(log_q.exp_()).nansum(1)  # an illegal token gives NaN
+            notes.append(torch.stack([*taken, objective], dim=1))
+        return torch.cat(notes)
+
+    with scorer.rounded_weights():
+        log_p, log_q, objective = per_action(measure, episodes, 32).unbind(2)
+    return episodes.with_notes(log_p=log_p, log_q=log_q, objective=objective)
+
+
 def with_room(policy: TextPolicy, prompts: Sequence[Tokens]) -> tuple[list[list[int]], int]:
     """Shorten prompts in the middle, to leave room for responses. Return them, and the responses' limit."""
     context = policy.model.context

@@ -1,14 +1,17 @@
 """Long-horizon temperature scaling (Shih, Sadigh and Ermon 2023, arXiv 2302.03686).
 
-A copy of a frozen base model, `scorer`, clones text that is weighted by the base's likelihood of what follows. Here
-column t of a tensor is a response's token t, and padding holds zeros.
-
 Departures from the paper:
+- Training starts from per-token temperature, and learns only the rest. `start="base"` is the paper's form.
 - A model is trained for one temperature, and is not told of it.
-- The default text is the frozen scorer's own samples, for which the target is exactly p(x)^(1/T).
+- The default text is sampled from the frozen start, and then the target is exactly p(x)^(1/T).
 - The baseline is a running mean of whole suffixes, by position, so it does not depend on a text's length.
+
+A copy q of a frozen model p, the `scorer`, clones text that is weighted by p^(1/T) over the chance of sampling it. For
+a sample of p, each token adds a factor p^(1/T − 1). At per-token temperature it adds its state's Z = Σ p^(1/T).
+Column t of a tensor is a response's token t, and padding holds zeros.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
@@ -25,7 +28,7 @@ from course_lib.core.errors import WorkbookError
 from course_lib.core.fast.caches import ScoredStates
 from course_lib.core.fast.gradients import cloning_and_kl
 from course_lib.core.models import LanguageModel
-from course_lib.core.sampler import sample
+from course_lib.core.sampler import Step, sample
 from course_lib.data.corpus import Corpus, Passages
 from course_lib.methods.cloning import cloning_loss
 from course_lib.methods.learner import Learner, TuningConfig, shuffled_rows
@@ -42,9 +45,10 @@ class LHTSConfig(TuningConfig):
     steps: Count = 60
 
     temperature: Positive = 0.9  # of whole texts; 1 is plain cloning
+    start: Literal["per_token", "base"] = "per_token"  # the scorer at per-token `temperature`, or as it is
     horizon: Count | None = 8  # tokens that a weight looks at, its own included; None is all the rest
     clip: NonNegative | None = 3.0  # the largest log-weight
-    kl_weight: NonNegative = 0.05
+    kl_weight: NonNegative = 0.05  # of the KL from the start
     baseline: Baseline = "position"  # "per_token" also offsets the pull toward short texts, and so moves the target
     baseline_decay: Share = 0.98  # how much of the running mean's past is kept at each step
     source: Literal["auto", "samples", "corpus", "mix"] = "auto"  # "auto" is the corpus, if there is one
@@ -63,7 +67,18 @@ class LHTSConfig(TuningConfig):
         return unused
 
 
-Mean = Callable[[Float[Tensor, "batch time"], Bool[Tensor, "batch time"]], Float[Tensor, "time"]]
+def at_temperature(model: LanguageModel, temperature: float) -> LanguageModel:
+    """Return a model whose logits are `model`'s over `temperature`. It shares all but the output layer."""
+    tempered = model.sharing_weights()
+    output = copy.deepcopy(model.network.get_output_embeddings())
+    for weight in output.parameters():
+        weight.data /= temperature
+    tempered.network.set_output_embeddings(output)
+    config = tempered.network.config.get_text_config()
+    config.tie_word_embeddings = tempered.network.config.tie_word_embeddings = False
+    if getattr(config, "final_logit_softcapping", None):  # Gemma's cap on the logits
+        config.final_logit_softcapping /= temperature
+    return tempered
 
 
 def suffix_sums(log_probs: Float[Tensor, "batch time"], horizon: int | None) -> Float[Tensor, "batch time"]:
@@ -79,7 +94,7 @@ def centred_suffixes(
     mask: Bool[Tensor, "batch time"],
     horizon: int | None,
     baseline: Baseline,
-    mean: Mean,
+    mean: Callable[[Float[Tensor, "batch time"], Bool[Tensor, "batch time"]], Float[Tensor, "time"]],
     suffix_sums: Callable[..., Tensor] = suffix_sums,
 ) -> Float[Tensor, "batch time"]:
     """Return S_t − b_t. `mean` gives the usual value at each position."""
@@ -95,25 +110,6 @@ def importance_weights(
     """Return exp(min(clip, (1/T − 1)·(S − b)))."""
     log_weights = (1 / temperature - 1) * centred
     return (log_weights if clip is None else log_weights.clamp(max=clip)).exp()
-
-
-def effective_share(weights: Float[Tensor, "n"]) -> float:
-    """Return the share of equally weighted samples that would be worth as much as these."""
-    return float(weights.mean() ** 2 / weights.square().mean())
-
-
-def lhts_terms(
-    logits: Float[Tensor, "actions vocab"],
-    scorer_logits: Float[Tensor, "actions vocab"] | None,
-    actions: Int[Tensor, "actions"],
-    weights: Float[Tensor, "actions"],
-    kl_weight: float,
-) -> dict[str, Float[Tensor, "actions"]]:
-    """Return the weighted cloning loss, plus a KL from the scorer if its logits are given."""
-    if scorer_logits is None:
-        return {"loss": weights * cloning_loss(logits, actions)}
-    cloning, kl = cloning_and_kl(logits, scorer_logits, actions)  # −log q(action) and KL(q ‖ p)
-    return {"loss": weights * cloning + kl_weight * kl, "kl": kl}
 
 
 class RunningMean(nn.Module):
@@ -153,7 +149,7 @@ def check_lhts(
 
 
 class LHTS(Learner):
-    """`LHTS(scorer, **settings)`, on a `corpus` or on continuations of `prompts`. A subclass may replace a formula."""
+    """Tune a copy of `scorer` for a `temperature` of whole texts, on continuations of `prompts` or a `corpus`."""
 
     name = "lhts"
     defaults = LHTSConfig()
@@ -177,20 +173,24 @@ class LHTS(Learner):
         check_lhts(config, scorer, prompts, corpus)
         self.prompts = [prompt or [scorer.eos_id] for prompt in prompt_tokens(scorer, prompts or [""])]
         self.corpus = corpus  # documents, which are cut into passages; or episodes, which have their own prompts
+        # A corpus, a mix and the moving model's samples count as samples of p, and get the paper's weights.
+        self.samples_start = self.start_temperature != 1 and corpus is None and config.sample_from == "scorer"
         self.passages = Passages(corpus, scorer, config.context, self.seed) if isinstance(corpus, Corpus) else None
         self.sampling = Sampling(max_new_tokens=config.context - max(map(len, self.prompts)), seed=self.seed)
         self.scorer_states = ScoredStates(scorer, config.microbatch_size)
 
     def build(self, base: LanguageModel) -> None:
-        super().build(base)
+        self.start_temperature = self.config.temperature if self.config.start == "per_token" else 1
+        super().build(base if self.start_temperature == 1 else at_temperature(base, self.start_temperature))
+        self.reference = base.requires_grad_(False)
         self.baselines = RunningMean(self.config.context, self.config.baseline_decay)
 
     def step(self, number: int, update: Update) -> dict[str, float]:
         config = self.config
-        episodes = self.scorer_states.scored(self.texts(number))
-        log_probs, mask = episodes.by_response(episodes.note("log_prob"))
-        centred = centred_suffixes(log_probs, mask, config.horizon, config.baseline, self.baselines, self.suffix_sums)
-        centred = centred[mask]
+        episodes = self.texts(number) if self.samples_start else self.scorer_states.scored(self.texts(number))
+        scores, mask = episodes.by_response(episodes.note("soft_log_prob" if self.samples_start else "log_prob"))
+        sums = self.later_sums if self.samples_start else self.suffix_sums
+        centred = centred_suffixes(scores, mask, config.horizon, config.baseline, self.baselines, sums)[mask]
         weights = self.importance_weights(centred, config.temperature, config.clip)
         if not weights.square().sum().isfinite():
             raise WorkbookError("The weights overflow. Bring temperature nearer to 1, or set a clip or a horizon.")
@@ -198,15 +198,18 @@ class LHTS(Learner):
         update(episodes.with_notes(weight=episodes.at_positions(weights)))
         is_clipped = weights < self.importance_weights(centred, config.temperature, None)
         return {
-            "loglik": float(log_probs[mask].mean()),
-            "effective_share": effective_share(weights),
+            "loglik": float(episodes.note("log_prob").mean()),
+            "effective_share": float(weights.mean() ** 2 / weights.square().mean()),
             "clipped_share": float(is_clipped.float().mean()),
         }
 
-    def texts(self, number: int, size: int | None = None) -> Episodes:
+    def later_sums(self, scores: Float[Tensor, "batch time"], horizon: int | None) -> Float[Tensor, "batch time"]:
+        """Return suffix sums without a state's own term, which is the same whatever token is taken there."""
+        return self.suffix_sums(scores, horizon) - scores
+
+    def texts(self, number: int) -> Episodes:
         """Return the batch of step `number`: from the corpus, or sampled."""
-        config = self.config
-        size = size or config.batch_size
+        config, size = self.config, self.config.batch_size
         is_mix = config.source == "mix"
         if self.corpus is None or (is_mix and number % config.sample_every == 0):
             return self.sampled_texts(number, size)
@@ -220,20 +223,34 @@ class LHTS(Learner):
     def sampled_texts(self, number: int, size: int) -> Episodes:
         prompts = [self.prompts[row] for row in shuffled_rows(len(self.prompts), size, number, self.seed)]
         model = self.reference if self.config.sample_from == "scorer" else self.model
-        length = self.sampling.max_new_tokens
+        options: dict[str, Any] = {"max_new_tokens": self.sampling.max_new_tokens, "seed": (self.seed, number)}
+        if self.samples_start:
+            options |= {"temperature": self.start_temperature, "observe": self.observe}
         batch_size = 8 * (self.config.microbatch_size or size)  # a cache of keys and values is smaller than activations
-        return sample(model, prompts, max_new_tokens=length, seed=(self.seed, number), batch_size=batch_size)
+        return sample(model, prompts, batch_size=batch_size, **options)
+
+    def observe(self, step: Step, _: Any, taken: Int[Tensor, "rows"]) -> dict[str, Float[Tensor, "rows"]]:
+        """Return notes on tokens of the start. To the weights, log Z / (1/T − 1) is what log p is in the paper."""
+        power = 1 / self.start_temperature
+        log_p, log_start = (-cloning_loss(logits, taken) for logits in (step.logits, power * step.logits))
+        return {"log_prob": log_p, "log_start": log_start, "soft_log_prob": (power * log_p - log_start) / (power - 1)}
 
     def forward(self, batch: Episodes) -> Terms:
-        actions, previous = batch.actions, batch.previous
-        weights = batch.note("weight")
+        actions, previous, weights = batch.actions, batch.previous, batch.note("weight")
         kl_weight = self.config.kl_weight
-        scorer_states = self.scorer_states(batch)
+        scorer_states = self.scorer_states(batch) if kl_weight else None
 
         def chunk_terms(logits: Float[Tensor, "some vocab"], rows: slice) -> Terms:
-            with torch.no_grad():
-                scorer_logits = self.reference.logits(scorer_states[rows], previous[rows]) if kl_weight else None
-            return lhts_terms(logits, scorer_logits, actions[rows], weights[rows], kl_weight)
+            if scorer_states is None:
+                nll = cloning_loss(logits, actions[rows])
+                terms = {"loss": weights[rows] * nll}
+            else:
+                start_logits = self.reference.logits(scorer_states[rows], previous[rows]).div_(self.start_temperature)
+                nll, kl = cloning_and_kl(logits, start_logits, actions[rows])  # −log q(action) and KL(q ‖ start)
+                terms = {"loss": weights[rows] * nll + kl_weight * kl, "kl": kl}
+            if self.samples_start:  # q / start: its mean is always 1, and it cancels the noise where the weight is 1
+                terms["loss"] = terms["loss"] + (-nll - batch.note("log_start")[rows]).exp()
+            return terms
 
         with adapter_dropout(self.model):
             return self.model.losses(self.model.states(batch), previous, chunk_terms) | {"weight": weights}

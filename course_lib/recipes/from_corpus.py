@@ -17,7 +17,7 @@ from course_lib.methods.lhts import LHTS, LHTSConfig
 from course_lib.policies.loading import ModelSource
 from course_lib.policies.text_policy import Sampling, TextPolicy
 from course_lib.recipes.calls import Call, Folder, TextRecipe, refuse_unused
-from course_lib.recipes.held_out import evaluate_likelihood
+from course_lib.recipes.held_out import evaluate_lhts
 from course_lib.recipes.reports import episodes_and_report
 from course_lib.recipes.splits import unseen_rows
 from course_lib.runtime.digests import digest
@@ -44,10 +44,10 @@ def train_lhts(
     resume: bool | None = None,
     **settings: Any,
 ) -> TextPolicy:
-    """Return `model` with a LoRA adapter for the long-horizon `temperature`, by default 0.9.
+    """Return a policy that samples whole texts as `model` would at the `temperature`, by default 0.9.
 
     It learns from the texts or the responses in `data`, or with none from its own continuations of `prompts`.
-    `settings` change any field of `LHTSRecipe`.
+    It starts from per-token temperature, unless `start="base"`. `settings` change any field of `LHTSRecipe`.
     """
     tables = (data, eval_data)
     call = Call("train_lhts", LHTSRecipe(), settings, model, tables, encoding, output_dir, num_processes, resume)
@@ -72,17 +72,16 @@ def train_lhts(
         if has_rows:
             limit = recipe.max_tokens or (config.context if "lhts.context" in call.given else None)
             episodes, report, _ = episodes_and_report(base, call.texts, limit)
-            config = config.updated(
-                {"context": min(limit or max(config.context, episodes.tokens.shape[1]), base.context)}
-            )
-            learner = LHTS(base, config, prompts=list(prompts), corpus=episodes, seed=recipe.seed)
-            learner.sampling = Sampling(max_new_tokens=min(48, config.context - 1), seed=recipe.seed)
+            context = min(limit or max(config.context, episodes.tokens.shape[1]), base.context)
+            learner = LHTS(base, config, prompts=list(prompts), corpus=episodes, seed=recipe.seed, context=context)
+            learner.sampling = Sampling(max_new_tokens=min(48, context - 1), seed=recipe.seed)
         else:
             learner = LHTS(base, config, prompts=list(prompts), corpus=corpus, seed=recipe.seed)
             report = {"text": corpus.report if corpus else "the model's own samples"}
         call.show(report | {"examples": shown(base, learner.texts(1))})
         policy = learner.fit(run)
-        return call.finish(policy, "lhts", partial(evaluate_likelihood, base, policy, call.eval_texts.rows))
+        evaluate = partial(evaluate_lhts, base, policy, call.eval_texts.rows, config.temperature)
+        return call.finish(policy, "lhts", evaluate)
 
 
 def _corpus(call: Call, columns: Columns) -> Corpus | None:

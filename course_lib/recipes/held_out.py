@@ -17,7 +17,7 @@ from course_lib.core.models import LanguageModel
 from course_lib.core.rewards import Reward, score, scores_apart
 from course_lib.core.seeding import seeded
 from course_lib.data.texts import Texts
-from course_lib.methods.evaluation import repetition, standard_error, with_kl, with_room
+from course_lib.methods.evaluation import repetition, standard_error, with_kl, with_objective, with_room
 from course_lib.methods.reward_model import accuracy, bradley_terry_loss
 from course_lib.policies.reward_function import RewardModel
 from course_lib.policies.steering import ILQLPolicy
@@ -141,11 +141,17 @@ def evaluate_games(base: LanguageModel, policy: TextPolicy, both: list[Episodes]
     return HeldOut(measures, [{"before": _end(old, 400), "after": _end(new, 400)} for old, new in games])
 
 
-def evaluate_likelihood(base: LanguageModel, policy: TextPolicy, rows: Sequence[Row]) -> HeldOut:
-    """Measure the log-likelihood a token, under the starting model, of one response to each prompt."""
+def evaluate_lhts(base: LanguageModel, policy: TextPolicy, rows: Sequence[Row], temperature: float) -> HeldOut:
+    """Measure E[log p / T − log q] on one response to each prompt, also against per-token temperature T."""
     prompts = opening_prompts(base, rows)
     both = _both_sampled(base, policy, prompts)
-    measures: Measures = {"loglik": [base.all_log_probs(one).sum(1) / one.action_mask.sum(1) for one in both]}
+    fitted, limit = with_room(policy, prompts)
+    myopic = TextPolicy(base, policy.sampling).continued(fitted, temperature=temperature, max_new_tokens=limit)
+    samplers = (both[0], base, 1.0), (both[1], policy.model, 1.0), (myopic, base, temperature)
+    before, after, myopic = (with_objective(one, model, base, temperature, at) for one, model, at in samplers)
+    compared = {"objective": (before, after), "objective_from_per_token": (myopic, after)}
+    measures: Measures = {name: [one.notes["objective"].sum(1) for one in pair] for name, pair in compared.items()}
+    measures["loglik"] = [one.notes["log_p"].sum(1) / one.action_mask.sum(1) for one in (before, after)]
     return HeldOut(measures | _health(both), _samples(base, prompts, both))
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import transformers
 from torch.testing import assert_close
 
-from course_lib import WorkbookError, rollout
+from course_lib import WorkbookError, load_policy, rollout
 from course_lib.core.episodes import build_episodes
 from course_lib.core.fast import packing
 from course_lib.core.fast.layers import recomputing
@@ -16,10 +16,11 @@ from course_lib.core.pretrained import load_language_model
 from course_lib.core.sampler import sample
 from course_lib.methods.cloning import Cloning, CloningConfig
 from course_lib.methods.ilql import ILQL, ILQLConfig
-from course_lib.methods.lhts import LHTS, LHTSConfig
+from course_lib.methods.lhts import LHTS, LHTSConfig, at_temperature
 from course_lib.methods.ppo import PPO, PPOConfig
 from course_lib.policies.adapters import Lora, add_adapter
 from course_lib.policies.reward_function import RewardModel
+from course_lib.policies.text_policy import TextPolicy
 from course_lib.runtime.run import Run
 from course_lib.runtime.trainee import transformer_blocks
 from course_lib.tasks.small_models import DENSE_ILQL
@@ -172,6 +173,17 @@ def test_an_adapter_learns_on_a_base_in_16_bits(folder_of, family, plain, episod
     assert {grad.dtype for grad in grads} == {torch.float32}
     torch.optim.Adam(trained, 1e-4, maximize=True).step()
     assert model.log_probs(episodes).sum() > before.sum()
+
+
+@every_family("gemma2", "gemma3", "phi")
+def test_a_temperature_goes_into_the_weights_and_is_saved_with_them(model, episodes, tmp_path):
+    def log_softmax(one, temperature=1):
+        return (one.logits(one.states(episodes), episodes.previous) / temperature).log_softmax(1)
+
+    wanted, tempered = log_softmax(model, 0.5), at_temperature(model, 0.5)
+    TextPolicy(tempered).save(tmp_path / "policy")
+    found = [log_softmax(tempered), log_softmax(load_policy(tmp_path / "policy").model), log_softmax(model, 0.5)]
+    assert_close(found, [wanted] * 3, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "mamba", "opt"])

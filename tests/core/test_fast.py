@@ -176,9 +176,8 @@ def test_ilql_is_the_benchmarks_textbook(model, episodes):
 
 
 def test_lhts_is_the_benchmarks_textbook(model, first_step):
-    learner = LHTS(
-        model, LHTSConfig(batch_size=2, context=12, tuning="full"), corpus=Corpus(["ten tokens", "also ten!!"])
-    )
+    config = LHTSConfig(batch_size=2, context=12, tuning="full", start="base")
+    learner = LHTS(model, config, corpus=Corpus(["ten tokens", "also ten!!"]))
     scrambled(learner.model)
     (batch,), _ = first_step(learner)
     plain = textbook.lhts_loss(learner.model.network, model.network, batch.tokens, learner.config)
@@ -217,7 +216,8 @@ def test_the_passes_of_a_step_wait_for_the_device_only_once(any_model, episodes,
     assert batch.n_actions  # found while the batch is still in main memory, as on its way to a GPU
     with Waits() as waits:
         learner(batch)["loss"].sum().backward()
-    assert waits.found == ["_local_scalar_dense"]  # transformers asks once whether texts are packed together
+    n_models = 2 if method == "lhts" else 1  # its KL term runs the scorer too
+    assert waits.found == ["_local_scalar_dense"] * n_models  # transformers asks whether texts are packed together
 
 
 def test_bf16_gives_nearly_the_gradient_of_fp32(tiny, episodes):

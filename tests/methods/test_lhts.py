@@ -1,25 +1,20 @@
 import copy
+import json
 import math
 
 import pytest
 import torch
 from accelerate import Accelerator
 from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
 
-from course_lib import WorkbookError, load_policy
-from course_lib.classroom.lessons.lesson7_temperature import (
-    Samples,
-    SharedSamplesLHTS,
-    distinct2_stderr,
-    lead_at_equal_diversity,
-    measure_samples,
-)
+from course_lib import WorkbookError, load_policy, train_bc, train_lhts
 from course_lib.core.episodes import length_mask
 from course_lib.data.corpus import Corpus
 from course_lib.methods import lhts
-from course_lib.methods.evaluation import distinct2, repetition
+from course_lib.methods.evaluation import repetition
 from course_lib.methods.lhts import LHTS, LHTSConfig
-from course_lib.policies.text_policy import Sampling, TextPolicy
+from course_lib.policies.text_policy import TextPolicy
 from course_lib.runtime.engine import Engine
 from course_lib.runtime.run import Run
 from course_lib.runtime.updates import accumulate_gradients
@@ -27,29 +22,40 @@ from course_lib.runtime.updates import accumulate_gradients
 TEXTS = ["A short one.", "Something rather longer, that is cut into several passages.", "x"]
 
 
-def plain_loss(network, scorer, rows, config):
+def plain_loss(network, scorer, rows, config, is_sampled):
     """The method as its definition reads: a loop over texts, and in it a loop over tokens."""
     logs = [[net(torch.tensor([row])).logits[0, :-1].log_softmax(1) for net in (network, scorer)] for row in rows]
-    log_p = [[float(p[t, token]) for t, token in enumerate(row[1:])] for row, (_, p) in zip(rows, logs, strict=True)]
+    power = 1 / config.temperature
+    skipped = int(is_sampled and config.start == "per_token")  # the token's own state
+    ratios = [
+        [
+            float((power * p[t]).logsumexp(0) if skipped else (power - 1) * p[t, token])
+            for t, token in enumerate(row[1:])
+        ]
+        for row, (_, p) in zip(rows, logs, strict=True)
+    ]
     horizon, total, clipped = config.horizon or 1000, 0, 0
-    for row, own, (q, p) in zip(rows, log_p, logs, strict=True):
+    for row, own, (q, p) in zip(rows, ratios, logs, strict=True):
+        start = (power * p).log_softmax(1) if config.start == "per_token" else p
         for t, token in enumerate(row[1:]):
+            window = slice(t + skipped, t + horizon)
             if config.baseline == "per_token":
-                columns = [[other[i] for other in log_p if len(other) > i] for i in range(len(own))]
-                baseline = sum(sum(column) / len(column) for column in columns[t : t + horizon])
+                columns = [[other[i] for other in ratios if len(other) > i] for i in range(len(own))]
+                baseline = sum(sum(column) / len(column) for column in columns[window])
             else:
-                suffixes = [sum(other[t : t + horizon]) for other in log_p if len(other) > t]
+                suffixes = [sum(other[window]) for other in ratios if len(other) > t]
                 baseline = sum(suffixes) / len(suffixes) if config.baseline == "position" else 0
-            exponent = (1 / config.temperature - 1) * (sum(own[t : t + horizon]) - baseline)
+            exponent = sum(own[window]) - baseline
             clip = math.inf if config.clip is None else config.clip
-            total += (
-                -math.exp(min(clip, exponent)) * q[t, token] + config.kl_weight * (q[t].exp() * (q[t] - p[t])).sum()
-            )
+            total += -math.exp(min(clip, exponent)) * q[t, token]
+            total += config.kl_weight * (q[t].exp() * (q[t] - start[t])).sum()
+            total += skipped * (q[t, token] - start[t, token]).exp()
             clipped += exponent > clip
-    count = sum(map(len, log_p))
+    count = sum(map(len, ratios))
     return total / count, clipped / count
 
 
+@pytest.mark.parametrize(("start", "is_sampled"), [("per_token", True), ("per_token", False), ("base", False)])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -59,10 +65,11 @@ def plain_loss(network, scorer, rows, config):
         {"horizon": 1, "baseline": "none"},
     ],
 )
-def test_loss_and_gradient_are_those_of_a_plain_double_loop(any_model, settings, monkeypatch, first_step):
+def test_loss_and_gradient_are_a_plain_double_loops(any_model, settings, start, is_sampled, monkeypatch, first_step):
     monkeypatch.setattr("course_lib.core.fast.gradients.ROWS_AT_ONCE", 7)
     config = LHTSConfig(batch_size=6, microbatch_size=4, context=16, temperature=0.8, tuning="full").updated(settings)
-    learner = LHTS(any_model, config, corpus=Corpus(TEXTS))
+    any_model.network.generation_config.eos_token_id = list(range(25))  # so that samples differ in length
+    learner = LHTS(any_model, config, start=start, corpus=None if is_sampled else Corpus(TEXTS))
     with torch.no_grad():
         learner.model.embeddings.mul_(1.2)  # so that there is a KL
     plain, accelerator = copy.deepcopy(learner.model.network), Accelerator(cpu=True)
@@ -70,7 +77,7 @@ def test_loss_and_gradient_are_those_of_a_plain_double_loop(any_model, settings,
     seen = accumulate_gradients(Engine(learner, accelerator), batch)
 
     rows = [row[:length] for row, length in zip(batch.tokens.tolist(), batch.lengths, strict=True)]
-    loss, clipped = plain_loss(plain, any_model.network, rows, config)
+    loss, clipped = plain_loss(plain, any_model.network, rows, learner.config, is_sampled)
     loss.backward()
     assert len(set(map(len, rows))) > 1
     assert torch.cat(seen["loss"]).mean().item() == pytest.approx(loss.item(), rel=1e-4)
@@ -132,7 +139,7 @@ def test_two_processes_agree_on_the_baselines_and_learn_what_one_does(model, bat
         ({"temperature": 0}, None, "temperature cannot be.*greater than 0"),
         ({"temperature": -1}, None, "temperature cannot be.*greater than 0"),
         ({"context": 129}, None, "beyond the model's limit of 128"),
-        ({"temperature": 0.001, "clip": None}, None, "weights overflow"),
+        ({"temperature": 0.001, "clip": None, "start": "base"}, None, "weights overflow"),
         ({"source": "mix"}, None, "needs a corpus"),
         ({"source": "samples"}, TEXTS, "would ignore the data"),
         ({}, ["", "  "], "corpus is empty"),
@@ -144,32 +151,45 @@ def test_what_cannot_work_is_refused(model, settings, texts, said):
         LHTS(model, LHTSConfig(**settings), corpus=None if texts is None else Corpus(texts)).fit()
 
 
-def test_samples_are_scored_by_the_scorer_and_not_by_their_writer(model):
-    writer = copy.deepcopy(model)
-    writer.embeddings.mul_(2)
-    policy = TextPolicy(writer, Sampling(6))
-    tokens = policy.sample(["ab"]).tokens
-    wanted = -model.network(tokens, labels=tokens.masked_fill(torch.arange(tokens.shape[1]) < 2, -100)).loss
-    assert measure_samples(policy, model, ["ab"]).metrics["loglik"] == pytest.approx(wanted.item(), abs=1e-4)
+@pytest.mark.parametrize("source", [{"corpus": TEXTS}, {"corpus": TEXTS, "source": "mix"}, {"sample_from": "model"}])
+def test_text_that_the_start_did_not_write_gets_the_papers_weights(model, source, first_step):
+    Accelerator(cpu=True)
+    source = source | ({"corpus": Corpus(TEXTS)} if "corpus" in source else {})
+    ours, papers = (LHTS(model, batch_size=4, context=8, start=start, **source) for start in ("per_token", "base"))
+    if "corpus" in source:
+        assert ours.texts(5).responses == papers.texts(5).responses  # in the mix, it is sampled
+    papers.texts = ours.texts
+    assert_close(*(first_step(learner)[0][0].note("weight") for learner in (ours, papers)))
 
 
-def test_the_measures_by_hand():
+@pytest.mark.parametrize("settings", [{}, {"tuning": "full"}, {"frozen_weights": "bf16"}])
+def test_the_policy_is_the_tempered_one_wherever_it_goes(tiny, model, episodes, settings, tmp_path):
+    untrained = {"temperature": 0.5, "steps": 1, "batch_size": 2, "context": 4, "lr": 1e-12}
+    policy = train_lhts(tiny / "gpt2", output_dir=tmp_path / "run", precision="fp32", **untrained | settings)
+    policy.export(tmp_path / "exported")
+    chained = train_bc(policy, TEXTS, output_dir=tmp_path / "next", steps=1, lr=1e-12, tuning="lora")
+
+    def log_probs(network, temperature=1):
+        logits = episodes.at_actions(network(episodes.tokens[:, :-1]).logits) / temperature
+        return logits.log_softmax(1).gather(1, episodes.actions[:, None])[:, 0]
+
+    wanted = log_probs(model.network, 0.5)
+    rounding = (wanted - model.log_probs(episodes)).abs().max() * (0.1 if "frozen_weights" in settings else 1e-3)
+    found = [one.model.log_probs(episodes) for one in (policy, load_policy(tmp_path / "run"), chained)]
+    found.append(log_probs(AutoModelForCausalLM.from_pretrained(tmp_path / "exported")))
+    assert_close(found, [wanted] * 4, atol=float(rounding), rtol=0)
+    if "frozen_weights" not in settings:
+        myopic = TextPolicy(model, policy.sampling).generate(["a"] * 8, temperature=0.5, seed=0)
+        assert policy.generate(["a"] * 8, seed=0) == myopic
+
+
+def test_before_and_after_an_untrained_policy_ties_with_per_token_temperature(tiny, tmp_path):
+    untrained = {"temperature": 0.3, "steps": 1, "batch_size": 2, "context": 8, "lr": 1e-12, "precision": "fp32"}
+    train_lhts(tiny / "gpt2", eval_data=list("abcdefgh"), output_dir=tmp_path, **untrained)
+    metrics = json.loads((tmp_path / "results.json").read_text())["metrics"]
+    assert metrics["eval_objective_from_per_token_change"] == pytest.approx(0, abs=1e-3)
+    assert metrics["eval_objective_change"] > 4 * metrics["eval_objective_change_stderr"]
+
+
+def test_repetition_by_hand():
     assert (repetition([1, 2, 1, 2, 1]), repetition([1])) == (0.5, 0)
-    texts = ["a b c", "a b d e", "x y", "a b c a b"]
-    left_out = torch.tensor([distinct2(texts[:i] + texts[i + 1 :]) for i in range(4)])
-    assert distinct2_stderr(texts) == pytest.approx((3 * left_out.var(correction=0)).sqrt().item())
-
-    def point(diversity, loglik, error=0.0):
-        return Samples(
-            [], None, {"distinct2": diversity, "loglik": loglik, "loglik_stderr": error, "distinct2_stderr": 0}
-        )
-
-    curve = [point(0.9, -4), point(0.7, -3), point(0.1, 0)]
-    assert lead_at_equal_diversity(point(0.75, -3, 0.1), curve) == pytest.approx((0.25, 0.1))
-
-
-def test_samples_written_beforehand_are_read_once(model, episodes):
-    learner = SharedSamplesLHTS(model, written=episodes, batch_size=2, context=12)
-    read = [learner.texts(number).responses for number in (1, 2, 3)]
-    assert read[0] + read[1] == episodes.responses[:4]
-    assert read[2] == LHTS(model, batch_size=2, context=12).texts(3).responses

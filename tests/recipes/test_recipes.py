@@ -13,7 +13,6 @@ from torch.testing import assert_close
 
 import course_lib
 from course_lib import WorkbookError, load_policy
-from course_lib.classroom.lessons.lesson7_temperature import measure_samples
 from course_lib.core.fast import caches
 from course_lib.core.rewards import with_dense_rewards
 from course_lib.data.texts import Columns, read_texts
@@ -140,6 +139,7 @@ def test_lhts_raises_the_likelihood(tiny, model, tmp_path):
     policy = course_lib.train_lhts(
         tiny / "gpt2",
         output_dir=tmp_path,
+        start="base",
         temperature=0.6,
         horizon=1,
         tuning="full",
@@ -148,10 +148,8 @@ def test_lhts_raises_the_likelihood(tiny, model, tmp_path):
         batch_size=128,
         context=4,
     )
-    before, after = (
-        measure_samples(one, model, [""] * 200).metrics["loglik"]
-        for one in (TextPolicy(model, policy.sampling), policy)
-    )
+    samples = (one.sample([""] * 200) for one in (TextPolicy(model, policy.sampling), policy))
+    before, after = (model.log_probs(episodes).mean() for episodes in samples)
     assert after > before + 0.2
 
 

@@ -45,7 +45,7 @@ FOR_GRPO |= {"kl_coef": 0.04, "loss_type": "dapo", "kl_estimator": "weighted_k3"
 ONE_UPDATE = FOR_GRPO | {"minibatch_size": None, "epochs": 1}
 TIGHT_CLIPS = FOR_GRPO | {"clip": 0.002, "clip_high": 0.003}  # so that so few updates reach them
 
-FOR_LHTS = LORA | {"context": 10, "temperature": 0.7, "horizon": 8, "kl_weight": 0.05}
+FOR_LHTS = LORA | {"start": "base", "context": 10, "temperature": 0.7, "horizon": 8, "kl_weight": 0.05}
 
 CASES = {
     "cloning": {"tuning": "full", "short_first": 0.5, "sort_batches": 2},

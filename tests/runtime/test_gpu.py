@@ -10,11 +10,11 @@ import transformers
 from torch.testing import assert_close
 
 import course_lib
-from course_lib.classroom.lessons.lesson7_temperature import measure_samples
 from course_lib.core.devices import best_device
 from course_lib.core.judges import Classifier, SentenceEncoder
 from course_lib.core.pretrained import load_language_model
 from course_lib.methods import cloning
+from course_lib.methods.evaluation import with_objective
 from course_lib.methods.ilql import ILQL, ILQLConfig
 from course_lib.tasks.judging import judge
 from course_lib.tasks.ratings import Regressor
@@ -177,8 +177,8 @@ def test_what_the_lessons_read_out_of_a_network_is_as_on_the_cpu():
         policy = ILQL(walk_transformer(graph, TransformerConfig(width=16)), walks, config).fit()
         tensors = [network_policy(policy.model, graph), read_out(policy, graph).advantage]
         tensors += [learned_values(policy, walks), policy.predicted_scores(walks)]
-        likelihood = measure_samples(policy, policy.model, ["1", "2"], max_new_tokens=5).loglik
-        return [tensor.numpy() for tensor in (*tensors, likelihood)], policy.value("1"), policy.next_tokens("1")
+        objective = with_objective(walks, policy.model, policy.model, 0.5).notes["objective"]
+        return [tensor.numpy() for tensor in (*tensors, objective)], policy.value("1"), policy.next_tokens("1")
 
     expected = readings()
     with pretending():

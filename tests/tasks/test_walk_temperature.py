@@ -1,7 +1,10 @@
 import pytest
 import torch
+from accelerate import Accelerator
 from torch.testing import assert_close
 
+from course_lib.core.episodes import build_episodes, unpadded
+from course_lib.methods.evaluation import with_objective
 from course_lib.methods.lhts import LHTS, LHTSConfig
 from course_lib.tasks.walks import solver
 from course_lib.tasks.walks.frontier import start_prompts
@@ -23,7 +26,6 @@ def test_the_list_of_walks_is_whole_and_the_target_is_their_normalised_power(wal
     assert_close(torch.bincount(walks.starts, p)[1:], torch.ones(19))
     target = solver.tempered_policy(walks.graph.histories, walks.scorer, 0.5)
     assert_close(walks.probabilities(target), p**2 / torch.bincount(walks.starts, p**2)[walks.starts])
-    assert len(walks.graph.returns_of(walks.sentences(torch.arange(len(p))))) == len(p)
 
 
 def test_what_each_setting_converges_to(walks):
@@ -41,10 +43,56 @@ def test_sampled_walks_follow_their_chances(walks):
     assert (counted - chances[walks.graph.states.node]).abs().max() < 0.1
 
 
-def test_training_reaches_the_target_that_per_token_temperature_misses():
-    graph = random_graph(0, max_moves=5)
-    scorer = walk_transformer(graph, TransformerConfig())
-    walks = AllWalks(graph, network_policy(scorer, graph))
-    config = EXACT.updated({"context": 6, "steps": 100, "batch_size": 128, "lr": 3e-3})
-    learned = network_policy(LHTS(scorer, config, prompts=start_prompts(graph)).fit().model, graph)
+def short_walks(max_moves):
+    """Return an untrained network, and all of its walks."""
+    graph = random_graph(0, max_moves=max_moves)
+    scorer = walk_transformer(graph, TransformerConfig()).requires_grad_(False)
+    return scorer, AllWalks(graph, network_policy(scorer, graph))
+
+
+def as_episodes(walks):
+    _, actions, mask = walks.moves
+    moves = [row[real].tolist() for row, real in zip(actions, mask, strict=True)]
+    return build_episodes(walks.starts[:, None].tolist(), moves, eos_id=0)
+
+
+@pytest.mark.parametrize(("horizon", "temperature"), [(None, 0.6), (None, 2), (2, 0.6), (1, 0.6)])
+def test_the_start_from_per_token_temperature_has_the_exact_optimum(horizon, temperature, first_step):
+    Accelerator(cpu=True)
+    scorer, walks = short_walks(3)
+    config = EXACT.updated({"context": 4, "batch_size": 9000, "horizon": horizon, "temperature": temperature})
+    (batch,), _ = first_step(LHTS(scorer, config, prompts=start_prompts(walks.graph)))
+
+    # Every walk has been drawn. Give it the learner's weights, and its exact chance in place of its count.
+    weight_of = dict(zip(map(tuple, unpadded(batch)), batch.notes["weight"], strict=True))
+    weights = torch.stack([weight_of[tuple(walk)] for walk in unpadded(as_episodes(walks))])
+    chances = walks.probabilities(per_token_temperature(walks.scorer, temperature))[:, None]
+    histories, actions, mask = walks.moves
+    counts = torch.zeros_like(walks.scorer)
+    counts.index_put_((histories[mask], actions[mask]), (chances * weights)[mask], accumulate=True)
+
+    target = solver.tempered_policy(walks.graph.histories, walks.scorer, temperature)
+    assert_close(counts / counts.sum(1, keepdim=True), walks.limit(config)[0] if horizon else target, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("is_the_scorer", [True, False])
+def test_the_objective_is_log_z_less_the_exact_kl(is_the_scorer):
+    scorer, walks = short_walks(4)
+    graph = walks.graph
+    model = scorer if is_the_scorer else walk_transformer(graph, TransformerConfig(), seed=1)
+    q = per_token_temperature(network_policy(model, graph), 0.7)
+    notes = with_objective(as_episodes(walks), model, scorer, 0.5, sampled_at=0.7).notes
+    assert_close([notes["log_p"], notes["log_q"]], [walks.log_probs(walks.scorer), walks.log_probs(q)])
+
+    log_z = torch.bincount(walks.starts, walks.probabilities(walks.scorer) ** 2)[1:].log().mean()
+    kl = solver.kl(graph.histories, q, solver.tempered_policy(graph.histories, walks.scorer, 0.5))
+    assert kl > 0.05
+    assert_close(walks.probabilities(q) @ notes["objective"].sum(1) / 19, log_z - kl, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("start", ["per_token", "base"])
+def test_training_reaches_the_target_that_per_token_temperature_misses(start):
+    scorer, walks = short_walks(5)
+    config = EXACT.updated({"context": 6, "steps": 100, "batch_size": 128, "lr": 3e-3, "start": start})
+    learned = network_policy(LHTS(scorer, config, prompts=start_prompts(walks.graph)).fit().model, walks.graph)
     assert walks.kl_from_target(learned, 0.5) < walks.kl_from_target(per_token_temperature(walks.scorer, 0.5), 0.5) / 5

@@ -16,12 +16,13 @@ from course_lib.tasks.walks.solver import Policy
 
 
 def uneven_chances(graph: Graph, seed: int) -> Float[Tensor, "nodes nodes"]:
-    """The chance of each edge. With equal ones, per-token temperature would change nothing."""
+    """Return a random chance for each edge. With equal ones, per-token temperature would change nothing."""
     liking = graph.edges * torch.from_numpy(np.random.default_rng([seed, 2]).uniform(0.2, 1, graph.edges.shape)).float()
     return liking / liking.sum(1, keepdim=True)
 
 
 def per_token_temperature(policy: Float[Tensor, "states tokens"], temperature: float) -> Float[Tensor, "states tokens"]:
+    """Return the policy with each state's probabilities raised to the power 1/T, and normalised."""
     sharpened = policy ** (1 / temperature)
     return sharpened / sharpened.sum(1, keepdim=True)
 
@@ -51,35 +52,28 @@ class AllWalks:
         return torch.where(mask, policy[histories, actions].log(), 0.0)
 
     def probabilities(self, policy: Policy) -> Float[Tensor, "walks"]:
-        """Of each walk, given its start."""
+        """Return the probability of each walk, given its start."""
         return self.log_probs(policy).sum(1).exp()
-
-    def sentences(self, rows: Int[Tensor, "some"]) -> list[str]:
-        _, actions, mask = self.moves
-        return [" ".join(map(str, [int(self.starts[row]), *actions[row, mask[row]].tolist()])) for row in rows]
 
     @cached_property
     def starts(self) -> Int[Tensor, "walks"]:
         return self.graph.histories.node[self.moves[0][:, 0]]
 
     def kl_from_target(self, policy: Policy, temperature: float) -> float:
-        """KL(p^(1/T), normalised for each start ‖ policy), averaged over the starts."""
+        """Return KL(p^(1/T), normalised for each start ‖ policy), averaged over the starts."""
         tree = self.graph.histories
         return solver.kl(tree, solver.tempered_policy(tree, self.scorer, temperature), policy)
 
-    def weights(self, config: LHTSConfig) -> tuple[Float[Tensor, "moves"], Float[Tensor, "moves"]]:
-        """Each move's weight, with exact means as baselines; and the chance of its walk."""
-        mask, chance = self.moves[2], self.probabilities(self.scorer)[:, None]
-
-        def mean(values: Tensor, mask: Tensor) -> Tensor:
-            return (chance * values * mask).sum(0) / (chance * mask).sum(0)
-
-        centred = centred_suffixes(self.log_probs(self.scorer), mask, config.horizon, config.baseline, mean)
-        return importance_weights(centred[mask], config.temperature, config.clip), chance.expand_as(mask)[mask]
-
     def limit(self, config: LHTSConfig) -> tuple[Policy, float]:
-        """What a perfect learner makes of endless samples, with no KL term; and the effective sample size."""
-        (histories, actions, mask), (weights, chance) = self.moves, (part.double() for part in self.weights(config))
+        """Return what the paper's form learns from endless samples, with no KL term; and its effective sample size."""
+        histories, actions, mask = self.moves
+        chances = mask * self.probabilities(self.scorer)[:, None]
+
+        def exact_mean(values: Tensor, _: Tensor) -> Tensor:
+            return (chances * values).sum(0) / chances.sum(0)
+
+        centred = centred_suffixes(self.log_probs(self.scorer), mask, config.horizon, config.baseline, exact_mean)
+        weights, chance = importance_weights(centred[mask].double(), config.temperature, config.clip), chances[mask]
         counts = torch.zeros_like(self.scorer, dtype=torch.float64)
         counts.index_put_((histories[mask], actions[mask]), chance * weights, accumulate=True)
         share = (chance * weights).sum() ** 2 / (chance * weights**2).sum() / chance.sum()
