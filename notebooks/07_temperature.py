@@ -38,7 +38,7 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 # - measure which of two samplers is nearer to a distribution that you cannot sample;
 # - say what a model's likeliest texts look like, and why you may not want them.
 #
-# Running it all takes about 4 minutes on two cores with bf16 (longer without), and 3 GB. It uses `distilgpt2`.
+# Running it all takes about 5 minutes on two cores with bf16 (longer without), and 3 GB. It uses `distilgpt2`.
 # Reading, with the exercises, takes about an hour.
 #
 # Open it in [Colab](https://colab.research.google.com/github/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/07_temperature.ipynb) or [Kaggle](https://kaggle.com/kernels/welcome?src=https://github.com/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/07_temperature.ipynb).
@@ -186,7 +186,7 @@ kit.plot_whole_walks(walks, clearest, cold)
 # ### Exercise 2: suffix sums (medium, 10 minutes)
 #
 # The horizon counts the token itself, and `None` means all the rest. Padding holds zeros. Once your functions are
-# right, the training below uses them.
+# right, the loop below uses them.
 
 
 # %%
@@ -245,7 +245,7 @@ Explorer(
 )
 
 # %% [markdown]
-# The blue bars reach the marks. The student is sampled at temperature 1: its temperature is in its weights. That is
+# The blue bars end near the marks. The student is sampled at temperature 1: its temperature is in its weights. That is
 # also its drawback, since each $T$ takes a run of its own. Move the slider to see what the other temperatures ask for,
 # above 1 too.
 #
@@ -402,7 +402,7 @@ print(f"Over all {len(powers)} walks, the largest difference in probability is {
 #
 # Now the base model is `distilgpt2`, and $q$ has a LoRA adapter. The training text is continuations of a few everyday
 # prompts, each read once. English tokens vary far more in likelihood than moves do, so we use a milder $T$, a short
-# horizon and a clip. (`kl_weight` would hold $q$ near its start. So short a run needs none.)
+# horizon and a clip. (`kl_weight` would hold $q$ near its start, and so add a bias. We leave it off.)
 
 # %%
 sources = {"prompts": kit.TRAINING_OPENINGS, "corpus": corpus}
@@ -512,10 +512,11 @@ print(f"LHTS against the paper's form: {with_error(over_paper)}.")
 
 # %% [markdown]
 # At the default settings, LHTS is nearer to the target than the best per-token temperature, by several standard errors.
-# No setting of the usual dial gives that. The second line is what the new start is worth on this small budget: the two
-# forms aim at the same distribution, but the paper's must also learn to sharpen.
+# No setting of the usual dial gives that. The second line is what the new start, its weights and its extra term are
+# worth together, on this small budget. With enough training the paper's form should catch up, as on the walks.
 #
-# Nearer to the target need not mean better to read. Both columns below use the same random numbers.
+# Nearer to the target need not mean better to read: see the table's repetition and line breaks. Both columns below use
+# the same random numbers.
 
 
 # %%
