@@ -15,13 +15,14 @@ project = html_title = "RL workbook"
 root_doc = "docs/index"
 include_patterns = ["CHANGELOG.md", "docs/**.md", "notebooks/*.ipynb"]
 exclude_patterns = ["**/.ipynb_checkpoints", "notebooks/start_here.ipynb"]
-extensions = ["myst_nb", "sphinx.ext.autodoc"]
+extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.autosummary"]
 
 nb_execution_mode = "off"
 nb_render_markdown_format = "myst"
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
 autodoc_typehints = "none"
+autosummary_generate = False
 default_role = "code"
 
 html_theme = "furo"
