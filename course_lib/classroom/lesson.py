@@ -48,12 +48,14 @@ class Lesson(Generic[C]):
         in_memory = {key: given[key] for key in TABLES if not isinstance(given.get(key, ""), str | PathLike)}
         named = [key for key in profiles.parameters if key in given]
         chosen = {key: "a table in memory" if key in in_memory else str(given[key]) for key in named}
-        seeds = {key: given.get("seed", 0) for key in profiles.defaults.flat() if short_name(key) == "seed"}
-        self._fixed = profiles.changes(self.profile) | chosen | seeds
         self._overrides = self._read_overrides()
+        seed = self._overrides.get("seed", given.get("seed", 0))
+        seeds = {key: seed for key in profiles.defaults.flat() if short_name(key) == "seed"}
+        self._fixed = profiles.changes(self.profile) | chosen | seeds
         #: The lesson's settings. A section has its cell's values once that cell has run.
         self.config: C = profiles.defaults.updated(self._fixed).updated(self._overrides)
         self._waiting: set[str] = set()  # overrides that have changed since the cell that uses them ran
+        self._trained: dict[str, Config | None] = {}  # each stage's settings; None until it has finished
 
         self.tables = self._open_tables(in_memory)
         self.run = self._open_run(name, given)
@@ -86,11 +88,15 @@ class Lesson(Generic[C]):
         written = {name: value for name, value in options.items() if start.has_setting(name)}
         others = {"seed": self.config.seed} | {name: options[name] for name in options.keys() - written}
         settings = self._replace(stage, start.updated(written), start.resolved(written), is_quiet=at_step is not None)
-        return method(*inputs, config=settings, **others).fit(self.run, stage, at_step)
+        learner = method(*inputs, config=settings, **others)
+        self._trained[stage] = None
+        result = learner.fit(self.run, stage, at_step)
+        self._trained[stage] = settings
+        return result
 
     def arguments(self, stage: str, **written: Any) -> dict[str, Any]:
         """Return the keywords that make a `train_*` call a stage of this run, with these settings."""
-        settings = self.settings(stage, **written)
+        settings = self._trained[stage] = self.settings(stage, **written)
         defaults = type(settings)().flat()
         named = settings.resolved(written) | _within(self._fixed | self._overrides, stage)
         # The others are left to the call, which may choose them by the size of the data.
@@ -111,11 +117,7 @@ class Lesson(Generic[C]):
     def finish(self, metrics: Mapping[str, float], claims: Mapping[str, bool], policy: TextPolicy) -> None:
         """Store the policy and the results. A claim that fails stops only a headless run at the default settings."""
         self._refresh()
-        if self._waiting:
-            raise WorkbookError(
-                f"overrides has changed {min(self._waiting)}, which has had no effect yet. Run the cell that uses it, "
-                "and those below it; or run all cells."
-            )
+        self._check_up_to_date()
         self.run.claim_folder()
         policy.write(self.run.directory / "policy")
         used = self.config.flat() | {name: value for name, value in self.run.config.items() if name.endswith("_digest")}
@@ -127,7 +129,25 @@ class Lesson(Generic[C]):
         self._announce("" if self._is_default else "These are not the default settings, so claims are only reported.")
         failed = [claim for claim, holds in claims.items() if not holds]
         if failed and self._is_default and not in_live_notebook():  # a reader may have changed a cell's numbers
-            raise WorkbookError(f"This should hold at the default settings, and does not: {'; '.join(failed)}.")
+            raise WorkbookError(
+                f"This should hold with the cells' own numbers, and does not: {'; '.join(failed)}. "
+                "The results are stored."
+            )
+
+    def _check_up_to_date(self) -> None:
+        """Refuse to store results beside settings that did not produce them."""
+        if self._waiting:
+            raise WorkbookError(
+                f"overrides has changed {min(self._waiting)}, which has had no effect yet. Run the cell that uses it, "
+                "and those below it; or run all cells."
+            )
+        for stage, trained in self._trained.items():
+            section = self._section(self.config, stage)
+            if section and (section != trained or stage not in self.run.record["stages"]):
+                raise WorkbookError(
+                    f"The stage {stage} is out of date: it was stopped, its settings have changed, or an earlier "
+                    "stage has trained again. Run its cell, and those below it."
+                )
 
     def _replace(self, section: str, in_cell: Config, shown: Mapping[str, Any], is_quiet: bool = False) -> Any:
         """Apply the profile and `overrides` to a cell's settings, and say what they replaced."""
@@ -143,13 +163,14 @@ class Lesson(Generic[C]):
         if changed and not is_quiet:
             replaced = ", ".join(f"{name} {before[name]} → {after[name]}" for name in changed)
             self.run.say(f"Replaced by the profile or by overrides: {replaced}.")
-        self._waiting -= {f"{section}.{name}" for name in after}
+        self._waiting -= {f"{section}.{name}" for name in after} if section else set(shown)
         if not section or self._section(self.config, section):
             self.config = self.config.updated({section: settings} if section else {k: after[k] for k in shown})
         return settings
 
     def _refresh(self, about_to_use: Collection[str] = ()) -> None:
         """Read `overrides` again. Refuse a change that can take effect only in a new run."""
+        self._profiles.check_cells(self._variables.get("In", []), n_cells=1)
         overrides = self._read_overrides()
         names = overrides.keys() | self._overrides.keys()
         changed = {name for name in names if overrides.get(name, ...) != self._overrides.get(name, ...)}
@@ -166,7 +187,7 @@ class Lesson(Generic[C]):
             self._waiting |= {name for name in changed if "." in name}
             self._is_default = False
             kept = {name: value for name, value in self.run.config.items() if not name.startswith("overrides.")}
-            self.run.config = kept | self._stage_overrides()
+            self.run.config = self.run.record["config"] = kept | self._stage_overrides()
 
     def _read_overrides(self) -> dict[str, Any]:
         return self._profiles.defaults.resolved(parse_overrides(self._variables.get("overrides")))

@@ -12,7 +12,8 @@ from course_lib.core.errors import WorkbookError, unknown
 from course_lib.runtime.config import Config, Whole
 
 COMMON_PARAMETERS = ("profile", "seed", "num_processes", "output_dir", "resume", "overrides")
-ASSIGNED = re.compile(r"^(\w+) *=", re.MULTILINE)
+ASSIGNED = re.compile(r"^(\w+) *[:=]", re.MULTILINE)
+INJECTED = "# Parameters\n"  # opens papermill's cell. Of a name that the notebook lacks, papermill only warns
 
 
 @dataclass(frozen=True)
@@ -46,15 +47,19 @@ class Profiles(Generic[C]):
         """Return the settings before any cell has given its own. A wrong name, type or range is refused here."""
         return self.defaults.updated(self.changes(profile)).updated(parse_overrides(overrides))
 
-    def check_cells(self, history: Sequence[str]) -> None:
-        """Refuse a setting that poses as a parameter, and would be ignored. `history` holds the cells that have run."""
+    def check_cells(self, history: Sequence[str], n_cells: int | None = None) -> None:
+        """Refuse a setting that poses as a parameter, and would be ignored.
+
+        `history` holds the cells that have run. It is read from the parameters cell up to the Lesson, or for `n_cells`.
+        """
         parameters = [*COMMON_PARAMETERS, *self.parameters]
         settings = {name.rpartition(".")[2] for name in self.defaults.flat()}
-        starts = [place for place, cell in enumerate(history) if cell.startswith("profile =")]
-        for cell in history[starts[-1] :] if starts else []:
+        starts = [place for place, cell in enumerate(history) if "profile" in ASSIGNED.findall(cell)]
+        starts = [place for place in starts if not history[place].startswith(INJECTED)]
+        for cell in history[starts[-1] :][:n_cells] if starts else []:
             if "Lesson(" in cell:
                 return
-            is_injected = cell.startswith("# Parameters\n")  # by papermill, which only warns of a name it lacks
+            is_injected = cell.startswith(INJECTED)
             for name in ASSIGNED.findall(cell):
                 if name not in parameters and (is_injected or name in settings):
                     error = unknown("parameter", name, parameters)

@@ -119,6 +119,33 @@ def test_a_changed_override_takes_effect_at_once_or_is_refused(train, model):
         train(lesson, steps=3)
 
 
+def test_results_are_refused_while_a_stage_is_out_of_date(train, model):
+    lesson = open_lesson()
+    for stage in ("first", "second", "first"):
+        train(lesson, stage, steps=1)
+    with pytest.raises(WorkbookError, match="stage second is out of date"):
+        lesson.finish({}, {}, TextPolicy(model))
+    train(lesson, "second", steps=1)
+    lesson.settings("second", steps=2)
+    with pytest.raises(WorkbookError, match="stage second is out of date"):
+        lesson.finish({}, {}, TextPolicy(model))
+
+
+def test_what_changes_in_a_live_kernel_is_checked_and_can_be_resumed(train, model):
+    variables = {"In": ['profile = "laptop"', "Lesson("]}
+    lesson = Lesson("a", PROFILES, variables)
+    variables["In"].append('tau: float = 0.7\nprofile = "laptop"')
+    with pytest.raises(WorkbookError, match="Unknown parameter 'tau'"):
+        train(lesson, steps=1)
+
+    variables |= {"In": [], "overrides": {"weight_decay": 0.5, "beta": 2}}
+    train(lesson, steps=1)
+    lesson.run.close()
+    assert open_lesson(resume=True, overrides=variables["overrides"]).run.directory == lesson.run.directory
+    assert lesson.settings(beta=5).steering.beta == 2
+    lesson.finish({}, {}, TextPolicy(model))
+
+
 def test_a_call_is_a_stage_too(model):
     lesson = open_lesson(overrides={"second.steps": 2})
     train_bc(model, ["one two", "three four"] * 4, **lesson.arguments("second", steps=5))
