@@ -88,6 +88,8 @@ class Lesson(Generic[C]):
         written = {name: value for name, value in options.items() if start.has_setting(name)}
         others = {"seed": self.config.seed} | {name: options[name] for name in options.keys() - written}
         settings = self._replace(stage, start.updated(written), start.resolved(written), is_quiet=at_step is not None)
+        if not self._section(self.config, stage):
+            self._note_shadowed(stage, start, written)
         learner = method(*inputs, config=settings, **others)
         self._trained[stage] = None
         result = learner.fit(self.run, stage, at_step)
@@ -133,6 +135,13 @@ class Lesson(Generic[C]):
                 f"This should hold with the cells' own numbers, and does not: {'; '.join(failed)}. "
                 "The results are stored."
             )
+
+    def _note_shadowed(self, stage: str, start: Config, written: Mapping[str, Any]) -> None:
+        """Say so if a stage borrows a section's settings, and its cell changes one that `overrides` has set."""
+        for override in self._overrides:
+            section, _, name = override.rpartition(".")
+            if name in written and self._section(self.config, section) == start:
+                self.run.say(f"{override} does not reach {stage}, whose cell gives it {name}={written[name]}.")
 
     def _check_up_to_date(self) -> None:
         """Refuse to store results beside settings that did not produce them."""

@@ -92,6 +92,8 @@ def test_a_cell_sets_its_stage_unless_a_profile_or_an_override_replaces_it(train
     assert (train(lesson, steps=3, lr=0.1), train(lesson, "second", steps=4, lr=0.1)) == (2, 4)
     assert (lesson.config.first.lr, lesson.config.second.lr) == (0.1, 0.5)
     assert train(lesson, "a reader's own", config=lesson.config.first, lr=0.2) == 2
+    train(lesson, "another", config=lesson.config.second, lr=0.3)
+    assert "second.lr does not reach another" in capsys.readouterr().out
     with pytest.raises(WorkbookError, match="Did you mean 'steps'"):
         train(lesson, stpes=3)
 
