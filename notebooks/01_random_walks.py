@@ -402,9 +402,8 @@ Explorer(view_filter, share=Slider("share kept", shares, 0.1, stored=[0.01, 0.03
 # ## What imitation cannot do
 #
 # The filter worked because this graph is easy: from every start, the random walker sometimes takes the best walk by
-# luck. Real tasks are seldom so kind. So we picked a graph with longer ways to the goal, the one among forty on which
-# filtering falls furthest behind lesson 2's method. The poor walker makes the data, and we log twice as many walks as
-# before.
+# luck. Real tasks are seldom so kind. So we picked a graph with longer ways to the goal, on purpose, as one on which
+# filtering falls behind lesson 2's method. The poor walker makes the data, and we log twice as many walks as before.
 #
 # **Predict.** How good will the filters be now, at their best setting?
 

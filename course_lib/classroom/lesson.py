@@ -86,11 +86,12 @@ class Lesson(Generic[C]):
         """
         start = config or self._section(self._profiles.defaults, stage) or method.defaults
         written = {name: value for name, value in options.items() if start.has_setting(name)}
-        others = {"seed": self.config.seed} | {name: options[name] for name in options.keys() - written}
         settings = self._replace(stage, start.updated(written), start.resolved(written), is_quiet=at_step is not None)
         if not self._section(self.config, stage):
             self._note_shadowed(stage, start, written)
-        learner = method(*inputs, config=settings, **others)
+        others: dict[str, Any] = {"config": settings, "seed": self.config.seed}
+        others |= {name: value for name, value in options.items() if name not in written}
+        learner = method(*inputs, **others)
         self._trained[stage] = None
         result = learner.fit(self.run, stage, at_step)
         self._trained[stage] = settings
