@@ -53,7 +53,7 @@ model = None  # a Hub id or a folder; None is the profile's, distilbert/distilgp
 reward_model = None  # a sentence encoder; None is the profile's, sentence-transformers/all-MiniLM-L6-v2
 data = None  # a table with "text" and "rating", or Simulacra's SQLite file; None is generated captions
 stories = None  # a table with "text"; None is the model's own stories
-review = "a happy ending"  # what the stories are rewarded for: type your own
+review = None  # what the stories are rewarded for; None is "a happy ending"
 encoding = None  # of your text files, such as "cp1251"; None is UTF-8 or UTF-16
 
 # %%
@@ -105,7 +105,7 @@ config = lesson.config
 if "data" in lesson.tables:
     rated = read_ratings(lesson.tables["data"], config.text_column, config.rating_column, config.ratings.drop_unrated)
 else:
-    rated = generated_ratings(config.n_ratings // 4, config.seed)  # invented tastes need fewer rows than real ones
+    rated = generated_ratings(config.n_ratings // 6, config.seed)  # invented tastes need fewer rows than real ones
 if len(rated) > config.n_ratings:
     print(f"Using n_ratings = {config.n_ratings} of the {len(rated)} rows.")
     rated = rated.sample(config.n_ratings, random_state=config.seed)
@@ -130,7 +130,7 @@ captioner = train_ilql(
 )
 
 beta = captioner.sampling.beta
-beginnings = repeat_to([" ".join(text.split()[:2]) for text in held_out.text], config.n_samples)
+beginnings = [" ".join(text.split()[:2]) for text in held_out.text.head(config.n_samples)]
 columns = {
     f"β = {b:g}": whole_texts(captioner.model, captioner.sample(beginnings[:5], beta=b)) for b in (-beta, 0, beta)
 }
@@ -146,14 +146,15 @@ table(list(columns), zip(*columns.values(), strict=True))
 plots.plot_curves(lesson.stage("ratings").log("ilql"), {"q_loss": "Q loss", "advantage_std": "spread of the advantage"})
 
 # %% [markdown]
-# The loss stays far from 0, since most of it is noise that nothing could predict. So it cannot tell us whether training
-# worked, and nor can five samples. We need tests.
+# The loss stays far from 0: much of its target is the raters' noise, or depends on words not yet written. So it cannot
+# tell us whether training worked, and nor can five samples. We need tests.
 #
 # ## The first test: can it rank?
 #
 # A rating comes only at the end, so $Q(s_t, a_t)$ at *every* token is a guess at that same rating. The last guess has
-# seen the whole text. But the heads read a frozen model's hidden state, which was made to predict the next token and
-# keeps little of a long text's start. So we take the mean of the guesses, and show the last one beside it.
+# seen the whole text, and for short captions it does well. But the heads read a frozen model's hidden state, which was
+# made to predict the next token and keeps little of a long text's start. So we take the mean of the guesses, and show
+# the last one beside it.
 #
 # If the heads have learned anything, they will put held-out texts in about the raters' order. The **rank correlation**
 # says how nearly: it is 1 for the same order, and 0 for chance.
@@ -236,8 +237,7 @@ print(f"Rank correlation: the judge {judge_correlation:.2f}, the policy's heads 
 
 # %% [markdown]
 # A gain means little until something simpler has failed to match it. The simplest use of ratings is **filtered
-# cloning**: go on training the same clone, on the best-rated rows alone. We try two filters, and credit it with the
-# better.
+# cloning**: go on training the same clone, on the best-rated rows alone.
 #
 # Every policy gets the same beginnings and the same random numbers, so each sample has a partner at β = 0, and the gain
 # is a mean of differences. All choose among their 20 likeliest tokens. The KL is from the clone's whole softmax, so
@@ -281,30 +281,25 @@ def kl_from_clone(policy, batch):
 
 
 # %%
-captions = {
-    name: measure(captioner.sample(beginnings, beta=b), judge) for name, b in {"clone": 0, "ILQL": beta}.items()
-}
+strengths = {"clone": 0, "ILQL, half of β": beta / 2, "ILQL": beta}
+captions = {name: measure(captioner.sample(beginnings, beta=b), judge) for name, b in strengths.items()}
 
 steering = captioner.sampling
 sampling = Sampling(steering.max_new_tokens, steering.temperature, steering.top_k, steering.seed)
-shared = lesson.settings("filtered", lr=2e-3, steps=30, batch_size=16)
-for percent in (5, 20):
-    best = training.nlargest(math.ceil(len(training) * percent / 100), "rating")
-    episodes = text_episodes(best.text, steering.max_new_tokens + 8)  # no sample gets further
-    filtered = lesson.train(f"best-{percent}", Cloning, clone, episodes, config=shared, sampling=sampling)
-    written = filtered.sample(beginnings)
-    captions[f"clone of the best {percent}%"] = measure(written, judge, kl_from_clone(filtered, written[:64]))
+best = training.nlargest(math.ceil(0.05 * len(training)), "rating")
+episodes = text_episodes(best.text, steering.max_new_tokens + 8)  # no sample gets further
+filtered = lesson.train("filtered", Cloning, clone, episodes, sampling=sampling, lr=2e-3, steps=30, batch_size=16)
+written = filtered.sample(beginnings)
+captions["filtered cloning"] = measure(written, judge, kl_from_clone(filtered, written[:64]))
+del filtered  # it is a whole model
 
 compare(captions, "the judge's rating")
-rival = max(list(captions)[2:], key=lambda name: captions[name]["score"])
-lead, lead_error = gain(captions["ILQL"], captions[rival])
-winner = "It is a tie" if abs(lead) < 2 * lead_error else "ILQL wins" if lead > 0 else "Filtered cloning wins"
-print(f"{winner}: ILQL's rating, less that of the {rival}, is {lead:+.3f} ± {lead_error:.3f}.")
+lead, lead_error = gain(captions["ILQL"], captions["filtered cloning"])
+extra_kl = captions["ILQL"]["kl"] - captions["filtered cloning"]["kl"]
+print(f"ILQL less filtered cloning: {lead:+.3f} ± {lead_error:.3f} in rating, and {extra_kl:+.1f} nats in KL.")
 
 # %% [markdown]
-# Read the gain beside its price. Filtered cloning is a strong rival here, since a caption is short and is rated once.
-# But it can at best write like the rows that it kept, some of which were only lucky. ILQL learns from the bad rows too,
-# and its strength is a number that you can change after training.
+# CAPTIONS
 #
 # Move β, and look for the largest value at which the captions still read well. The judge will not tell you: it hardly
 # minds a phrase that comes twice, or a caption that breaks off.
@@ -428,13 +423,13 @@ Explorer(
 # stories to find out which of them mattered.
 #
 # The built-in stories are the model's own, so there is no need to clone them. (Given `stories=`, the model first clones
-# those, and then writes its own from their first words.) We train three times on the same stories: with neither help,
-# and with each. All three get the same KL budget.
+# those, and then writes its own from their first words.) We train twice on the same stories, once in each way, and with
+# the same KL budget.
 #
-# **Predict.** In what order will they finish?
+# **Predict.** Which will get more for it?
 
 # %%
-shared = lesson.arguments("critic", clone_first=False, lr=7e-4, steps=500, kl_budget=0.2, max_new_tokens=20)
+shared = lesson.arguments("critic", clone_first=False, lr=7e-4, steps=300, kl_budget=0.2, max_new_tokens=20)
 steering = lesson.config.critic.steering
 sampling = Sampling(steering.max_new_tokens, steering.temperature, steering.top_k, steering.seed)
 
@@ -449,11 +444,7 @@ prompts = repeat_to(openings, config.n_stories)
 written = TextPolicy(teller, sampling).sample(prompts, label="Writing stories")
 rows = {"prompt": prompts, "response": continuations(teller, written)}
 
-variants = {
-    "final": {"dense": False, "td_lambda": 0},
-    "lambda": {"dense": False, "td_lambda": 0.95},
-    "dense": {"dense": True, "td_lambda": 0},
-}
+variants = {"final": {"dense": False, "td_lambda": 0.95}, "dense": {"dense": True, "td_lambda": 0}}
 tellers = {
     name: train_ilql(teller, rows, critic, as_chat=False, **variant | shared | {"output_dir": lesson.stage(name)})
     for name, variant in variants.items()
@@ -481,8 +472,8 @@ def view_steered(prompt, beta):
 
 Explorer(
     view_steered,
-    prompt=TextBox("prompt", new_openings[0]),
-    beta=Slider("β", [0, 2, 8, 16], tellers["dense"].sampling.beta, stored=True),
+    prompt=TextBox("prompt", new_openings[len(new_openings) // 2]),
+    beta=Slider("β", [0, 8, 16], tellers["dense"].sampling.beta, stored=True),
 )
 
 # %% [markdown]
@@ -541,8 +532,8 @@ lesson.finish(
         "ratings_gain_stderr": rating_error,
         "ratings_kl_base": captions["clone"]["kl"],
         "ratings_kl": captions["ILQL"]["kl"],
-        "ratings_filtered": captions[rival]["score"],
-        "ratings_kl_filtered": captions[rival]["kl"],
+        "ratings_filtered": captions["filtered cloning"]["score"],
+        "ratings_kl_filtered": captions["filtered cloning"]["kl"],
         "critic_base": before["score"],
         "critic_steered": after["score"],
         "critic_gain_stderr": critic_error,
@@ -552,8 +543,6 @@ lesson.finish(
         "distinct2": after["distinct2"],
         "critic_steered_final": tales["final"]["score"],
         "kl_final": tales["final"]["kl"],
-        "critic_steered_lambda": tales["lambda"]["score"],
-        "kl_lambda": tales["lambda"]["kl"],
     },
     claims={
         "The heads rank held-out ratings, with a correlation over 0.5": correlation > 0.5,

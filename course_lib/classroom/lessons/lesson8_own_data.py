@@ -36,8 +36,8 @@ class OwnDataLesson(LessonConfig):
     rating_column: str = "rating"
     story_column: str = "text"
     n_ratings: Count = 12_000  # of a longer table, so many rows are drawn
-    n_stories: Count = 1024
-    n_samples: Annotated[int, Field(ge=8)] = 768  # captions behind each figure, and a quarter as many stories
+    n_stories: Count = 768
+    n_samples: Annotated[int, Field(ge=8)] = 768  # at most so many captions a figure, and a quarter as many stories
     ratings: ILQLRecipe = ILQLRecipe()
     critic: ILQLRecipe = ILQLRecipe()
     filtered: CloningConfig = ILQLRecipe().cloning
@@ -50,7 +50,7 @@ LONG = {"ilql": {"steps": 5000, "batch_size": 128}, "max_tokens": 96, "steering.
 CLONES = ("ratings.cloning", "filtered", "teller")
 PROFILES = Profiles(
     OwnDataLesson(),
-    smoke={"n_ratings": 120, "n_stories": 8, "n_samples": 8, "ratings": QUICK, "critic": QUICK}
+    smoke={"n_ratings": 180, "n_stories": 8, "n_samples": 8, "ratings": QUICK, "critic": QUICK}
     | {name: {"steps": 1, "batch_size": 2} for name in CLONES},
     full={"model": "openai-community/gpt2", "n_ratings": 200_000, "n_stories": 20_000, "n_samples": 4096}
     | {"ratings": LONG, "critic": LONG}
