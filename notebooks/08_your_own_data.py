@@ -37,8 +37,8 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 # - judge that policy without trusting its own opinion, and against a simpler method;
 # - spread a score over a text's tokens, and say when that is worth its price.
 #
-# Running it all takes about 4 minutes on two cores with bf16 (longer without), and 3 GB. It uses `distilgpt2`, and
-# downloads `all-MiniLM-L6-v2`. Reading, with the exercises, takes about an hour.
+# Running it all takes about 4 minutes on two cores with bf16 (longer without), and 3.6 GB. It uses `distilgpt2`,
+# and downloads `all-MiniLM-L6-v2`. Reading, with the exercises, takes about an hour.
 #
 # Open it in [Colab](https://colab.research.google.com/github/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/08_your_own_data.ipynb) or [Kaggle](https://kaggle.com/kernels/welcome?src=https://github.com/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/08_your_own_data.ipynb).
 
@@ -138,7 +138,7 @@ table(list(columns), zip(*columns.values(), strict=True))
 
 # %% [markdown]
 # The middle column is the clone. On the right it is steered toward what the raters like, and on the left, by the same
-# heads, toward what they dislike. Nobody told it that sunsets are good and parking lots are bad.
+# heads, toward what they dislike. Nobody told it that a painting is good and a blur is bad.
 #
 # Always read the report above the samples: were rows dropped, and do the rewards differ? Then look at the curves.
 
@@ -237,7 +237,7 @@ print(f"Rank correlation: the judge {judge_correlation:.2f}, the policy's heads 
 
 # %% [markdown]
 # A gain means little until something simpler has failed to match it. The simplest use of ratings is **filtered
-# cloning**: go on training the same clone, on the best-rated rows alone.
+# cloning**: go on training the same clone, on the best-rated twentieth of the rows alone.
 #
 # Every policy gets the same beginnings and the same random numbers, so each sample has a partner at β = 0, and the gain
 # is a mean of differences. All choose among their 20 likeliest tokens. The KL is from the clone's whole softmax, so
@@ -299,10 +299,12 @@ extra_kl = captions["ILQL"]["kl"] - captions["filtered cloning"]["kl"]
 print(f"ILQL less filtered cloning: {lead:+.3f} ± {lead_error:.3f} in rating, and {extra_kl:+.1f} nats in KL.")
 
 # %% [markdown]
-# CAPTIONS
+# ILQL gets the higher rating, but read that beside its price. It has moved further from the clone, and its captions are
+# far less varied. At a like KL the two methods are close, and on real ratings they tied when we tried them. What ILQL
+# adds is that its strength is a number which you can change after training.
 #
-# Move β, and look for the largest value at which the captions still read well. The judge will not tell you: it hardly
-# minds a phrase that comes twice, or a caption that breaks off.
+# Move β. The captions first narrow to a few favourites. Push on, and look for phrases that are in no row of the data:
+# there the heads are guessing, and the judge is no longer impressed.
 
 
 # %%
@@ -457,10 +459,13 @@ tales |= {name: measure(one.sample(prompts), critic) for name, one in tellers.it
 compare(tales, "similarity to the review")
 
 # %% [markdown]
-# RESULT
+# Both work, and dense rewards get somewhat more for their KL: each token came with its own answer. The price is a score
+# for every beginning of every story, some twenty times the encoder's work. (Most of the KL here is the cut to 20 tokens,
+# since a story can go on in many more ways than a caption.) To see how a final reward fares with neither help, set its
+# `td_lambda` to 0.
 #
 # Here are the dense policy's stories, with each token's reward. Raise β, and look for the reward's weakness in them:
-# words about happiness, in stories that do not end well, or at all.
+# people leave, and things are said to be over, but the endings are hardly happy.
 
 
 # %%
@@ -514,9 +519,9 @@ Explorer(
 #
 # One call turns rated texts into a policy, with no reward model. Its own values cannot vouch for it, so we held rows
 # out: to see whether the heads rank them, and to fit a judge of new texts. We set its gain beside its KL, and beside
-# filtered cloning. A sentence encoder made a reward out of a wish, with a weakness that three trial texts revealed. And
-# a final reward reaches the early tokens poorly unless it is helped, by λ-returns or, where a part of a text can be
-# scored, by dense rewards.
+# filtered cloning, which is a close rival. A sentence encoder made a reward out of a wish, with a weakness that three
+# trial texts revealed. And we got a text's score to its early tokens in two ways: by λ-returns, which suit any reward,
+# and by dense rewards, which did better but need a score for every part of a text.
 
 # %%
 rating_gain, rating_error = gain(captions["ILQL"], captions["clone"])
