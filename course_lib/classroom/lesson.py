@@ -63,7 +63,8 @@ class Lesson(Generic[C]):
         if Explorer.stores != "none":
             Explorer.stores = "ends" if self.profile == "smoke" else "all"
         processes = max(self.run.num_processes, torchrun.world_size())
-        choices = chosen | self._overrides
+        usual = profiles.config(self.profile)
+        choices = {key: value for key, value in chosen.items() if value != getattr(usual, key)} | self._overrides
         changed = f" Changed: {', '.join(f'{key} = {value}' for key, value in choices.items())}." if choices else ""
         self._announce(
             f"Profile {self.profile}, seed {self.config.seed}, on {processes} × {best_device().type}.{changed}"
