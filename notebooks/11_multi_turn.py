@@ -39,8 +39,8 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 # - train a chat model to use a tool, rewarding only its final answer, and say which tokens must get no loss;
 # - write an environment of your own.
 #
-# Running it all takes about 4 minutes on two cores, and under 4 GB. It downloads `SmolLM2-135M-Instruct`. Reading, with
-# the exercises, takes about 90 minutes. It builds on ILQL from lesson 2, and on GRPO from lessons 9 and 10.
+# Running it all takes about 5 minutes on two cores, and up to 4.5 GB. It downloads `SmolLM2-135M-Instruct`. Reading,
+# with the exercises, takes about 90 minutes. It builds on ILQL from lesson 2, and on GRPO from lessons 9 and 10.
 #
 # Open it in [Colab](https://colab.research.google.com/github/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/11_multi_turn.ipynb) or [Kaggle](https://kaggle.com/kernels/welcome?src=https://github.com/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/11_multi_turn.ipynb).
 
@@ -262,7 +262,8 @@ def gap_table(results):
 # lists only the actions, so the next entry is the state at the agent's next guess, once it has read the colours. That
 # is all that many turns change.
 #
-# **Predict.** The repeater always opens with one of the best first guesses. How will $\tau = \tfrac12$ rank those?
+# **Predict.** Which $\tau$ will come nearer to the exact values of the first guesses? Will the other at least put them
+# in the right order?
 
 
 # %%
@@ -291,9 +292,9 @@ kit.plot_openings(solver, {"τ = 0.5": one_step_q, "high τ": high_tau_q})
 
 # %% [markdown]
 # The words are sorted by their exact value, and the repeater's first guesses are shaded. The values for
-# $\tau = \tfrac12$ lie far below the exact ones, because the behaviour policy plays badly. They are worst for the
-# repeater's good openings, because most games that begin with those are wasted. The high $\tau$ gives most of the
-# weight to the games that go on well, and comes much nearer to the exact values.
+# $\tau = \tfrac12$ lie far below the exact ones, because the behaviour policy plays badly. The high $\tau$ gives most
+# of the weight to the guesses that go on well, and comes much nearer. But a policy depends only on how the guesses
+# *compare*, and both put them in roughly the right order.
 #
 # ### Do values beat filtered cloning?
 #
@@ -338,8 +339,8 @@ gap_table(in_tables)
 # The sampled clone is poor because of luck. Even in the games that were won quickly, a large share of the guesses are
 # not optimal. A filter selects for good choices *and* good luck together, so it cannot tell a good guess from a bad one
 # that happened to work. But the casual player's mistakes are scattered over many words, so the clone's *likeliest*
-# guess is usually still a best one. One step of improvement also gets away with its wrong values: a policy needs only
-# one good guess to come out on top.
+# guess is usually still a best one. One step of improvement also gets away with its wrong values: a greedy policy needs
+# only a best guess to come out on top.
 #
 # If that is why the greedy clone does well, it should suffer when the mistakes agree. So we give the casual player a
 # habit. Where it picked any of the possible words, it now picks the first of them in the alphabet.
@@ -602,8 +603,8 @@ table(
 
 # %% [markdown]
 # It no longer waits for the tool. It goes straight on, and **makes up a result**. It was trained to write the tool's
-# output, so it does. It has never seen the table, so its numbers are right only by chance, but they would look
-# convincing to anyone who did not check.
+# output, so it does. It has never seen the table, so its numbers are right only by chance. This short training also
+# garbles the form. With more, the made-up results would be harder to tell from real ones.
 #
 # The same fault has a form that is harder to notice, in which the turns are kept apart but the action mask covers
 # everything after the prompt. The agent then still stops for the tool. But much of its loss comes from trying to
@@ -679,8 +680,9 @@ table(
 # - The ILQL paper's Wordle has hundreds of five-letter words, which its model writes letter by letter. Ours has so few
 #   words that it can be solved exactly, and our model can write only those. The token for the colours also names the
 #   guess, which helps a small network to learn much sooner.
-# - The paper's repeating player begins exactly as its expert does. Ours begins with any good guess, so it also spoils
-#   the values of good guesses that the expert never makes.
+# - The paper's repeating player begins exactly as its expert does. Ours begins with any good guess.
+# - Our tables are told the Markov state, which the paper's model must work out. One step of improvement has that help
+#   here, and may do worse without it.
 # - Our tool is called once, with two words. Real agents write their calls in JSON, make many of them, and read long
 #   results. Their chat templates have a separate role for a tool's results, where we use the user's.
 #

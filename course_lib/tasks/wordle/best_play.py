@@ -1,7 +1,6 @@
 """The best play, by dynamic programming; and many games at once, with any player's return measured against it.
 
-A state is the set of words that are still possible, with the number of guesses left. Words, sets and states
-are numbered.
+A state is the set of possible words, with the number of guesses left. Words, sets and states are numbered.
 """
 
 from collections.abc import Callable, Sequence
