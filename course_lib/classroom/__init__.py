@@ -1,1 +1,1 @@
-"""What only the notebooks need: their settings, plots, widgets and exercise checks."""
+"""What only the notebooks need: their runs, profiles, plots, widgets and exercise checks."""

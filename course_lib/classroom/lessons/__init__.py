@@ -1,4 +1,4 @@
-"""A module for each lesson: its settings in each profile, its exercises, and its views."""
+"""A module for each lesson: its profiles, its exercises, and its drawings."""
 
 import pkgutil
 from importlib import import_module

@@ -41,7 +41,7 @@ class Thinking(Config):
 
 
 @dataclass(frozen=True)
-class Settings(LessonConfig):
+class VerifiableLesson(LessonConfig):
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     data: str | None = None  # a table of questions and answers; None is generated ones
     question_column: str | None = None  # or several, with commas between; None finds it by its name
@@ -59,7 +59,7 @@ class Settings(LessonConfig):
 
 ONE_STEP = {"steps": 1, "batch_size": 2, "lora.top_blocks": 1}
 PROFILES = Profiles(
-    Settings(),
+    VerifiableLesson(),
     smoke={
         "n_held_out": 2,
         "cloning": ONE_STEP,
@@ -81,7 +81,7 @@ PROFILES = Profiles(
 )
 
 
-def split_questions(config: Settings, source: Any, model: LanguageModel) -> tuple[list[Question], list[Question]]:
+def split_questions(config: VerifiableLesson, source: Any, model: LanguageModel) -> tuple[list[Question], list[Question]]:
     """Return the questions to train on, and those held out. Refuse any that the model could never answer."""
     if source is None:
         questions = largest_questions(4000, config.seed)

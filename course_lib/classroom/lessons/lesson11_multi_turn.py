@@ -54,7 +54,7 @@ class WordleSettings(Config):
 
 
 @dataclass(frozen=True)
-class Settings(LessonConfig):
+class MultiTurnLesson(LessonConfig):
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     precision: Precision = "auto"
     n_held_out: Annotated[int, Field(ge=2)] = 128  # questions
@@ -66,7 +66,7 @@ class Settings(LessonConfig):
 
 ONE_STEP = {"steps": 1, "batch_size": 2, "lora.top_blocks": 1}
 PROFILES = Profiles(
-    Settings(),
+    MultiTurnLesson(),
     smoke={
         "n_held_out": 2,
         "grpo": ONE_STEP | {"group_size": 2, "max_new_tokens": 2},
