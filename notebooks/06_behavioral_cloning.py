@@ -37,7 +37,7 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 # - have the expert label the learner's own mistakes (DAgger), and say when that beats more of the same data;
 # - turn a language model into an agent with a fixed set of actions, and explain what its held-out loss cannot tell you.
 #
-# Running it all takes about 7 minutes on two cores with bf16 (longer without), and 4 GB. It
+# Running it all takes about 8 minutes on two cores with bf16 (longer without), and 4 GB. It
 # downloads `google/flan-t5-small`. Reading, with the exercises, takes about an hour.
 #
 # Open it in [Colab](https://colab.research.google.com/github/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/06_behavioral_cloning.ipynb) or [Kaggle](https://kaggle.com/kernels/welcome?src=https://github.com/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/06_behavioral_cloning.ipynb).
