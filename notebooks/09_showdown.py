@@ -38,8 +38,8 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 # - set up a fair comparison, and read its chart of reward against KL;
 # - choose a method from the data and the reward that you have.
 #
-# Running it all takes about 6 minutes on two cores with bf16 (longer without), and 4 GB. Reading, with the exercises,
-# takes about 90 minutes.
+# Running it all takes about 7 minutes on two cores with bf16 (longer without), and 3.5 GB. Reading, with the
+# exercises, takes about 90 minutes.
 #
 # Open it in [Colab](https://colab.research.google.com/github/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/09_showdown.ipynb) or [Kaggle](https://kaggle.com/kernels/welcome?src=https://github.com/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/09_showdown.ipynb).
 
@@ -396,7 +396,8 @@ table(["Method", "Share of the range gained", "Worst gap", "Reward calls to trai
 # %% [markdown]
 # On the left, nearly everything is close to the frontier: with good data, this is an easy task.
 #
-# - **PPO and DPO** have the frontier as their very optimum, and come close to it.
+# - **PPO and DPO** have the frontier as their very optimum, and come close to it. (On a harder graph, DPO stops
+#   short of the KL that its $c$ should give.)
 # - **Best-of-n** is near it too, with no training. But it pays $n$ samples and $n$ reward calls for every answer.
 # - **Filtered cloning** also keeps the best of many samples, but pays for them only once.
 # - **ILQL** gives its whole curve from one run, and falls away at a large β.
@@ -521,12 +522,11 @@ table(
 #
 # ## The same chart, in English
 #
-# The task is that of lessons 3 and 4, and the rules are the same. The one reward is the classifier's log-odds,
-# though we report P(positive), as they did. The budget is `n_texts` calls.
-# That is far fewer than those lessons had, so expect less of ILQL and PPO than you saw
-# there. Every policy samples from the whole vocabulary, and every KL is from the pretrained model's whole softmax. All
-# adapters are on the top two blocks. Each method's settings were chosen on another seed, to get the most within
-# `kl_limit` nats.
+# The task is that of lessons 3 and 4, and the rules are the same. The one reward is the classifier's log-odds, though
+# we report P(positive), as they did. The budget is `n_texts` calls. That is far fewer than those lessons had, so expect
+# less of ILQL and PPO than you saw there. Every policy samples from the whole vocabulary, and every KL is from the
+# pretrained model's whole softmax. All adapters are on the top two blocks. Each method's settings aim at the most
+# reward within `kl_limit` nats.
 #
 # We measure on held-out prompts. Those calls are ours and not the methods', so they are not counted. The offline
 # methods share four continuations of each training prompt.
@@ -630,8 +630,9 @@ kit.plot_board(text_board, q * np.log(q / p) + (1 - q) * np.log((1 - q) / (1 - p
 
 # %% [markdown]
 # The first column below is the comparison. A method that went past the limit is read on the line from the reference to
-# its point. There is one seed, and the standard errors are over the samples alone: a lead of less than three of them
-# means little.
+# its point, which understates what it could do there. There is one seed, and the standard errors are over the samples
+# alone: a lead of less than three of them means little. Plain cloning learns nothing about the reward, so its distance
+# from the reference's score shows how far luck goes.
 
 # %%
 untrained, limit = pool.assign(setting=0, kl=0.0), config.kl_limit
@@ -655,7 +656,13 @@ for method, end in ends.items():
 table(["Method", "Distinct-2", "Samples, after their P(positive)"], rows)
 
 # %% [markdown]
-# TEXT
+# **No trained method wins.** Best-of-n gets far more for its KL than any of them, and lies near the bound. But it has
+# spent its whole budget on these few answers, while they can go on answering for nothing. Among the trained methods,
+# the highest score is a poor guide, since it tends to go to whichever went furthest from the reference. Within the
+# limit they are much closer, and plain filtered cloning is hard to beat on so small a budget.
+#
+# Read the samples too. Many are not about a film at all, and some make no sense. The classifier pays for any pleasant
+# words, and no method can be better than its reward.
 #
 # ## When to choose what
 #
@@ -663,7 +670,7 @@ table(["Method", "Distinct-2", "Samples, after their P(positive)"], rows)
 # |---|---|---|
 # | A reward, and few answers to give | Best-of-n | The most reward for its KL on text, with nothing to train. It pays for every answer. |
 # | Examples that are good already | Cloning | It is as good as its data, and needs no reward |
-# | Scored texts, some of them good | Filtered cloning | The simplest way to train. It fails when good texts are rare. |
+# | Scored texts, some of them good | Filtered cloning | The simplest way to train, and on text hard to beat. It fails when good texts are rare. |
 # | Scored texts that are good only in parts, or a need to change the trade-off later | ILQL | More than filtering from poor data. β moves without retraining. |
 # | Comparisons | DPO | Near the graph's frontier, if its pairs really differ |
 # | A reward to call, and a KL to respect | PPO | On the graph's frontier, at the KL that its $c$ asks for |
@@ -676,8 +683,8 @@ table(["Method", "Distinct-2", "Samples, after their P(positive)"], rows)
 # - GRPO's paper averages the loss within each response first, which makes a long response's tokens count for less. We
 #   average over all tokens, and weight the KL estimate by the ratio, as Hugging Face's TRL library does by default.
 #   Lesson 10 measures what such choices do.
-# - The budget suits a laptop, and each method's settings are the best of a few tries. The calls of those tries, made on
-#   other seeds, are in nobody's count. A larger budget could change the order of the trained methods.
+# - The budget suits a laptop, and each method's settings are the best of a few tries. The calls of those tries are in
+#   nobody's count. More tuning, or a larger budget, could change the order of the trained methods.
 #
 # ## References
 #
