@@ -29,7 +29,8 @@ METRICS = {
         "eval_loss",
         "perplexity",
     },
-    "07_temperature": {"exact_kl_myopic", "exact_kl_lhts", "loglik_base", "loglik_lhts", "loglik_gain_stderr"}
+    "07_temperature": {"objective_gain", "objective_gain_stderr"}
+    | {"exact_kl_myopic", "exact_kl_lhts", "loglik_base", "loglik_lhts", "loglik_gain_stderr"}
     | {"distinct2_base", "distinct2", "clipped_share"},
     "08_your_own_data": {"ratings_rank_correlation", "critic_base", "critic_steered", "critic_gain_stderr"},
     "09_showdown": {
