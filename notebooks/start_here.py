@@ -51,19 +51,19 @@ if doctor.check_models():
 # | Notebook | Its question | Read first | Reading | Running |
 # |---|---|---|---|---|
 # | [1. Random walks](01_random_walks.ipynb) | Can a copy be better than its data? | | 45 min | 1 min |
-# | [2. ILQL](02_ilql.ipynb) | Can shortest paths be learned from wandering? | 1 | 1 h | 2 min |
+# | [2. ILQL](02_ilql.ipynb) | Can shortest paths be learned from wandering? | 1 | 1 h | 1 min |
 # | [3. Sentiment](03_sentiment.ipynb) | What does steering a pretrained model cost? | 2 | 1 h | 5 min |
 # | [Project: ILQL](project_ilql.ipynb) | Can you write it yourself? | 3 | 2 h | 2 min |
-# | [4. PPO](04_ppo.ipynb) | How do you follow a reward that has no gradient? | 3 | 90 min | 3 min |
+# | [4. PPO](04_ppo.ipynb) | How do you follow a reward that has no gradient? | 3 | 90 min | 4 min |
 # | [Project: PPO](project_ppo.ipynb) | Can you write it yourself? | 4 | 2 h | 2 min |
 # | [5. RLHF](05_rlhf_summaries.ipynb) | What if the reward is learned, and wrong? | 4 | 1 h | 6 min |
-# | [6. Behavioral cloning](06_behavioral_cloning.ipynb) | Why is a low loss not success? | 1 | 1 h | 7 min |
-# | [7. Temperature](07_temperature.ipynb) | Are likely words a likely text? | 4 | 1 h | 3 min |
+# | [6. Behavioral cloning](06_behavioral_cloning.ipynb) | Why is a low loss not success? | 1 | 1 h | 8 min |
+# | [7. Temperature](07_temperature.ipynb) | Are likely words a likely text? | 4 | 1 h | 5 min |
 # | [8. Your own data](08_your_own_data.ipynb) | How do you use this on your ratings and rewards? | 3 | 1 h | 4 min |
-# | [9. Showdown](09_showdown.ipynb) | Which method, when? | 5 | 90 min | 8 min |
+# | [9. Showdown](09_showdown.ipynb) | Which method, when? | 5 | 90 min | 7 min |
 # | [Project: GRPO](project_grpo.ipynb) | Can you write it yourself? | 9 | 2 h | 2 min |
-# | [10. Verifiable rewards](10_verifiable_rewards.ipynb) | If only the answer is rewarded, what is learned? | 9 | 90 min | 7 min |
-# | [11. Many turns](11_multi_turn.ipynb) | What changes when the world answers back? | 10 | 90 min | 10 min |
+# | [10. Verifiable rewards](10_verifiable_rewards.ipynb) | If only the answer is rewarded, what is learned? | 9 | 90 min | 5 min |
+# | [11. Many turns](11_multi_turn.ipynb) | What changes when the world answers back? | 10 | 90 min | 5 min |
 #
 # The running times are for two cores with quick bf16, and can be twice as long without it. You may interrupt a lesson's
 # training. Running its cell again starts it anew; to go on instead, set `resume = True` at the top and run all cells.
