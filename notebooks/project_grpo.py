@@ -33,7 +33,7 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 # glowing reviews.
 #
 # Read lesson 4, and lesson 9's section on GRPO, first. Stages 1 and 2 are also those of the PPO project, so bring your
-# answers if you have done it. Writing it takes about two hours. Running it takes under 2 minutes on two cores, and 3
+# answers if you have done it. Writing it takes about two hours. Running it takes about 2 minutes on two cores, and 3
 # GB.
 #
 # Open it in [Colab](https://colab.research.google.com/github/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/project_grpo.ipynb) or [Kaggle](https://kaggle.com/kernels/welcome?src=https://github.com/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/project_grpo.ipynb).
@@ -327,7 +327,8 @@ walk_plots.plot_policies(graph, {"Trained": learned, "The exact optimum": optimu
 # Nothing that you wrote knows about graphs. So we change only what is given. The task is now lesson 4's: a prompt is
 # the start of a film review, and the score is a classifier's probability that the review is positive. The network is
 # `distilgpt2`, with a LoRA adapter on its top two blocks. Prompts now have several tokens, where a walk's had only one,
-# so the probes with a prompt start to matter. Advantages are now scaled, as is usual.
+# so the probes with a prompt start to matter. We keep only the prompts of one length, so that none needs padding.
+# Advantages are now scaled, as is usual.
 
 # %%
 config = lesson.settings(max_new_tokens=10, n_samples=128)
@@ -356,8 +357,8 @@ table(["Before", "P(positive)", "After", "P(positive)"], list(rows)[:6])
 
 # %% [markdown]
 # Read the samples, and not only their scores. The classifier is easy to please, so look for stock phrases that the
-# policy has begun to repeat. The metrics at the end give the price: the KL from the reference, in nats a text,
-# and the fall in distinct-2.
+# policy has begun to repeat. The metrics at the end give the price: the KL from the reference, in nats a text, and the
+# fall in distinct-2.
 #
 # ## Going further
 #

@@ -31,7 +31,7 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 # network. You write the batches, the targets, the losses, the loop and the sampler, in about 50 lines. The solver
 # grades the result on the walks. Then the same functions, unchanged, steer `distilgpt2` toward glowing reviews.
 #
-# Read lessons 2 and 3 first. Writing it takes about two hours. Running it takes under 2 minutes on two cores, and 3 GB.
+# Read lessons 2 and 3 first. Writing it takes about two hours. Running it takes about 2 minutes on two cores, and 3 GB.
 #
 # Open it in [Colab](https://colab.research.google.com/github/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/project_ilql.ipynb) or [Kaggle](https://kaggle.com/kernels/welcome?src=https://github.com/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/project_ilql.ipynb).
 
@@ -339,7 +339,8 @@ walk_plots.plot_policies(graph, {"Trained": learned, "The exact optimum": optimu
 # Nothing that you wrote knows about graphs. So we change only what is given. The behaviour policy is now `distilgpt2`,
 # and the episodes are its own continuations of the first words of film reviews. As in lesson 3, the only reward comes
 # at the last action. It is a classifier's log-odds that the review is positive. Prompts now have several tokens, where
-# a walk's had only one, so the probes with a prompt start to matter.
+# a walk's had only one, so the probes with a prompt start to matter. We keep only the prompts of one length, so that
+# none needs padding.
 
 # %%
 config = lesson.settings(max_new_tokens=10, n_samples=128)
@@ -373,9 +374,10 @@ rows = zip(before.texts, before.positive.tolist(), after.texts, after.positive.t
 table(["Before", "P(positive)", "After", "P(positive)"], list(rows)[:6])
 
 # %% [markdown]
-# Read the samples, and not only their scores. The classifier is easy to please, so look for words that the policy has
-# begun to repeat. The metrics at the end give the price: the fall in distinct-2, and the KL from `distilgpt2`'s
-# whole softmax, in nats a text. `kl_base` is what top-k costs by itself, with no steering.
+# Read the samples, and not only their scores. Both columns use the same random numbers, so a mild β may leave a text as
+# it was. The classifier is easy to please, so look for words that the policy has begun to repeat. The metrics at the
+# end give the price: the fall in distinct-2, and the KL from `distilgpt2`'s whole softmax, in nats a text. `kl_base` is
+# what top-k costs by itself, with no steering.
 #
 # ## Going further
 #

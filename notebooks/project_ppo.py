@@ -31,7 +31,7 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 # network. You write the rollout, the advantages, the loss and the loop, in about 60 lines. The solver grades the result
 # on the walks. Then the same functions, unchanged, teach `distilgpt2` to write glowing reviews.
 #
-# Read lesson 4 first. Writing it takes about two hours. Running it takes under 2 minutes on two cores, and 3 GB.
+# Read lesson 4 first. Writing it takes about two hours. Running it takes about 2 minutes on two cores, and 3 GB.
 #
 # Open it in [Colab](https://colab.research.google.com/github/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/project_ppo.ipynb) or [Kaggle](https://kaggle.com/kernels/welcome?src=https://github.com/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/project_ppo.ipynb).
 
@@ -311,7 +311,8 @@ walk_plots.plot_policies(graph, {"Trained": learned, "The exact optimum": optimu
 # Nothing that you wrote knows about graphs. So we change only what is given. The task is now lesson 4's: a prompt is
 # the start of a film review, and the score is a classifier's probability that the review is positive. The network is
 # `distilgpt2`, with a LoRA adapter on its top two blocks, and a value head. Prompts now have several tokens, where a
-# walk's had only one, so the probes with a prompt start to matter.
+# walk's had only one, so the probes with a prompt start to matter. We keep only the prompts of one length, so that none
+# needs padding.
 
 # %%
 config = lesson.settings(max_new_tokens=10, n_samples=128)
@@ -340,8 +341,8 @@ table(["Before", "P(positive)", "After", "P(positive)"], list(rows)[:6])
 
 # %% [markdown]
 # Read the samples, and not only their scores. The classifier is easy to please, so look for stock phrases that the
-# policy has begun to repeat. The metrics at the end give the price: the KL from the reference, in nats a text,
-# and the fall in distinct-2.
+# policy has begun to repeat. The metrics at the end give the price: the KL from the reference, in nats a text, and the
+# fall in distinct-2.
 #
 # ## Going further
 #
