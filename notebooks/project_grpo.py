@@ -30,7 +30,7 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 # GRPO is PPO without a critic: it samples several responses to each prompt, and compares them with each other. Here you
 # are given only a task and a small network. You write the rollout, the advantages, the loss and the loop, in about 50
 # lines. The solver grades the result on the walks. Then the same functions, unchanged, teach `distilgpt2` to write
-# glowing reviews.
+# kinder reviews.
 #
 # Read lesson 4, and lesson 9's section on GRPO, first. Stages 1 and 2 are also those of the PPO project, so bring your
 # answers if you have done it. Writing it takes about two hours. Running it takes about 2 minutes on two cores, and 3

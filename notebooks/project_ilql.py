@@ -29,7 +29,7 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 #
 # In lesson 2 you wrote three formulas, and the library did the rest. Here you are given only some episodes and a small
 # network. You write the batches, the targets, the losses, the loop and the sampler, in about 50 lines. The solver
-# grades the result on the walks. Then the same functions, unchanged, steer `distilgpt2` toward glowing reviews.
+# grades the result on the walks. Then the same functions, unchanged, steer `distilgpt2` toward kinder reviews.
 #
 # Read lessons 2 and 3 first. Writing it takes about two hours. Running it takes about 2 minutes on two cores, and 3 GB.
 #

@@ -29,7 +29,7 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 #
 # In lesson 4 you wrote three formulas, and the library did the rest. Here you are given only a task and a small
 # network. You write the rollout, the advantages, the loss and the loop, in about 60 lines. The solver grades the result
-# on the walks. Then the same functions, unchanged, teach `distilgpt2` to write glowing reviews.
+# on the walks. Then the same functions, unchanged, teach `distilgpt2` to write kinder reviews.
 #
 # Read lesson 4 first. Writing it takes about two hours. Running it takes about 2 minutes on two cores, and 3 GB.
 #
