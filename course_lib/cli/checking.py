@@ -187,7 +187,7 @@ def _save_answers(lesson: str, folder: Path, sources: list[str], seconds: float)
             (folder / names[id(exercise)]).write_bytes(file.getvalue())
         return exercise.unsolved()
 
-    checker.Checked.check, widgets.Explorer.stores = save, "none"  # type: ignore[method-assign]
+    checker.Checked.check, widgets.Explorer.stores = save, "none"  # type: ignore[method-assign,assignment]
     shell = InteractiveShell.instance(ipython_dir=os.getcwd())
     shell.enable_gui = lambda *_: None  # which `%matplotlib` calls
     shell.push({"kit": kit, "torch": torch, "exit": sys.exit, "display": display.display})

@@ -134,7 +134,7 @@ def test_sentiment_on_a_file_with_dense_heads_and_another_family(tiny, tmp_path)
     assert {path.name for path in (tmp_path / "out" / "checkpoints").iterdir()} == {"cloning", "ilql"}
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_cloning_a_causal_model_from_arrays(tiny, tmp_path):
     prompts = [f"Goal of the agent: go {n // 2} \n Observation 0: \n Action 0: " for n in range(20)]
     write_arrays(prompts, ["go forward", "turn left"] * 10, tmp_path / "data", "mine")
@@ -147,7 +147,7 @@ def test_cloning_a_causal_model_from_arrays(tiny, tmp_path):
     assert agent.prompt_format["history"] == 1
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_temperature_on_a_mix_with_a_corpus(tiny, tmp_path):
     (tmp_path / "a.txt").write_text("One document, of some length.\nAnd another.\n")
     given = {"data": str(tmp_path / "a.txt"), "model": str(tiny / "neox")}
@@ -181,7 +181,7 @@ def test_rlhf_on_files_then_with_brought_models_then_only_evaluated(tiny, tmp_pa
     assert [path.name for path in (tmp_path / "brought" / "checkpoints").iterdir()] == ["ppo"]
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_verifiable_rewards_on_a_file_of_questions(tiny, tmp_path):
     (tmp_path / "a.csv").write_text(
         "Question,Answer\n" + "".join(f"{n} less {n - n % 3}?,{n % 3}\n" for n in range(20))

@@ -57,13 +57,9 @@ def at_step(run, step, act):
 
 @pytest.mark.parametrize(
     ("n_processes", "methods"),
-    [
-        (2, ["ppo"]),
-        pytest.param(1, list(tiny_runs.CONFIGS), marks=pytest.mark.slow),
-        pytest.param(2, list(tiny_runs.CONFIGS), marks=pytest.mark.slow),
-    ],
+    [(1, list(tiny_runs.CONFIGS)), (2, list(tiny_runs.CONFIGS))],
 )
-@pytest.mark.ci
+@pytest.mark.slow
 def test_every_method_survives_kills_and_no_worker_outlives_its_kernel(n_processes, methods):
     script = Path(tiny_runs.__file__).with_name("kills.py")
     command = [sys.executable, script, "--kills", "2", "--processes", str(n_processes), *methods]

@@ -124,8 +124,8 @@ def test_a_script_on_two_nodes_is_killed_and_resumed(ending, saved_step, shardin
     assert len(list(tmp_path.glob("refusal-*"))) == 2
 
 
-@pytest.mark.parametrize("lessons", [["01"], pytest.param(["05", "08", "project_ppo"], marks=pytest.mark.slow)])
-@pytest.mark.ci
+@pytest.mark.parametrize("lessons", [["01"], ["05", "08", "project_ppo"]])
+@pytest.mark.slow
 def test_workbook_run_uses_the_processes_that_it_is_given(lessons, tmp_path):
     command = ["-m", "course_lib.cli", "run", *lessons, "--profile", "smoke"]
     first, second = finish(start_nodes(tmp_path, *command, WORKBOOK_VIEWS="0"))

@@ -39,7 +39,8 @@ def formula(solution: Function, case_for: Function, mistakes: Edits, hint: str, 
         return names[solution.__name__]
 
     programs = {message: edited(*edit) for message, edit in mistakes.items()}
-    return Exercise(solution, lambda: case_for(random_mask()), programs, hint, **{"call": result_of} | options)
+    options.setdefault("call", result_of)
+    return Exercise(solution, lambda: case_for(random_mask()), programs, hint, **options)
 
 
 @dataclass(frozen=True)
@@ -316,7 +317,8 @@ def loop_probes(attempt: Function, ten: Config, many: Config, has_critic: bool =
         require(not is_close(grads[0], grads[1]), "The updates of an epoch are alike. Each should read one minibatch.")
         require(is_close(first, second), "A step's epochs differ. Each should use every episode exactly once.")
         require(not is_close(first[0], first[1]), "Two steps train on the same episodes. Collect anew in each.")
-        require(not is_close(*by_epoch.unbind(1)), "A step's epochs have the same minibatches. Shuffle anew for each.")
+        is_repeated = is_close(by_epoch[:, 0], by_epoch[:, 1])
+        require(not is_repeated, "A step's epochs have the same minibatches. Shuffle anew for each.")
     with probe("60 updates on one batch of a bandit, whose better action starts with a probability of 0.5"):
         _, chance = trained(2, 0.1, many, steps=1, epochs=60)
         found = f"The better action should rise until the clip stops it near 0.6, and it ends at {chance:.2f}."
