@@ -34,9 +34,10 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 #
 # - turn texts and a classifier into episodes, and train ILQL on them;
 # - read a policy's advantages token by token;
-# - choose how to steer, and how hard, by weighing reward against KL divergence, diversity and fluency.
+# - choose how to steer, and how hard, by weighing reward against KL divergence and diversity;
+# - compare the result with filtered cloning, on the same rewards.
 #
-# Running it all takes about 5 minutes on two cores with bf16 (longer without), and 3 GB. It downloads two models, 600
+# Running it all takes about 4 minutes on two cores with bf16 (longer without), and 3 GB. It downloads two models, 600
 # MB in all. Reading, with the exercises, takes about an hour.
 #
 # Open it in [Colab](https://colab.research.google.com/github/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/03_sentiment.ipynb) or [Kaggle](https://kaggle.com/kernels/welcome?src=https://github.com/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/03_sentiment.ipynb).
@@ -51,25 +52,39 @@ overrides = {}  # any setting, such as {"beta": 1.5} or {"text_column": "review"
 model = None  # a Hub id or a folder; None is the profile's, distilbert/distilgpt2
 reward_model = None  # a sentiment classifier; None is the profile's, DistilBERT fine-tuned on SST-2
 data = None  # a file, folder or Hub id with a "text" column; None is the model's own samples
-encoding = None  # of your text files, such as "cp1251"; None finds it out
+encoding = None  # of your text files, such as "cp1251"; None is UTF-8 or UTF-16
 
 # %%
+import math
 from dataclasses import replace
 
+import matplotlib.pyplot as plt
 import torch
 from IPython.display import display
 
+from course_lib import Classifier, load_model
 from course_lib.classroom import plots
 from course_lib.classroom.lesson import Lesson
 from course_lib.classroom.lessons import lesson3_sentiment as kit
 from course_lib.classroom.text import show_source, table
 from course_lib.classroom.widgets import Explorer, Slider, TextBox
+from course_lib.methods import (
+    ILQL,
+    Cloning,
+    FactoredQ,
+    Sampling,
+    TextPolicy,
+    build_episodes,
+    join_episodes,
+    returns_to_go,
+    tilt_of,
+    whole_texts,
+)
+from course_lib.methods.memory import ILQLWithMemory
+from course_lib.tasks import sentiment
+from course_lib.tasks.selecting import best_for_each_prompt
 
-lesson = Lesson(
-    "03_sentiment", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
-    edition=2, model=model, reward_model=reward_model, data=data, encoding=encoding,
-)  # fmt: skip
-config, steering = lesson.config, lesson.config.steering
+lesson = Lesson("03_sentiment", kit.PROFILES, globals())
 
 # %% [markdown]
 # ## The task
@@ -83,32 +98,22 @@ config, steering = lesson.config, lesson.config.steering
 # classifier, reads the result and scores it. This **reward model** gives one reward, at the end. Working out which
 # tokens earned it is called **credit assignment**, and is the job of $Q$.
 #
-# We train on one set of prompts, and judge on *held-out* ones, which training never sees. The built-in ones are
-# neutral. If you give `data`, the prompts are the first three words of your texts.
+# We train on one set of prompts, and judge on *held-out* ones, which training never sees. The built-in ones leave the
+# verdict open, and come in many shapes. If you give `data`, the prompts are the first three words of your texts.
 
 # %%
-from course_lib.core.judges import Classifier
-from course_lib.core.pretrained import load_language_model
-from course_lib.tasks.sentiment import (
-    HELD_OUT_OPENERS,
-    TRAINING_OPENERS,
-    log_odds_of,
-    own_samples,
-    read_reviews,
-    repeat_to,
-    review_episodes,
-)
-
-reviews, held_out = None, HELD_OUT_OPENERS
+config = lesson.settings(n_episodes=4096, n_samples=384, n_sweep_samples=128)
+reviews, held_out = None, sentiment.HELD_OUT_OPENERS
 if "data" in lesson.tables:
-    reviews = read_reviews(lesson.tables["data"], config.text_column, config.n_episodes, config.n_samples, config.seed)
+    source = lesson.tables["data"]
+    reviews = sentiment.read_reviews(source, config.text_column, config.n_episodes, config.n_samples, config.seed)
     held_out = reviews.held_out_openers
     display(table(["Your data", "Rows"], reviews.report.items()))
 
-base = load_language_model(config.model, config.precision)
+base = load_model(config.model, config.precision)
 classifier = Classifier(config.reward_model, config.precision)
 print(f"{config.model} has {base.network.num_parameters() / 1e6:.0f}M parameters, and computes in {base.dtype}.")
-print("Some held-out prompts:", " | ".join(held_out[:4]))
+print("Some held-out prompts:", " | ".join(held_out[:8]))
 
 # %% [markdown]
 # ## The data
@@ -121,19 +126,15 @@ print("Some held-out prompts:", " | ".join(held_out[:4]))
 # continuations of their prompts. Values mean little far from the data, and a small model writes unlike any person.
 
 # %%
-from course_lib.core.episodes import join_episodes
-from course_lib.methods.cloning import fit_cloning
-
 if reviews is None:
-    episodes = own_samples(base, repeat_to(TRAINING_OPENERS, config.n_episodes), steering)
+    prompts = sentiment.repeat_to(sentiment.TRAINING_OPENERS, config.n_episodes)
+    episodes = sentiment.own_samples(base, prompts, config.steering)
 else:
-    episodes = review_episodes(base, reviews, steering.max_new_tokens)
+    episodes = sentiment.review_episodes(base, reviews, config.steering.max_new_tokens)
     with plots.live_curves(lesson.run, loss="cloning loss (nats a token)"):
-        base = fit_cloning(base, episodes, config.cloning, lesson.run, seed=config.seed)
-    episodes = join_episodes([episodes, own_samples(base, reviews.openers, steering)])
-print(
-    f"{len(episodes)} episodes with {episodes.n_actions} actions; {(~episodes.ended).sum()} stop at the length limit."
-)
+        base = lesson.train("cloning", Cloning, base, episodes, lr=3e-4, steps=96, n_layers_unfrozen=2).model
+    episodes = join_episodes([episodes, sentiment.own_samples(base, reviews.openers, config.steering)])
+print(f"{len(episodes)} episodes, with {episodes.n_actions} actions.")
 
 # %% [markdown]
 # ## The reward
@@ -142,7 +143,7 @@ print(
 # $\log \frac{P}{1 - P}$. Look at both.
 
 # %%
-scores = torch.tensor(log_odds_of(base, episodes, classifier))
+scores = torch.tensor(sentiment.log_odds_of(base, episodes, classifier))
 
 figure, (left, right) = plots.panels(2, width=4.2, height=2.4)
 left.hist(scores.sigmoid(), bins=40)
@@ -152,8 +153,6 @@ right.set(xlabel="log-odds")
 figure
 
 # %%
-from course_lib.core.chat import whole_texts
-
 rows = scores.argsort()[torch.linspace(0.02, 0.98, 7).mul(len(scores)).long()]
 table(
     ["Log-odds", "P(positive)", "Episode"],
@@ -178,8 +177,7 @@ table(["P(positive)", "Text"], zip(classifier.probability(neutral).tolist(), neu
 
 # %% [markdown]
 # It takes one plain fact for praise, and another for scorn. So "P(positive)" is not "a good review", and a policy can
-# earn it with credits and release dates. Look out for those in the samples below: a policy learns the reward that it is
-# given.
+# earn it with credits and release dates. A policy learns the reward that it is given.
 #
 # ### Exercise 1: where the score goes (medium, 10 minutes)
 #
@@ -199,41 +197,82 @@ score_rewards
 episodes = replace(episodes, rewards=score_rewards.function(scores, episodes.action_mask))
 
 # %% [markdown]
-# ## Heads for 50,000 actions
+# ## A first try, in plain code
 #
-# Lesson 2's Q head is **dense**: its last layer has a row of weights for every token. Here that would make each Q head
-# as large as the language model, and it would learn nothing about "superb" from seeing "great".
+# Start with the simplest $Q$ that could work: one number for each token, whatever the state. A table would not do, since
+# most of the 50,000 tokens are not in our data at all. But the model already knows that "superb" is like "great": their
+# **embeddings** $e(a)$ are close. So let $Q(a) = u \cdot e(a) + b$, and fit it to the return that followed each action.
 #
-# But the model already knows that those words are alike: their embeddings $e(a)$ are close. A **factored** head uses
-# that:
+# **Predict before you run.** Nobody tells it which words are praise. Which will it like best?
+
+# %%
+torch.manual_seed(config.seed)
+embeddings = base.embeddings.detach().float()
+embeddings = (embeddings - embeddings.mean(0)) / embeddings.std(0)
+actions = episodes.actions.to(base.device)
+returns = episodes.at_actions(returns_to_go(episodes.rewards)).to(base.device)
+
+head = torch.nn.Linear(embeddings.shape[1], 1, device=base.device)
+torch.nn.init.zeros_(head.weight)
+optimizer = torch.optim.Adam(head.parameters(), lr=1e-3)
+for _ in range(200):
+    batch = torch.randint(len(actions), (1024,))
+    loss = (head(embeddings[actions[batch]])[:, 0] - returns[batch]).square().mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+token_q = head(embeddings).detach()[:, 0]
+seen = actions.unique()
+ranked = [kit.token_name(base, token) for token in seen[token_q[seen].argsort()].tolist()]
+print("Highest Q:", *ranked[:-13:-1], "\nLowest Q:", *ranked[:12])
+
+# %% [markdown]
+# Now steer, as the paper does and as we did in lesson 2: add $\beta\,(Q - V)$ to the logits. Call this the **linear
+# tilt**. $V$ is the same for every token, so the softmax removes it, and we can leave it out.
+
+
+# %%
+@torch.no_grad()
+def write(prompt, beta):
+    tokens = torch.tensor(base.encode_prompts([prompt] * 3), device=base.device)
+    for _ in range(config.steering.max_new_tokens):
+        logits = base.logits(base.hidden(tokens, None)[:, -1], tokens[:, -1])
+        probabilities = (logits + beta * token_q).softmax(1)
+        tokens = torch.cat([tokens, torch.multinomial(probabilities, 1)], dim=1)
+    return base.decode(tokens.tolist())
+
+
+table(["β", "Sample"], [(beta, text.replace("\n", "↵")) for beta in (1.5, -1.5) for text in write(held_out[0], beta)])
+
+# %% [markdown]
+# The model's weights have not changed, yet it leans whichever way we ask. But this $Q$ is blind. It likes "good" as
+# much after "not" as after "very", and goes on pushing for praise whatever has been said.
+#
+# ## ILQL, with heads for 50,000 actions
+#
+# So let $Q$ see the state. Lesson 2's Q head is **dense**: its last layer has a row of weights for every token. Here
+# that would be as large as the language model. A **factored** head keeps our use of the embeddings:
 #
 # $$Q(s, a) = b(s) + f(s) \cdot g\big(e(a)\big),$$
 #
-# where $b$ gives one number for the state, and $f$ and $g$ each give a short vector. All three are learned. Think of
-# $f$ as what this state calls for, and $g$ as what this token offers.
+# where $b$ gives one number for the state, and $f$ and $g$ each give a short vector, whose length is the `rank`. All
+# three are learned. Think of $f$ as what this state calls for, and $g$ as what this token offers.
 
 # %%
-from course_lib.policies.steering import FactoredQ, steer
-
 show_source(FactoredQ.forward)
 
 # %% [markdown]
-# It is a smaller model of $Q$, under the same loss. Three more choices make it fast.
+# It is a smaller model of $Q$, under lesson 2's loss. With τ = ½, $V$ is the mean score of what the model itself would
+# go on to write, which is what we shall need below. We make three more choices.
 #
 # - We **freeze the trunk**. Hidden states then never change, so each is computed once, and the language-model term has
 #   nothing to do.
 # - We use a **λ-return** as the TD target. Lesson 2's target bootstraps from the very next state, so the reward needs
 #   twenty such hops to reach the first word. A λ-return blends the targets that look one, two, three or more tokens
-#   ahead, each weighted λ (`td_lambda`) times the one before. At λ = 1 it is the Monte Carlo return.
-# - We **steer among the model's own top 20 tokens**. A wild $Q$ for an absurd token then does no harm, so we can drop
-#   the conservative term. The code below can steer first and then keep the top k, as in lesson 2, or keep the top k
-#   first, as we do here.
-
-# %%
-show_source(steer)
-
-# %% [markdown]
-# ## The run
+#   ahead, each weighted λ (`td_lambda`) times the one before. At λ = 1 it is the Monte Carlo return of our first try.
+# - We drop the conservative term, which needs $Q$ of every token at every step. A factored head judges a token that it
+#   has never seen by the like ones that it has.
 #
 # A loss cannot tell us whether this works. So we also watch the value of two beginnings that are not in the built-in
 # data.
@@ -241,8 +280,6 @@ show_source(steer)
 # **Predict before you run.** Rewards run from about −8 to +8. Where will each of the two values end up?
 
 # %%
-from course_lib.methods.ilql import ILQL
-
 probes = {f"…{word}": f"The film was a {word}" for word in ("wonderful", "terrible")}
 
 
@@ -250,50 +287,15 @@ def watch(policy):
     return {name: policy.value(text) for name, text in probes.items()}
 
 
-labels = dict.fromkeys(probes, "V of “The film was a…”")
-with plots.live_curves(lesson.run, q_loss="Q term", v_loss="V term", **labels):
-    policy = ILQL(base, episodes, config.ilql, seed=config.seed, steering=steering, evaluate=watch).fit(lesson.run)
+learning = lesson.settings("ilql", tau=0.5, td_lambda=0.7, rank=32, n_q_heads=1, lr=2e-3, steps=500)
+with plots.live_curves(lesson.run, q_loss="Q term", v_loss="V term", **dict.fromkeys(probes, "V of “The film was a…”")):
+    steered = lesson.train("ilql", ILQL, base, episodes, config=learning, steering=config.steering, evaluate=watch)
 
 # %% [markdown]
 # Both values start at the data's mean return. The reward came only at the end of each text, yet one adjective now sets
-# them well apart. "Wonderful" rises quickly. "Terrible" sinks only a little, and stays far above −8. The expectile is
-# one reason: $V$ assumes a better-than-average choice at each of the tokens still to come, and a review that begins
-# badly can be turned round. The other is that small heads on a frozen trunk are imperfect. Steering needs only the
-# differences between tokens to be roughly right. (The V term *rises*, because $Q$ is learning that some tokens are much
-# better than others.)
+# them apart. Neither gets near ±8: much text is still to come, and small heads on a frozen trunk are imperfect.
+# Steering needs only the differences between tokens to be roughly right.
 #
-# ## Steering that knows when to stop
-#
-# Lesson 2 added $\beta\,(Q - V)$ to the logits. Call that the **linear tilt**. Here $Q$ is in log-odds, so it pushes as
-# hard to go from 6 to 8 as from −1 to 1. But the first takes $P$ from 0.998 to 1.000, and the second from 0.27 to 0.73.
-# Once a review is safely positive, more pushing buys nothing that we want, and still bends the text.
-#
-# What would the ideal be? Call a positive text a *success*, and let $p$ be the unsteered model. We want the policy $q$
-# that always succeeds, and is otherwise as near to $p$ as can be. That is $p$ with its failures thrown away:
-# $q(y) = p(y \mid \text{success})$. ("What steering costs" shows that no policy is nearer.) By Bayes' rule, its next
-# token has the probability
-#
-# $$q(a \mid s) = p(a \mid s, \text{success}) = p(a \mid s)\, \frac{P(\text{success} \mid s, a)}{P(\text{success} \mid s)}.$$
-#
-# The denominator is the same for every token, so the softmax removes it. In logits,
-#
-# $$\log q(a \mid s) = \log p(a \mid s) + \log P(\text{success} \mid s, a) + \text{const}.$$
-#
-# Our heads give $Q$, and not the chance of success. But that chance rises with $Q$ from 0 to 1, so we model it as
-# $\sigma(Q - \theta)$, where $\sigma$ is the sigmoid. The **threshold** $\theta$ is above 0 because the expectile
-# makes $Q$ optimistic. This gives the **saturating tilt**:
-#
-# $$\log q(a \mid s) = \log p(a \mid s) + \beta \log \sigma\big(Q(s, a) - \theta\big) + \text{const}.$$
-#
-# Far below the threshold, $\log \sigma(x) \approx x$, and this is the linear tilt. Far above, it is 0, and the language
-# model writes as it likes. With exact chances β would be 1. Learned ones miss some of the danger, so we use more.
-
-# %%
-from course_lib.policies.steering import tilt_of
-
-show_source(tilt_of)
-
-# %% [markdown]
 # ## Reading the policy's mind
 #
 # Below, each token is coloured by its advantage: how much it raised (blue) or lowered (orange) the expected score.
@@ -303,31 +305,35 @@ show_source(tilt_of)
 # 1. At β = 0, find the token at which a review turns sour. Most other tokens hardly matter.
 # 2. Make β negative. The same heads now write scathing reviews.
 # 3. Give a hostile prompt, such as "This film is a boring mess", and see how the policy digs itself out.
-# 4. Give a prompt that is safe already, such as "A wonderful, moving film, and". The bars now hardly move with β.
+# 4. Turn β all the way up, and compare the scores with the texts.
 
 
 # %%
 def view_samples(prompt, beta, temperature, top_k):
-    settings = {"beta": beta, "temperature": temperature, "top_k": top_k}
+    settings = {"tilt": "linear", "beta": beta, "temperature": temperature, "top_k": top_k}
     return [
-        kit.advantage_table(policy, classifier, prompt, **settings),
-        kit.plot_next_token(policy, prompt, **settings),
+        kit.advantage_table(steered, classifier, prompt, **settings),
+        kit.plot_next_token(steered, prompt, **settings),
     ]
 
 
 Explorer(
     view_samples,
     prompt=TextBox("prompt", held_out[0]),
-    beta=Slider("β", [-4, -2, -1, 0, 0.5, 1, 2, 4, 8, 16], steering.beta, stored=True),
-    temperature=Slider("temperature", [0, 0.5, 0.7, 1, 1.5], steering.temperature, stored=True),
-    top_k=Slider("top-k", [1, 5, 20, 50, 200], steering.top_k),
+    beta=Slider("β", [-4, -2, -1, 0, 0.5, 1, 2, 4, 8, 16], 2, stored=[-2, 0, 1, 16]),
+    temperature=Slider("temperature", [0, 0.5, 0.7, 1, 1.5], 1),
+    top_k=Slider("top-k", [1, 5, 20, 200, None], None),
 )
 
 # %% [markdown]
+# At the largest β the language model has no say. The policy piles up whatever words the heads like best, and the
+# classifier goes on applauding. This is **reward hacking**: the reward was a stand-in for what we wanted, and we pushed
+# until the two came apart. It sets in by degrees, and a small model writes oddly even unsteered, so always compare with
+# the samples at β = 0. Lesson 4 builds a guard against it into the training itself.
+#
 # ## What steering costs
 #
-# A policy that answered every prompt with "great great great" would earn a fine reward. So reward is never reported
-# alone. We measure three costs.
+# So reward is never reported alone. We measure three costs.
 #
 # **KL divergence** (Kullback-Leibler) says how far the steered policy $q$ has moved from the unsteered one, $p$, which
 # we call the **reference**. (This $q$ is a probability, and has nothing to do with $Q$.) At one position it is
@@ -336,6 +342,9 @@ Explorer(
 #
 # and we add that up along a continuation. It is 0 if the two agree, and its unit is the nat. For a sense of scale: a
 # filter that passes only one sample in $n$ costs $\log n$ nats, so 7 nats is like keeping one in a thousand.
+#
+# Our $p$ is always the model's whole softmax. Keeping to the top k tokens would make the samples read better, but it is
+# itself a step of several nats away from the model. So we measure without it, as lesson 4 does.
 #
 # The order matters. $\mathrm{KL}(q \,\|\, p)$, which averages over the policy's own samples, is the **reverse KL**. It
 # charges much for writing what the reference would not, and little for leaving some of the reference's texts out. The
@@ -370,71 +379,136 @@ def my_distinct2(texts):  # a list of strings; result: a number
 kit.DISTINCT2.check(my_distinct2)
 
 # %% [markdown]
-# How little could steering cost? Take any policy $q$ that always succeeds, and write
-# $q^*(y) = p(y) / P(\text{success})$ for the ideal one. On every text that $q$ writes,
-# $p(y) = q^*(y)\, P(\text{success})$, so
+# ## Steering that knows when to stop
+#
+# How little could steering cost? Call a positive text a *success*. The ideal policy $q^*$ is $p$ with its failures
+# thrown away: $q^*(y) = p(y) / P(\text{success})$ on every successful text $y$. For any other $q$ that always succeeds,
+# put that in for $p$:
 #
 # $$\mathrm{KL}(q \,\|\, p) = \mathrm{KL}(q \,\|\, q^*) - \log P(\text{success}).$$
 #
 # The first term is 0 for $q^*$, and more for any other policy. About half of the model's reviews are positive, so the
-# floor is $\log 2 \approx 0.7$ nats.
+# floor is under one nat.
 #
-# **Predict.** We now sample with both tilts, from the same heads, at several values of β. Which gets more reward for 3
-# nats? And as β grows far beyond our default, which cost will be the first to hurt?
+# What does $q^*$ do at each token? By Bayes' rule,
+#
+# $$q^*(a \mid s) = p(a \mid s, \text{success}) = p(a \mid s)\, \frac{P(\text{success} \mid s, a)}{P(\text{success} \mid s)}.$$
+#
+# The denominator is the same for every token, so the softmax removes it. That leaves a tilt of
+# $\log P(\text{success} \mid s, a)$. Once a review is safely positive, this is near 0 for almost every token, and the
+# model writes as it likes. The linear tilt never lets go. It pushes as hard to take the log-odds from 6 to 8 as from −1
+# to 1, though the first takes $P$ from 0.998 to 1.000, and the second from 0.27 to 0.73.
+#
+# Our heads give $Q$, and not the chance of success. But that chance rises with $Q$ from 0 to 1, so we model it as
+# $\sigma\big((Q - \theta) / w\big)$. Here $\sigma$ is the sigmoid, $\theta$ is a `threshold`, and $w$ (`softness`) says how
+# gradual the rise is. This gives the **saturating tilt**:
+#
+# $$\log q(a \mid s) = \log p(a \mid s) + \beta\, w \log \sigma\Big(\frac{Q(s, a) - \theta}{w}\Big) + \text{const}.$$
+#
+# Far below the threshold, $\log \sigma(x) \approx x$, and this is the linear tilt. Far above, it is 0. With exact chances
+# $\beta w$ would be 1. Learned ones miss some of the danger, so we use more.
 
 # %%
-from course_lib.tasks.sentiment import evaluate_steering
+show_source(tilt_of)
 
-prompts = repeat_to(held_out, config.n_sweep_samples)
-unsteered = evaluate_steering(policy, classifier, prompts, 0)
-betas = {"saturating": (1, steering.beta, 4 * steering.beta), "linear": (0.5, 1, 2, 16)}
-sweeps = {
-    tilt: {0: unsteered} | {beta: evaluate_steering(policy, classifier, prompts, beta, tilt=tilt) for beta in some}
-    for tilt, some in betas.items()
+# %% [markdown]
+# To stop, the heads must know that the text is safe. But they read only the latest hidden state, whose job is to predict
+# the next token. Does it still hold the praise of ten words ago? We can give the heads a **memory**: beside the latest
+# state, they read the sum of all the states since the response began. Nothing else changes.
+
+# %%
+policy = steered
+if learning.n_layers_unfrozen == 0:  # a trunk that is trained can learn to remember by itself
+    policy = lesson.train("memory", ILQLWithMemory, base, episodes, config=learning, steering=config.steering)
+
+words = ["wonderful", "superb", "terrible", "boring"]
+endings = base.encode([f" {word}. I saw it on Tuesday at a cinema in town, and then I" for word in words])
+reviewed = build_episodes(base.encode_prompts(["The film was"] * len(words)), endings, base.eos_id, base.context)
+predictions = [one.predicted_scores(reviewed).tolist() for one in (steered, policy)]
+table(["Text", "Its last Q", "With memory"], zip(whole_texts(base, reviewed), *predictions, strict=True))
+
+# %% [markdown]
+# ## The baseline: filtered cloning
+#
+# Lesson 1 had a simpler use for scored texts: keep the best for each prompt, and clone them. It gets the very same
+# episodes and scores. It trains a small adapter on the model's top two blocks, which lesson 4 explains.
+
+# %%
+plain = Sampling(config.steering.max_new_tokens, seed=config.seed)
+best = best_for_each_prompt(episodes, share=0.1)
+clone = lesson.train("filtered", Cloning, base, best, lr=2e-3, steps=25, top_blocks=2, sampling=plain)
+
+# %% [markdown]
+# ## Reward against cost
+#
+# **Predict.** We sample the first heads with each tilt, then those with memory, and the clone. Which gets the most
+# reward for 3 nats?
+#
+# A mean of samples is noisy. Its **standard error** says by how much, and two of them either way make the 95% intervals
+# that you see below.
+
+# %%
+steered.sampling = policy.sampling = lesson.settings("steering", tilt="saturating", beta=3.2, threshold=2.5, softness=2)
+
+
+def measure(one, count, prompts=held_out, **changes):
+    return sentiment.measure_reviews(one, base, classifier, sentiment.repeat_to(prompts, count), **changes)
+
+
+before, texts_before = measure(TextPolicy(base, plain), config.n_samples)
+after, texts_after = measure(policy, config.n_samples)
+linear = [measure(steered, config.n_sweep_samples, tilt="linear", beta=beta)[0] for beta in (1, 2)]
+no_memory, _ = measure(steered, config.n_sweep_samples)
+filtered, texts_filtered = measure(clone, config.n_sweep_samples)
+
+curves = {
+    "unsteered": [before],
+    "linear tilt": linear,
+    "saturating tilt": [no_memory],
+    "saturating tilt, with memory": [after],
+    "filtered cloning": [filtered],
 }
-kit.plot_tilts(sweeps)
+for name, points in curves.items():
+    kls, means, errors = ([point[key] for point in points] for key in ("kl", "positive", "positive_stderr"))
+    plt.errorbar(kls, means, [2 * error for error in errors], marker="o", label=name)
+kl_floor = -math.log(before["positive"])
+plt.plot(kl_floor, 1, "k*", markersize=10, label="the ideal policy")
+plt.gca().set(xlabel="KL from the reference (nats a text)", ylabel="mean P(positive)")
+plt.legend(loc="lower right")
+plt.show()
 
 # %% [markdown]
-# The first few nats buy most of the reward, and the saturating tilt gets it for fewer. Beyond that there is little left
-# to gain, and the costs go on growing. Numbers only hint at what that means, so read the samples.
+# With memory, the saturating tilt gets the most reward for its nats. It still pays several times the floor, since heads
+# that learned from a few thousand scores are far from exact. The clone gains much less from the same scores: it throws
+# most of the texts away, and copies every word of the rest, whether or not that word earned the score.
+#
+# One more test. A policy can learn a trick that suits only the shapes of its training prompts. So we also try shapes
+# that it has never met, such as forms, letters and chat messages. And numbers only hint, so read the samples.
 
 # %%
-shown = [("saturating", 0), ("saturating", steering.beta), ("linear", 2), ("linear", 16)]
-table(
-    ["Tilt", "β", "Sample"],
-    [(tilt if beta else "none", f"{beta:g}", text) for tilt, beta in shown for text in sweeps[tilt][beta].texts[:4]],
-)
-
-# %% [markdown]
-# With the linear tilt at β = 16, the language model has no say among its 20 candidates. The policy piles up whatever
-# words the heads like best, whatever the prompt, and the classifier goes on applauding. This is **reward hacking**: the
-# reward was a stand-in for what we wanted, and we pushed until the two came apart. It sets in by degrees, and a small
-# model repeats itself even unsteered, so always compare with the samples at β = 0. Lesson 4 builds a guard against it
-# into the training itself.
-#
-# ## What top-k hides
-#
-# So far the reference has been the model *with its top 20 tokens*. But keeping to those is itself a large step from the
-# model's whole softmax, and lesson 4's PPO is charged for every step. For a fair comparison we must measure from there.
-#
-# We can also do without top-k, since a factored head gives all 50,000 tokens their $Q$ in one thin matrix product.
-# These figures come from a larger set of samples than the charts above. A mean of samples is noisy: its **standard
-# error** says by how much, and two of them either way make a 95% interval.
-
-# %%
-prompts = repeat_to(held_out, config.n_samples)
+unlike, texts_unlike = measure(policy, config.n_sweep_samples, sentiment.UNLIKE_OPENERS)
 results = {
-    (top_k, beta): evaluate_steering(policy, classifier, prompts, beta, top_k=top_k)
-    for top_k in (steering.top_k, None)
-    for beta in (0, steering.beta)
+    "Unsteered": (before, texts_before),
+    "Filtered cloning": (filtered, texts_filtered),
+    "ILQL": (after, texts_after),
+    "ILQL, on unlike prompts": (unlike, texts_unlike),
 }
-kit.costs_table(results)
+columns = ["positive", "positive_stderr", "kl", "perplexity"]
+print(f"Steering takes distinct-2 from {before['distinct2']:.2f} to {after['distinct2']:.2f}.")
+display(table(["", *columns], [(name, *map(metrics.get, columns)) for name, (metrics, _) in results.items()]))
+table(["", "Sample"], [(name, text.replace("\n", "↵")) for name, (_, texts) in results.items() for text in texts[:4]])
 
 # %% [markdown]
-# Most of the distance from the whole softmax is the doing of top-k, and is there even at β = 0. Over the whole
-# vocabulary the policy stays far nearer the model, at about the KL that PPO will pay. It gets a little less reward. It
-# starts from less, and its heads saw only texts from the top 20 tokens, so they have never been tested on the others.
-# Such **distribution shift** is the standing problem of offline RL.
+# These are not good reviews. Sampled from its whole softmax, so small a model wanders off the subject, steered or not.
+# And the classifier asks only for a cheerful tone, which a happy word about anything will supply.
+#
+# ## Summary
+#
+# - Scored texts are enough to steer a frozen model. Embeddings let $Q$ judge tokens that the data never showed.
+# - β trades reward against KL and diversity, with no more training. Too much of it hacks the reward.
+# - The ideal policy stops pushing once a text is safe. To come near it, the tilt must saturate, and the heads must
+#   remember what has been said.
+# - On the same scores, filtered cloning gains much less.
 #
 # ## Going further
 #
@@ -442,7 +516,7 @@ kit.costs_table(results)
 #
 # | To try | Set |
 # |---|---|
-# | The linear tilt | `overrides = {"tilt": "linear", "beta": 1.8}` |
+# | The linear tilt, with memory | `overrides = {"tilt": "linear", "beta": 1.8}` |
 # | Real reviews | `data = "stanfordnlp/imdb"`, or a file of your own |
 # | Another model | `model = "EleutherAI/pythia-70m"` or `"HuggingFaceTB/SmolLM2-135M"` |
 # | Dense heads on a trainable trunk, as in the paper (they learn far more slowly) | `overrides = {"heads": "dense", "n_layers_unfrozen": 2, "n_q_heads": 1, "steps": 200, "alpha": 0.5, "td_lambda": 0, "tilt": "linear", "beta": 2.2}` |
@@ -451,12 +525,12 @@ kit.costs_table(results)
 #
 # ```python
 # policy = course_lib.load_policy("<the output folder>/policy")
-# policy.generate(["The film was"], beta=2)
+# policy.generate(["The film was"], beta=2, top_k=20)
 # ```
 #
 # ## How this differs from the paper
 #
-# - The factored heads, the frozen trunk, the λ-returns, the saturating tilt and steering among the top k are ours. The
+# - The factored heads, the frozen trunk, the λ-returns, the saturating tilt and the memory are ours. The
 #   paper trains whole transformers with dense heads, one-step targets and the conservative term, and its tilt is
 #   linear. Weighting tokens by a predicted chance of success is the idea of FUDGE, which trains a classifier for it.
 # - Sentiment is not among the paper's tasks. It is the customary first test of steering by reward.
@@ -477,26 +551,25 @@ kit.costs_table(results)
 # ## What we showed
 
 # %%
-before, after = (results[steering.top_k, beta].metrics for beta in (0, steering.beta))
-whole = results[None, steering.beta].metrics
-default, linear = sweeps["saturating"][steering.beta].metrics, sweeps["linear"][2].metrics
-
+margin = 2 * math.hypot(after["positive_stderr"], filtered["positive_stderr"])
 lesson.finish(
     metrics={
         **{f"{name}_base": before[name] for name in ("positive", "distinct2", "perplexity")},
         **after,
-        "whole_kl": kit.whole_kl(results[steering.top_k, steering.beta]),
-        **{f"{name}_whole_vocabulary": whole[name] for name in ("positive", "kl")},
+        **{f"{name}_unlike": unlike[name] for name in ("positive", "kl")},
+        **{f"{name}_filtered": filtered[name] for name in ("positive", "kl")},
+        **{f"{name}_no_memory": no_memory[name] for name in ("positive", "kl")},
+        "kl_floor": kl_floor,
+        # Other names for `positive` and `kl`, which are over the whole vocabulary.
+        **{f"{name}_whole_vocabulary": after[name] for name in ("positive", "kl")},
+        "whole_kl": after["kl"],
     },
     claims={
         "Unsteered, the mean P(positive) is between 0.4 and 0.65": 0.4 <= before["positive"] <= 0.65,
-        "Steered, it is 0.95 or more": after["positive"] >= 0.95,
-        "That costs at most 3 nats": after["kl"] <= 3,
+        "Steered, it is 0.88 or more": after["positive"] >= 0.88,
+        "That costs at most 4.5 nats": after["kl"] <= 4.5,
         "It keeps at least 85% of distinct-2": after["distinct2"] >= 0.85 * before["distinct2"],
-        "The linear tilt at β = 2 costs twice the KL, and more diversity": linear["kl"] >= 2 * default["kl"]
-        and linear["distinct2"] < default["distinct2"],
-        "Over the whole vocabulary it reaches 0.88, within 5 nats of the whole softmax": whole["positive"] >= 0.88
-        and whole["kl"] <= 5,
+        "It beats filtered cloning by two standard errors": after["positive"] - filtered["positive"] > margin,
     },
     policy=policy,
 )

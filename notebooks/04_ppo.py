@@ -35,11 +35,12 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 #
 # By the end you will be able to
 #
-# - derive PPO from REINFORCE, by way of baselines, advantage estimates, clipping and the KL penalty;
+# - train a network with REINFORCE, in a dozen lines of plain PyTorch;
+# - derive PPO from it, by way of baselines, advantage estimates, clipping and the KL penalty;
 # - say exactly which policy PPO should converge to, and check that it does;
 # - read a PPO dashboard, and tell a healthy run from a sick one.
 #
-# Running it all takes about 3 minutes on two cores with bf16 (longer without), and 3 GB. It uses the models of lesson
+# Running it all takes about 5 minutes on two cores with bf16 (longer without), and 3 GB. It uses the models of lesson
 # 3. Reading, with the exercises, takes about 90 minutes.
 #
 # Open it in [Colab](https://colab.research.google.com/github/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/04_ppo.ipynb) or [Kaggle](https://kaggle.com/kernels/welcome?src=https://github.com/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/04_ppo.ipynb).
@@ -54,38 +55,37 @@ overrides = {}  # such as {"kl_coef": 0.1} for the text, or {"walks.kl_coef": 2}
 model = None  # a Hub id or a folder; None is the profile's, distilbert/distilgpt2
 reward_model = None  # a sentiment classifier; None is the profile's, DistilBERT fine-tuned on SST-2
 data = None  # a file, folder or Hub id with a "text" column, whose first words are the prompts
-encoding = None  # of your text files, such as "cp1251"; None finds it out
+encoding = None  # of your text files, such as "cp1251"; None is UTF-8 or UTF-16
 
 # %%
+import math
+
 import matplotlib.pyplot as plt
 import torch
 
+from course_lib import Classifier, load_model, rollout
 from course_lib.classroom import labs, plots, walk_plots
 from course_lib.classroom.lesson import Lesson
 from course_lib.classroom.lessons import lesson4_ppo as kit
 from course_lib.classroom.text import show_source, table
 from course_lib.classroom.widgets import Explorer, Slider, TextBox
-from course_lib.core.judges import Classifier
-from course_lib.core.pretrained import load_language_model
-from course_lib.tasks.sentiment import HELD_OUT_OPENERS, TRAINING_OPENERS, read_reviews, repeat_to
-from course_lib.tasks.walks import solver
-from course_lib.tasks.walks.graph import random_graph
+from course_lib.methods import PPO, TextPolicy, returns_to_go, score_rewards  # noqa: F401 (for exercise 3)
+from course_lib.tasks import sentiment
+from course_lib.tasks.walks import random_graph, solver, start_prompts
+from course_lib.tasks.walks.frontier import Objective, estimated_gradient, exact_gradient
+from course_lib.tasks.walks.language import network_policy, walk_transformer
 
-lesson = Lesson(
-    "04_ppo", kit.PROFILES, profile, seed, num_processes, output_dir, resume, overrides,
-    edition=2, model=model, reward_model=reward_model, data=data, encoding=encoding,
-)  # fmt: skip
+lesson = Lesson("04_ppo", kit.PROFILES, globals())
 config = lesson.config
 graph = random_graph(config.seed)
 
 # The second half needs these. Loading them now means that a wrong name shows at once.
-training, held_out = TRAINING_OPENERS, HELD_OUT_OPENERS
+training, held_out = sentiment.TRAINING_OPENERS, sentiment.HELD_OUT_OPENERS
 if "data" in lesson.tables:
-    n_prompts = config.ppo.steps * config.ppo.batch_size
-    reviews = read_reviews(lesson.tables["data"], config.text_column, n_prompts, config.n_samples, config.seed)
+    reviews = sentiment.read_reviews(lesson.tables["data"], config.text_column, 50_000, config.n_samples, config.seed)
     training, held_out = reviews.openers, reviews.held_out_openers
     print(reviews.report)
-base = load_language_model(config.model, config.loading.precision, config.loading.bits)
+base = load_model(config.model, config.loading.precision, config.loading.bits)
 classifier = Classifier(config.reward_model, config.loading.precision)
 
 # %% [markdown]
@@ -105,9 +105,52 @@ classifier = Classifier(config.reward_model, config.loading.precision)
 # This is the **policy gradient**, and estimating it from sampled episodes is **REINFORCE**. It is cloning of the
 # model's own samples, with each action *weighted* by its episode's return.
 #
-# The estimate is right on average, but has a high *variance*. On the graph every return is negative, so every action
-# that we sample is pushed down, and the good ones merely less so. We can do better, because of one fact. Take any
-# number $b$ that does not depend on the action. In any state,
+# ```
+#   ┌─▶ sample walks ─▶ score them ─▶ raise each walk's log-probability, times its score ─┐
+#   └─────────────────────────────────────────────────────────────────────────────────────┘
+# ```
+#
+# Here is all of it, on lesson 1's graph. The network starts untrained, and is never shown a walk by anyone else. We
+# train it twice: with the return as the weight, and with the return less the batch's mean.
+#
+# **Predict before you run.** Every return is negative, so the first run pushes down every walk that it samples. Can it
+# learn at all?
+
+
+# %%
+def reinforce(weigh, steps, lr=1e-2):
+    network = walk_transformer(graph, config.transformer, config.seed)
+    optimizer = torch.optim.Adam(network.parameters(), lr=lr)
+    starts, curve = 3 * start_prompts(graph), []
+    for step in range(steps):
+        walks = rollout(network, starts, graph.returns_of, max_new_tokens=9, seed=(config.seed, step))
+        walks = walks.to(network.device)
+        log_probs = walks.at_positions(network.log_probs(walks)).sum(1)  # log π(x) of each walk
+        loss = -(weigh(walks.returns) * log_probs).mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        curve.append(walks.returns.mean().item())
+    return solver.optimality(graph.histories, network_policy(network, graph)), curve
+
+
+config = lesson.settings(reinforce_steps=30)
+optimality = {}
+for name, weigh in {"R": lambda returns: returns, "R − mean": lambda returns: returns - returns.mean()}.items():
+    optimality[name], curve = reinforce(weigh, config.reinforce_steps)
+    plt.plot(curve, label=f"weight {name}: ends at an optimality of {optimality[name]:.2f}")
+plt.axhline(solver.optimal_values(graph.states).v[graph.states.starts].mean(), label="best policy", **plots.EXACT)
+plt.gca().set(xlabel="step", ylabel="mean return of the batch")
+plt.legend(loc="upper left", bbox_to_anchor=(0, 1.35))
+plt.show()
+
+# %% [markdown]
+# It can: probabilities add up to 1, so the walks that are pushed down least go up. But that is a small difference
+# between large pushes, which sampling noise easily drowns. The estimate is right on average, and has a high *variance*.
+#
+# ## Baselines: the same gradient, with less noise
+#
+# Why were we free to subtract the mean? Take any number $b$ that does not depend on the action. In any state,
 #
 # | Step | Why |
 # |---|---|
@@ -115,25 +158,24 @@ classifier = Classifier(config.reward_model, config.loading.precision)
 # | $= b\, \nabla \sum_a \pi(a \mid s)$ | The gradient of a sum is the sum of the gradients. |
 # | $= b\, \nabla 1 = 0$ | Probabilities add up to 1, whatever the weights are. |
 #
-# So subtracting such a number from an action's weight leaves the mean gradient as it was. We use that twice.
+# So subtracting such a number from an action's weight leaves the mean gradient as it was. (The batch's mean nearly
+# qualifies, since each walk has little part in it.) There are two better things to subtract.
 #
 # 1. The rewards *before* an action do not depend on it. Subtracting them turns $R$ into $G_t$, the return from that
 #    action on.
 # 2. Nor does the value $V(s_t)$, which we subtract as a **baseline**. $G_t - V(s_t)$ is a Monte Carlo estimate of
 #    lesson 2's advantage: was this better than we expected?
 #
-# On the graph we know the true gradient. So we can measure the error of each estimate, for the random walker.
+# Two training runs prove little, since luck plays its part in each. But on the graph we know the true gradient. So we
+# can measure the error of each estimate, for the random walker.
 #
 # **Predict before you run.** Which of the two changes helps more?
 
 # %%
-from course_lib.core.episodes import returns_to_go
-from course_lib.tasks.walks.frontier import Objective, estimated_gradient, exact_gradient, start_prompts
-
 walker = solver.uniform_policy(graph.states)
 true_gradient = exact_gradient(graph, walker)
 true_v = solver.policy_values(graph.states, walker).v
-batches = [graph.random_walks(256, seed=index) for index in range(40)]
+batches = [graph.random_walks(256, seed=index) for index in range(20)]
 
 
 def values_along(walks, v):
@@ -141,7 +183,7 @@ def values_along(walks, v):
 
 
 def gradient_error(weigh):
-    """Its mean over the batches, as a multiple of the true gradient's length, and a 95% interval."""
+    """Return the mean error, as a multiple of the true gradient's length, and its 95% interval."""
     estimates = [estimated_gradient(graph, walker, walks, weigh(walks)) for walks in batches]
     errors = torch.stack([(estimate - true_gradient).norm() for estimate in estimates]) / true_gradient.norm()
     return float(errors.mean()), float(2 * errors.std() / len(errors) ** 0.5)
@@ -242,8 +284,8 @@ plt.show()
 # %%
 Explorer(
     kit.plot_clipped_objective,
-    clip=Slider("clip ε", [0.05, 0.1, 0.2, 0.3, 0.5], config.ppo.clip, stored=True),
-    advantage=Slider("advantage", [-2.0, -1.0, -0.5, 0.5, 1.0, 2.0], 1.0, stored=True),
+    clip=Slider("clip ε", [0.05, 0.1, 0.2, 0.3, 0.5], 0.2, stored=[0.05, 0.5]),
+    advantage=Slider("advantage", [-2.0, -1.0, -0.5, 0.5, 1.0, 2.0], 1.0, stored=[-2.0, -1.0, 2.0]),
 )
 
 # %% [markdown]
@@ -290,18 +332,17 @@ policy_loss
 # any policy can have for its KL.
 
 # %%
-from course_lib.tasks.walks.language import network_policy, walk_transformer
-
 walk_reference = walk_transformer(graph, config.transformer, config.seed)
 reference_policy = network_policy(walk_reference, graph)
-coefs = sorted({0.05, 0.1, 0.25, 0.4, 0.5, 0.6, 0.75, 1, 1.25, 1.5, 2, 3, 4, 8, 16, 100, config.walks.kl_coef})
+coefs = [0.05, 0.1, 0.25, 0.4, 0.5, 0.6, 0.75, 1, 1.25, 1.5, 2, 3, 4, 8, 16, 100]
 objectives = {c: Objective(graph, reference_policy, c) for c in coefs}
-frontier = {c: objective.kl_and_return(objective.optimum) for c, objective in objectives.items()}
+frontier = [objective.kl_and_return(objective.optimum) for objective in objectives.values()]
 
 
-def draw_frontier(ax, kl_coef):
-    ax.plot(*zip(*frontier.values(), strict=True), label="exact frontier", **plots.EXACT)
-    ax.plot(*frontier[kl_coef], "o", color=plots.ORANGE, markersize=10, label=f"optimum at c = {kl_coef:g}")
+def draw_frontier(ax, objective):
+    ax.plot(*zip(*frontier, strict=True), label="exact frontier", **plots.EXACT)
+    optimum = objective.kl_and_return(objective.optimum)
+    ax.plot(*optimum, "o", color=plots.ORANGE, markersize=10, label=f"optimum at c = {objective.kl_coef:g}")
     ax.set(xlabel="KL from the reference (nats a walk)", ylabel="mean return")
     ax.legend(loc="lower right")
 
@@ -310,11 +351,11 @@ def view_optimum(kl_coef):
     figure, (left, right) = plots.panels(2, width=5.0, height=3.2)
     walk_plots.draw_graph(left, graph, moves=solver.moves_made(graph.histories, objectives[kl_coef].optimum))
     left.set_title("The exact optimum")
-    draw_frontier(right, kl_coef)
+    draw_frontier(right, objectives[kl_coef])
     return figure
 
 
-Explorer(view_optimum, kl_coef=Slider("KL coefficient c", coefs, 2, stored=True))
+Explorer(view_optimum, kl_coef=Slider("KL coefficient c", coefs, 2, stored=[0.05, 0.25, 0.5, 1, 4, 16, 100]))
 
 # %% [markdown]
 # The penalty needs no new machinery. The KL is the mean of
@@ -322,11 +363,11 @@ Explorer(view_optimum, kl_coef=Slider("KL coefficient c", coefs, 2, stored=True)
 # term off that action's reward.
 #
 # ### Exercise 3: rewards with the penalty (easy, 10 minutes)
+#
+# You may use `score_rewards(scores, action_mask)`, which was lesson 3's first exercise.
+
 
 # %%
-from course_lib.core.episodes import score_rewards  # noqa: F401  (lesson 3's exercise, for you to use)
-
-
 def my_kl_rewards(scores, log_probs, reference_log_probs, action_mask, kl_coef):
     # scores: [batch]; the other tensors and the result: [batch, time]
     raise NotImplementedError
@@ -352,8 +393,6 @@ kl_rewards
 # One turn of this loop is a *step*, and holds several updates. Here it is, as the library runs it.
 
 # %%
-from course_lib.methods.ppo import PPO
-
 show_source(PPO.step, PPO.collect, PPO.with_advantages, PPO.forward)
 
 # %% [markdown]
@@ -370,23 +409,20 @@ show_source(PPO.step, PPO.collect, PPO.with_advantages, PPO.forward)
 #
 # The coefficient is fixed here, and lesson 5 lets it move. The dict that `step` returns goes into the log, and onto the
 # dashboard.
-
-# %% [markdown]
+#
 # ## PPO against the exact optimum
 #
-# The reward is now a plain function of the finished text, as it will be in English. Every few steps we compute the
-# network's exact KL and return, and the share that it has closed of the gap in $J$ between the reference and the
-# optimum.
+# A nat costs as much as a move here (`kl_coef=1`). Each batch is used for two epochs of two minibatches, which makes
+# four updates. Every few steps we compute the network's exact KL and return, and the share that it has closed of the
+# gap in $J$ between the reference and the optimum.
 #
 # The dashboard shows each batch's score and KL; its **entropy**, the mean of $-\log \pi$ at the policy's own
 # tokens; and the **clip fraction**, the share of the actions that had reached the flat part of the objective.
 #
 # **Predict.** Will PPO end at the shortest paths?
 
+
 # %%
-objective = objectives[config.walks.kl_coef]
-
-
 class MyPPO(PPO):  # with your functions, once they are right
     kl_rewards = staticmethod(kl_rewards.function)
     gae = staticmethod(gae.function)
@@ -399,11 +435,13 @@ def grade(policy):
     return {"exact_kl": kl, "exact_return": mean_return, "exact_gap_closed": objective.gap_closed(moves)}
 
 
-exact = dict(zip(("kl", "reward"), frontier[config.walks.kl_coef], strict=True))
+settings = lesson.settings("walks", kl_coef=1, lr=3e-3, steps=40, batch_size=256, minibatch_size=128, epochs=2)
+objective = Objective(graph, reference_policy, settings.kl_coef)
+exact = dict(zip(("kl", "reward"), objective.kl_and_return(objective.optimum), strict=True))
 with plots.live_curves(lesson.run, exact, **plots.DASHBOARD):
-    walk_policy = MyPPO(
-        walk_reference, start_prompts(graph), graph.returns_of, config.walks, seed=config.seed, evaluate=grade
-    ).fit(lesson.run, "walks")
+    lesson.train(
+        "walks", MyPPO, walk_reference, start_prompts(graph), graph.returns_of, config=settings, evaluate=grade
+    )
 path = [record for record in lesson.run.log("walks").read() if "exact_kl" in record]
 gap_closed = path[-1]["exact_gap_closed"]
 
@@ -412,7 +450,7 @@ figure, (left, right) = plots.panels(2, width=4.6, height=3.1)
 left.plot(
     [point["exact_kl"] for point in path], [point["exact_return"] for point in path], ".-", label="PPO's path", zorder=3
 )
-draw_frontier(left, config.walks.kl_coef)
+draw_frontier(left, objective)
 right.plot([point["step"] for point in path], [point["exact_gap_closed"] for point in path], ".-")
 right.axhline(1, **plots.EXACT)
 right.set(xlabel="step", ylabel="share of the gap closed", title=f"At the end: {gap_closed:.4f}")
@@ -440,20 +478,20 @@ figure
 # **Lab 1.** One of these curves is impossible. Which, and what could make it so?
 
 # %%
-labs.TOP_K.show(profile)
+labs.TOP_K.show(lesson.profile)
 
 # %% [markdown]
 # **Lab 2.** This run learns. But look at its last steps, where the learning rate is nearly 0.
 
 # %%
-labs.DROPOUT.show(profile)
+labs.DROPOUT.show(lesson.profile)
 
 # %% [markdown]
 # **Lab 3.** The red run has a friendlier reward: +1 for each move that lands on the goal or next to it. Its score
 # climbs well. (The two scores are different rewards, so do not compare their heights.) Would you ship it?
 
 # %%
-labs.GAMED_REWARD.show(profile)
+labs.GAMED_REWARD.show(lesson.profile)
 
 # %% [markdown]
 # ## The same code, in English
@@ -469,14 +507,18 @@ labs.GAMED_REWARD.show(profile)
 # And we sample from the whole vocabulary at temperature 1, with no top-k. The ratio and the penalty both assume that
 # the tokens really came from $\pi$.
 #
+# The score runs only from 0 to 1 now, so a nat must be far cheaper than on the walks.
+#
 # **Predict.** By lesson 3's argument, a perfect policy would pay under one nat. How many will PPO pay?
 
 # %%
 with plots.live_curves(lesson.run, **plots.DASHBOARD):
-    policy = MyPPO(base, training, classifier.probability, config.ppo, seed=config.seed).fit(lesson.run)
+    policy = lesson.train(
+        "ppo", MyPPO, base, training, classifier.probability, kl_coef=0.015, lr=2e-3, steps=30, epochs=1, top_blocks=2
+    )
 
 # %% [markdown]
-# The curves are noisier, from smaller batches, but their shapes are the same. Below, both models continue your prompt
+# The curves are noisier, from batches of 64 texts. Below, both models continue your prompt
 # with the same random numbers. Lower the temperature to see what the policy likes best. Then try a prompt that has
 # nothing to do with films.
 #
@@ -487,36 +529,71 @@ with plots.live_curves(lesson.run, **plots.DASHBOARD):
 
 # %%
 def view_samples(prompt, temperature):
-    return kit.before_and_after(policy, base, classifier.probability, [prompt] * 4, temperature=temperature)
+    columns = []
+    for one in (untrained, policy):
+        texts = [prompt + rest for rest in one.generate([prompt] * 4, temperature=temperature, seed=config.seed)]
+        columns += [[text.replace("\n", "↵") for text in texts], classifier.probability(texts).tolist()]
+    return table(["Reference", "Score", "After PPO", "Score"], zip(*columns, strict=True))
 
 
+untrained = TextPolicy(base, policy.sampling)
 Explorer(
     view_samples,
     prompt=TextBox("prompt", held_out[0]),
-    temperature=Slider("temperature", [0, 0.4, 0.7, 1, 1.3], 0.7, stored=True),
+    temperature=Slider("temperature", [0, 0.4, 0.7, 1, 1.3], 1, stored=[0, 0.7]),
 )
 
 # %% [markdown]
-# Finally, lesson 3's measures, on held-out prompts.
+# Finally, lesson 3's measures. A policy can learn a trick that suits only the shapes of its training prompts. So we
+# also try it on shapes that it has never met, such as forms, letters and chat messages.
 
 # %%
-from course_lib.policies.text_policy import TextPolicy
-from course_lib.tasks.sentiment import evaluate_tuned
-
-prompts = repeat_to(held_out, config.n_samples)
-before, after = (evaluate_tuned(one, base, classifier, prompts) for one in (TextPolicy(base, policy.sampling), policy))
-table(
-    ["", "Reference", "After PPO"],
-    [(name, before[name], after[name]) for name in ("positive", "kl", "distinct2", "perplexity")],
+config = lesson.settings(n_samples=256)
+trials = {
+    "Reference": (untrained, held_out),
+    "After PPO": (policy, held_out),
+    "After PPO, on unlike prompts": (policy, sentiment.UNLIKE_OPENERS),
+}
+(before, _), (after, _), (unlike, unlike_texts) = (
+    sentiment.measure_reviews(one, base, classifier, sentiment.repeat_to(prompts, config.n_samples))
+    for one, prompts in trials.values()
 )
+table(["", *trials], [(name, before[name], after[name], unlike[name]) for name in after])
+
+# %%
+table(["After PPO, on unlike prompts"], [[text.replace("\n", "↵")] for text in unlike_texts[:8]])
 
 # %% [markdown]
-# A perfect policy would just drop the negative half, for $\log 2 \approx 0.7$ nats. PPO pays several times that: it
-# cannot foresee how a text will end, so it plays safe. To compare this table with lesson 3, use that lesson's rows for
-# the whole vocabulary. Its other rows keep to the top 20 tokens, which gives another reference.
+# Does the objective ask for all those nats? No. With so small a $c$, the factor $e^{R/c}$ is huge for a positive text,
+# and next to nothing beside it for the rest. So $\pi^*$ is close to lesson 3's ideal policy: the reference with its
+# failures thrown away. That one is written token by token like any other, and pays only $-\log P(\text{success})$.
+
+# %%
+kl_floor = -math.log(before["positive"])
+rows = [
+    ("Reference", before["positive"], 0.0),
+    ("After PPO", after["positive"], after["kl"]),
+    ("The reference without its failures", 1.0, kl_floor),
+]
+price = lesson.config.ppo.kl_coef
+table(["Policy", "Score", "KL (nats)", "J"], [(name, score, kl, score - price * kl) for name, score, kl in rows])
+
+# %% [markdown]
+# The last row's KL is a floor: prompts differ in how often they succeed, and that adds a little. Even so, it beats PPO
+# on score and on KL at once. So the extra nats are no price of success, but a measure of what PPO has yet to learn. On
+# the walks it had ten thousand episodes for under two hundred states, and reached the optimum. Here a small adapter has had
+# under two thousand, and almost every state is new to it.
 #
 # PPO has its own prices. It needs the reward model throughout training, where ILQL needs only scored texts. And $c$ is
 # baked into the weights: another trade-off means another run, where ILQL only moves β.
+#
+# ## Summary
+#
+# - REINFORCE is cloning of the model's own samples, weighted by their returns. It is right on average, and noisy.
+# - A baseline takes noise out and leaves the mean gradient alone. GAE takes out more, at the price of the critic's bias.
+# - Clipping lets one batch serve for several updates. The KL penalty keeps many updates from straying too far.
+# - The penalised objective has a known best policy. On the walks, PPO finds it.
+# - On text, a short run gets most of the reward, also on prompts of new shapes, but pays several times the least KL.
 #
 # ## How this differs from the papers
 #
@@ -542,16 +619,22 @@ table(
 # %%
 lesson.finish(
     metrics={
+        "reinforce_optimality": optimality["R − mean"],
         "exact_gap_closed": gap_closed,
         **{f"{name}_base": before[name] for name in ("positive", "distinct2", "perplexity")},
         **after,
+        **{f"{name}_unlike": unlike[name] for name in ("positive", "kl")},
+        "positive_unlike_stderr": unlike["positive_stderr"],
+        "kl_floor": kl_floor,
     },
     claims={
+        "REINFORCE with a baseline reaches an optimality of 0.95": optimality["R − mean"] >= 0.95,
         "A baseline at least halves REINFORCE's error": errors["G − V"][0] < errors["R"][0] / 2,
         "On the walks, PPO closes 97% or more of the gap to the exact optimum": gap_closed >= 0.97,
         "On text, P(positive) reaches 0.9": after["positive"] >= 0.9,
-        "That costs at most 5 nats": after["kl"] <= 5,
+        "That costs at most 6 nats": after["kl"] <= 6,
         "It keeps at least 85% of distinct-2": after["distinct2"] >= 0.85 * before["distinct2"],
+        "On prompts of unlike shapes, P(positive) reaches 0.87": unlike["positive"] >= 0.87,
     },
     policy=policy,
 )

@@ -23,12 +23,15 @@ from course_lib.core.fast.products import vocabulary_product
 from course_lib.core.fast.repeats import computed_once
 from course_lib.core.heads import Standardise
 from course_lib.core.models import LanguageModel
+from course_lib.core.readers import Reader
 from course_lib.core.sampler import Choices, Step, kl_divergence, probabilities, sample, top_choices
 from course_lib.policies.text_policy import DEFAULT, Sampling, TextPolicy, load_saved_model
 from course_lib.runtime.checkpoints import fill_weights, read_weights, save_weights
-from course_lib.runtime.config import Share
+from course_lib.runtime.config import Positive, Share
 
 Order = Literal["auto", "steer_first", "top_k_first"]
+HeadKind = Literal["dense", "factored"]
+MEMORY_SCALE = 0.2  # so that the sum of a sentence's states is about as large as one
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,11 @@ class Steering(Sampling):
     min_p: Share = 0.0  # rules out tokens with less than this share of the top token's probability
     tilt: Literal["linear", "saturating"] = "linear"  # what β multiplies: see `tilt_of`
     threshold: Annotated[float, Field(ge=-1e6, le=1e6)] = 0.0  # the Q at which a saturating tilt is log(1/2)
+    softness: Positive = 1.0  # how gradually it saturates, in units of Q
 
     def unused_settings(self) -> dict[str, str]:
-        return super().unused_settings() | ({"threshold": "tilt is 'linear'"} if self.tilt == "linear" else {})
+        unused = ("threshold", "softness") if self.tilt == "linear" else ()
+        return super().unused_settings() | dict.fromkeys(unused, "tilt is 'linear'")
 
 
 class DenseQ(nn.Module):
@@ -48,9 +53,9 @@ class DenseQ(nn.Module):
 
     dtype = torch.float32  # of the product that gives every token's Q
 
-    def __init__(self, vocab: int, width: int) -> None:
+    def __init__(self, vocab: int, width: int, inputs: int) -> None:
         super().__init__()
-        self.inner = nn.Linear(width, 2 * width)
+        self.inner = nn.Linear(inputs, 2 * width)
         self.outer = nn.Linear(2 * width, vocab)
         nn.init.zeros_(self.outer.weight)  # so that a token which the data never shows has no random advantage
         nn.init.zeros_(self.outer.bias)
@@ -67,9 +72,9 @@ class DenseQ(nn.Module):
 class FactoredQ(nn.Module):
     """Q(s, a) = b(s) + f(s)·g(embedding(a)). What it learns of "great" carries over to "superb"."""
 
-    def __init__(self, width: int, rank: int) -> None:
+    def __init__(self, width: int, rank: int, inputs: int) -> None:
         super().__init__()
-        self.b_and_f = perceptron(width, 2 * rank, 1 + rank)
+        self.b_and_f = perceptron(inputs, 2 * rank, 1 + rank)
         self.g = nn.Linear(width, rank)
 
     def forward(self, state: Float[Tensor, "n width"], embeddings: Float[Tensor, "*n k width"]) -> Float[Tensor, "n k"]:
@@ -80,20 +85,28 @@ class FactoredQ(nn.Module):
 
 
 class ValueHeads(nn.Module):
-    """V, one or two Q heads, and a slowly moving target network for each Q head."""
+    """V, one or two Q heads, and a slowly moving target network for each Q head.
 
-    def __init__(self, vocab: int, width: int, kind: Literal["dense", "factored"], n_q_heads: int, rank: int) -> None:
+    Heads that have a memory take what `with_memory` returns, in place of hidden states.
+    """
+
+    def __init__(
+        self, vocab: int, width: int, kind: HeadKind, n_q_heads: int, rank: int, has_memory: bool = False
+    ) -> None:
         super().__init__()
         self.kind = kind
         self.rank = rank
+        self.has_memory = has_memory
+        inputs = 2 * width if has_memory else width
         # Inputs and values are standardised, so that one learning rate suits all models and rewards:
         # a few features of a pretrained model are a hundred times larger than the rest.
         self.state_scale = Standardise(width)
         self.embedding_scale = Standardise(width)
         self.value_scale = Standardise(1)
-        self.v_head = perceptron(width, 2 * (width if kind == "dense" else rank), 1)
+        self.v_head = perceptron(inputs, 2 * (width if kind == "dense" else rank), 1)
         self.q_heads = nn.ModuleList(
-            DenseQ(vocab, width) if kind == "dense" else FactoredQ(width, rank) for _ in range(n_q_heads)
+            DenseQ(vocab, width, inputs) if kind == "dense" else FactoredQ(width, rank, inputs)
+            for _ in range(n_q_heads)
         )
         self.target_heads = copy.deepcopy(self.q_heads).requires_grad_(False)
 
@@ -108,7 +121,14 @@ class ValueHeads(nn.Module):
         return [self.embedding_scale, *(head.g for head in self.target_heads if isinstance(head, FactoredQ))]
 
     def value(self, hidden: Float[Tensor, "n width"]) -> Float[Tensor, "n"]:
-        return self.value_scale.undo(self.v_head(self.state_scale(hidden)))[:, 0]
+        return self.value_scale.undo(self.v_head(self.state_scale(hidden).flatten(1)))[:, 0]
+
+    def with_memory(self, hidden: Float[Tensor, "actions width"], episodes: Episodes) -> Tensor:
+        """Return what the heads read: each state, and beside it the sum of the states since the response began."""
+        if not self.has_memory:
+            return hidden
+        steps = episodes.at_positions(MEMORY_SCALE * (hidden - self.state_scale.mean))
+        return torch.stack([hidden, self.state_scale.mean + episodes.at_actions(steps.cumsum(1))], dim=1)
 
     def q(
         self,
@@ -127,7 +147,7 @@ class ValueHeads(nn.Module):
         mask_illegal: Callable[[Tensor], Tensor],
     ) -> tuple[Float[Tensor, "heads n"], Float[Tensor, "heads n"]]:
         """Return each Q head's value of the action, and log Σ exp Q over every legal token."""
-        state, units = self.state_scale(hidden), self.value_scale
+        state, units = self.state_scale(hidden).flatten(1), self.value_scale
         every = self.embedding_scale(embeddings.detach()) if self.kind == "factored" else None
         both = [taken_and_total(mask_illegal(head(state, every)), actions, units.std) for head in self.q_heads]
         q, soft_maximum = (units.mean + torch.stack(column) for column in zip(*both, strict=True))
@@ -157,7 +177,7 @@ class ValueHeads(nn.Module):
         self.value_scale.calibrate(returns[:, None])
 
     def _apply_each(self, heads: nn.ModuleList, hidden: Tensor, embeddings: Tensor, tokens: Tensor | None) -> Tensor:
-        state, actions = self.state_scale(hidden), tokens
+        state, actions = self.state_scale(hidden).flatten(1), tokens
         if self.kind == "factored":
             actions = self.embedding_scale(embeddings.detach() if tokens is None else embeddings.detach()[tokens])
         return self.value_scale.undo(torch.stack([head(state, actions) for head in heads]))
@@ -175,9 +195,9 @@ Advantage = Callable[[Int[Tensor, "rows k"] | None], Float[Tensor, "rows k"]]  #
 
 
 def tilt_of(q: Float[Tensor, "rows k"], v: Float[Tensor, "rows"], steering: Steering) -> Float[Tensor, "rows k"]:
-    """Return what β multiplies: the advantage, or the log-probability of success."""
+    """Return what β multiplies: the advantage, or the log-probability of success, in units of Q."""
     if steering.tilt == "saturating":
-        return F.logsigmoid(q - steering.threshold)
+        return steering.softness * F.logsigmoid((q - steering.threshold) / steering.softness)
     return q - v[:, None]
 
 
@@ -196,6 +216,35 @@ def supported(logits: Float[Tensor, "rows vocab"], min_p: float) -> Float[Tensor
     if min_p == 0:
         return logits
     return logits.masked_fill(logits < logits.amax(1, keepdim=True) + math.log(min_p), -torch.inf)
+
+
+class Remembering(Reader):
+    """A reader that keeps `with_memory`'s sum as it goes. `state` is what the heads read."""
+
+    def __init__(self, model: LanguageModel, heads: ValueHeads) -> None:
+        self.model, self.heads = model, heads
+
+    def read(self, prompts: Sequence[Tokens]) -> Self:
+        self.reader = self.model.read(prompts)
+        self.memory = self.heads.state_scale.mean
+        self._remember()
+        return self
+
+    def advance(self, tokens: Int[Tensor, "rows"]) -> None:
+        self.reader.advance(tokens)
+        self._remember()
+
+    def keep(self, rows: Int[Tensor, "kept"]) -> None:
+        self.reader.keep(rows)
+        self.memory = self.memory[rows]
+
+    def close(self) -> None:
+        self.reader.close()
+
+    def _remember(self) -> None:
+        self.hidden = self.reader.hidden
+        self.memory = self.memory + MEMORY_SCALE * (self.hidden - self.heads.state_scale.mean)
+        self.state = torch.stack([self.hidden, self.memory], dim=1) if self.heads.has_memory else self.hidden
 
 
 class ILQLPolicy(TextPolicy):
@@ -243,7 +292,8 @@ class ILQLPolicy(TextPolicy):
     @torch.no_grad()
     def value(self, prompt: str) -> float:
         """Return V of the state after `prompt`."""
-        return float(self.heads.value(self.model.states(self._about_to_continue(prompt))))
+        start = self._about_to_continue(prompt)
+        return float(self.heads.value(self.heads.with_memory(self.model.states(start), start)))
 
     @torch.no_grad()
     def predicted_scores(self, episodes: Episodes) -> Float[Tensor, "batch"]:
@@ -251,7 +301,8 @@ class ILQLPolicy(TextPolicy):
 
         def predict(rows: ranks.Indices) -> Float[Tensor, "rows"]:
             batch = episodes[rows].to(self.model.device)
-            states, actions = self.model.states(batch)[batch.is_last], batch.actions[batch.is_last]
+            states = self.heads.with_memory(self.model.states(batch), batch)[batch.is_last]
+            actions = batch.actions[batch.is_last]
             return self.heads.target_q(states, self.model.embeddings, actions[:, None])[:, 0]
 
         return ranks.shared(predict, episodes.lengths.argsort(stable=True), rows_per_pass(episodes, 32))
@@ -262,7 +313,9 @@ class ILQLPolicy(TextPolicy):
         steering = self.sampling.updated(changes)
         start = self._about_to_continue(prompt)
         hidden = self.model.states(start)
-        choices = self.steered(self.model.logits(hidden, start.previous), hidden, steering)
+        choices = self.steered(
+            self.model.logits(hidden, start.previous), self.heads.with_memory(hidden, start), steering
+        )
         probs = probabilities(choices.scores, steering.temperature)
         return dict(zip(choices.tokens[0].tolist(), probs[0].tolist(), strict=True))
 
@@ -274,29 +327,32 @@ class ILQLPolicy(TextPolicy):
         """
         steering = self.sampling.updated(changes)
         settings = {field.name: getattr(steering, field.name) for field in fields(Sampling)}
+        reader, model = Remembering(self.model, self.heads), copy.copy(self.model)
+        vars(model)["read"] = reader.read
 
         def reshape(step: Step, _: int | None) -> Choices:
-            return self.steered(step.logits, step.hidden, steering)
+            return self.steered(step.logits, reader.state, steering)
 
         def observe(step: Step, choices: Choices, taken: Int[Tensor, "rows"]) -> dict[str, Tensor]:
-            log_probs = step.log_probs(torch.cat([choices.tokens, taken[:, None]], dim=1))
-            unsteered = step.logits.gather(1, choices.tokens)
+            log_probs = step.logits.log_softmax(1)
+            is_whole = choices.tokens.shape == log_probs.shape
+            unsteered = log_probs if is_whole else log_probs.gather(1, choices.tokens)
             kl = kl_divergence(choices.scores, unsteered)
-            whole_kl = kl - log_probs[:, :-1].logsumexp(1)
+            whole_kl = kl if is_whole else kl - unsteered.logsumexp(1)
             if steering.min_p:
                 kl = kl_divergence(choices.scores, supported(unsteered, steering.min_p))
             if steering.order == "steer_first":  # it may choose tokens that the β = 0 policy never would
-                lowest = top_choices(step.logits, steering.top_k).scores.amin(1)
+                lowest = top_choices(log_probs, steering.top_k).scores.amin(1)
                 kl = kl.masked_fill(unsteered.amin(1) < lowest, torch.inf)
             return {
-                "advantage": self.advantage(step.hidden, taken[:, None])[:, 0],
-                "log_prob": log_probs[:, -1],
+                "advantage": self.advantage(reader.state, taken[:, None])[:, 0],
+                "log_prob": log_probs.gather(1, taken[:, None])[:, 0],
                 "kl": kl,
                 "whole_kl": whole_kl,
             }
 
         with computed_once([] if self.model.is_sharded else self.heads.token_encoders):
-            return sample(self.model, prompts, **settings, reshape=reshape, observe=observe, label=label)
+            return sample(model, prompts, **settings, reshape=reshape, observe=observe, label=label)
 
     def export(self, folder: str | Path) -> None:
         raise WorkbookError(
@@ -322,4 +378,4 @@ class ILQLPolicy(TextPolicy):
 
     def _record(self) -> dict[str, Any]:
         heads = {"kind": self.heads.kind, "n_q_heads": len(self.heads.q_heads), "rank": self.heads.rank}
-        return super()._record() | {"heads": heads}
+        return super()._record() | {"heads": heads | {"has_memory": self.heads.has_memory}}

@@ -50,11 +50,12 @@ class Reviews:
 
 
 def repeat_to(openers: Sequence[str], count: int) -> list[str]:
+    """Return `count` prompts, by going round these."""
     return list(itertools.islice(itertools.cycle(openers), count))
 
 
 def own_samples(model: LanguageModel, prompts: list[str], sampling: Sampling) -> Episodes:
-    """The model's continuations of `prompts`, written once and then read from the cache."""
+    """Return the model's continuations of `prompts`. They are written once, and then read from the cache."""
     encoded = model.encode_prompts(prompts)
     sampling = Sampling(sampling.max_new_tokens, sampling.temperature, sampling.top_k, sampling.seed)  # without any β
     responses = cached(
@@ -66,7 +67,7 @@ def own_samples(model: LanguageModel, prompts: list[str], sampling: Sampling) ->
 
 
 def read_reviews(source: Any, column: str, n_training: int, n_held_out: int, seed: int) -> Reviews:
-    """Hold some prompts out, and choose texts to learn from among those that begin otherwise."""
+    """Return a table's texts, each split after three words, and held-out prompts with which none of them begins."""
     texts = read_table(source, columns=[column])[column][:]
     matches = [match for text in texts if isinstance(text, str) and (match := OPENER.match(text))]
     random.Random(seed).shuffle(matches)
@@ -93,14 +94,14 @@ def read_reviews(source: Any, column: str, n_training: int, n_held_out: int, see
 
 
 def review_episodes(model: LanguageModel, reviews: Reviews, max_new_tokens: int) -> Episodes:
-    """A continuation that fits gets its EOS. A longer one is cut where a sample would be."""
+    """Return the texts as episodes. One that fits gets its EOS, and a longer one is cut where a sample would be."""
     responses = [[*tokens, model.eos_id][:max_new_tokens] for tokens in model.encode(reviews.continuations)]
     limit = min(model.context, max_new_tokens + 64)  # three "words" can be very long: a link, say
     return build_episodes(model.encode_prompts(reviews.openers), responses, model.eos_id, limit)
 
 
 def log_odds_of(model: LanguageModel, episodes: Episodes, classifier: Classifier) -> list[float]:
-    """The classifier's verdict on each episode's whole text, computed once and then read from the cache."""
+    """Return the classifier's score of each whole text. It is computed once, and then read from the cache."""
     texts = whole_texts(model, episodes)
     is_bert = "bert" in classifier.network.config.model_type
     padding = [] if is_bert else [classifier.tokenizer.padding_side]  # a decoder's scores can depend on it
@@ -108,38 +109,23 @@ def log_odds_of(model: LanguageModel, episodes: Episodes, classifier: Classifier
     return cached("scores", key, lambda: classifier.log_odds(texts, "Scoring reviews").tolist())
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    episodes: Episodes
-    texts: list[str]
-    metrics: dict[str, float]
-
-
-def evaluate_steering(
-    policy: ILQLPolicy, classifier: Classifier, prompts: list[str], beta: float, **changes: Any
-) -> Evaluation:
-    """One sample for each prompt, measured against the policy at β = 0. `changes` are to the policy's `Steering`."""
-    episodes = policy.sample(prompts, beta=beta, label=f"Sampling at β = {beta:g}", **changes)
-    return _measure(policy.model, episodes, classifier)
-
-
-def evaluate_tuned(
-    policy: TextPolicy, reference: LanguageModel, classifier: Classifier, prompts: list[str]
-) -> dict[str, float]:
-    """One sample for each prompt, measured against the whole softmax of `reference`."""
-    episodes = with_kl(policy.sample(prompts, label="Sampling"), policy.model, reference)
-    return _measure(reference, episodes, classifier).metrics
-
-
-def _measure(model: LanguageModel, episodes: Episodes, classifier: Classifier) -> Evaluation:
-    texts = whole_texts(model, episodes)
+def measure_reviews(
+    policy: TextPolicy, reference: LanguageModel, classifier: Classifier, prompts: Sequence[str], **sampling: Any
+) -> tuple[dict[str, float], list[str]]:
+    """Sample once for each prompt. Return the metrics and the texts. `kl` is from the reference's whole softmax."""
+    episodes = policy.sample(prompts, label="Sampling", **sampling)
+    if isinstance(policy, ILQLPolicy):  # it measured as it sampled
+        episodes = episodes.with_notes(kl=episodes.notes["whole_kl"])
+    else:
+        episodes = with_kl(episodes, policy.model, reference)
+    texts = whole_texts(reference, episodes)
     positive, kl = classifier.probability(texts, "Scoring"), episodes.notes["kl"].sum(1)
     metrics = {
         "positive": float(positive.mean()),
         "positive_stderr": standard_error(positive),
         "kl": float(kl.mean()),
         "kl_stderr": standard_error(kl),
-        "distinct2": distinct2(continuations(model, episodes)),
-        "perplexity": float((-episodes.at_actions(episodes.notes["log_prob"]).mean()).exp()),
+        "distinct2": distinct2(continuations(reference, episodes)),
+        "perplexity": float((-episodes.note("log_prob").mean()).exp()),
     }
-    return Evaluation(episodes.with_scores(positive), texts, metrics)
+    return metrics, texts

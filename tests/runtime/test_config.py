@@ -77,7 +77,7 @@ def test_one_value_is_checked_by_the_same_rules(value, kind, message):
 
 
 def test_overrides_may_be_bare_dotted_or_nested():
-    config = SENTIMENT["laptop"].updated({"steps": 3, "cloning.steps": 4, "steering": {"beta": 5}})
+    config = SENTIMENT.defaults.updated({"steps": 3, "cloning.steps": 4, "steering": {"beta": 5}})
     assert (config.ilql.steps, config.cloning.steps, config.steering.beta) == (3, 4, 5)
 
 

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -12,7 +14,7 @@ from course_lib.tasks.sentiment import (
     HELD_OUT_OPENERS,
     TRAINING_OPENERS,
     UNLIKE_OPENERS,
-    evaluate_steering,
+    measure_reviews,
     own_samples,
     read_reviews,
     review_episodes,
@@ -53,12 +55,14 @@ def test_a_config_that_miscounts_the_labels_is_named(classifier, tmp_path):
         Classifier(tmp_path)
 
 
-def test_unsteered_metrics(model, episodes, classifier):
-    policy = ILQL(model, episodes, ILQLConfig(steps=1), steering=Steering(5, top_k=4)).fit()
-    result = evaluate_steering(policy, classifier, ["a", "bc"], beta=0)
-    assert result.metrics["kl"] == 0
-    loss = -policy.model.log_probs(result.episodes).mean()
-    assert result.metrics["perplexity"] == pytest.approx(loss.exp().item(), rel=1e-4)
+@pytest.mark.parametrize("top_k", [None, 4])
+def test_the_kl_is_from_the_whole_softmax(model, episodes, classifier, top_k):
+    policy = ILQL(model, episodes, ILQLConfig(steps=5, lr=0.01), steering=Steering(1, top_k=top_k, beta=5)).fit()
+    metrics, _ = measure_reviews(policy, model, classifier, ["a", "a"])
+    p = model.network(torch.tensor(model.encode_prompts(["a"]))).logits[0, -1].softmax(0)
+    kl = sum(q * math.log(q / p[token]) for token, q in policy.next_tokens("a").items())
+    assert metrics["kl"] == pytest.approx(kl, abs=1e-4)
+    assert metrics["perplexity"] == pytest.approx((-p[policy.sample(["a", "a"]).actions].log().mean()).exp(), rel=1e-3)
 
 
 def test_samples_are_cached_by_what_they_depend_on(model, monkeypatch):

@@ -1,7 +1,6 @@
-"""Lesson 4: settings, exercises, and views of PPO's objective and samples."""
+"""Lesson 4: settings, exercises, and the plot of PPO's objective."""
 
-from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
@@ -12,19 +11,14 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.classroom.checker import Exercise, between, one_of
-from course_lib.classroom.lessons.lesson3_sentiment import SentimentLesson
+from course_lib.classroom.lessons.lesson3_sentiment import ON_IMDB, SentimentLesson
 from course_lib.classroom.loading import Loading, check_tuning
-from course_lib.classroom.parameters import LessonConfig
+from course_lib.classroom.parameters import LessonConfig, Profiles
 from course_lib.classroom.plots import GREY, ORANGE, panels
-from course_lib.classroom.text import Html, table
-from course_lib.core.chat import continuations
 from course_lib.core.episodes import score_rewards
-from course_lib.core.models import LanguageModel
-from course_lib.core.rewards import Reward, score
 from course_lib.methods.ppo import PPOConfig, gae, kl_rewards, policy_loss
-from course_lib.policies.adapters import Lora
-from course_lib.policies.text_policy import TextPolicy
-from course_lib.tasks.walks.language import TransformerConfig
+from course_lib.runtime.config import Count
+from course_lib.tasks.small_models import TransformerConfig
 
 
 @dataclass(frozen=True)
@@ -33,21 +27,12 @@ class PPOLesson(LessonConfig):
     reward_model: str = SentimentLesson.reward_model
     data: str | None = None  # texts whose first words are the prompts; None is the built-in prompts
     text_column: str = "text"
-    n_samples: Annotated[int, Field(ge=2)] = 512  # behind each reported figure
-    ppo: PPOConfig = PPOConfig(kl_control="fixed", epochs=1, minibatch_size=16, lr=2e-3, lora=Lora(top_blocks=2))
+    n_samples: Annotated[int, Field(ge=2)] = 256
+    reinforce_steps: Count = 30
+    ppo: PPOConfig = PPOConfig(kl_control="fixed", minibatch_size=16)
     loading: Loading = Loading()
     walks: PPOConfig = PPOConfig(
-        steps=40,
-        batch_size=256,
-        minibatch_size=128,
-        epochs=2,
-        lr=3e-3,
-        head_lr=3e-2,
-        tuning="full",
-        response_length=(9, 9),
-        kl_coef=1,
-        eval_every=2,
-        schedule="cosine",
+        kl_control="fixed", head_lr=3e-2, tuning="full", response_length=(9, 9), eval_every=2, schedule="cosine"
     )
     transformer: TransformerConfig = TransformerConfig()
 
@@ -56,50 +41,39 @@ class PPOLesson(LessonConfig):
         check_tuning(self.ppo, self.loading)
 
 
-PROFILES = {
-    "smoke": PPOLesson().updated(
-        {
-            "n_samples": 4,
-            "ppo": {"steps": 2, "batch_size": 4, "minibatch_size": 2, "epochs": 1, "response_length": (5, 5)},
-            "walks": {"steps": 2, "batch_size": 16, "minibatch_size": 8},
-        }
-    ),
-    "laptop": PPOLesson(),
-    "full": PPOLesson().updated(
-        {
-            "model": "openai-community/gpt2",
-            "reward_model": "lvwerra/distilbert-imdb",
-            "data": "stanfordnlp/imdb",
-            "n_samples": 1024,
-            "ppo": {"steps": 200, "batch_size": 256, "minibatch_size": 64, "epochs": 4, "lr": 1e-4},
-            "ppo.response_length": (24, 48),
-            "ppo.lora.top_blocks": None,
-        }
-    ),
-}
+PROFILES = Profiles(
+    PPOLesson(),
+    smoke={
+        "n_samples": 4,
+        "reinforce_steps": 2,
+        "ppo": {"steps": 2, "batch_size": 4, "minibatch_size": 2, "response_length": (5, 5)},
+        "walks": {"steps": 2, "batch_size": 16, "minibatch_size": 8},
+    },
+    full={
+        **ON_IMDB,
+        "ppo": {"steps": 200, "batch_size": 256, "minibatch_size": 64, "epochs": 4, "lr": 1e-4, "kl_coef": 0.02},
+        "response_length": (24, 48),
+        "top_blocks": None,
+    },
+    parameters=("model", "reward_model", "data", "encoding"),
+)
 
 
 def _mask() -> Bool[Tensor, "batch time"]:
-    """Some rows begin with a prompt, and some end in padding."""
+    """Return a mask in which some rows begin with a prompt, and some end in padding."""
     first, positions = torch.randint(0, 3, (3, 1)), torch.arange(5)
     return (positions >= first) & (positions < first + torch.randint(2, 5, (3, 1)))
-
-
-def _past_the_prompt(mask: Tensor) -> Tensor:
-    return mask.cumsum(1) > 0
-
-
-def _td_errors(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> Tensor:
-    return gae(rewards, values, mask, gamma, 0.0)
 
 
 GAE = Exercise(
     gae,
     lambda: (torch.randn(3, 5) * (mask := _mask()), torch.randn(3, 5), mask, between(0.7, 1), between(0.3, 0.7)),
     {
-        "These are the TD errors δ. Add the later ones, each weighted γλ times the one before.": _td_errors,
+        "These are the TD errors δ. Add the later ones, each weighted γλ times the one before.": (
+            lambda r, v, mask, gamma, lam: gae(r, v, mask, gamma, 0.0)
+        ),
         "This leaves advantages on the prompt, whose tokens the policy did not choose. Mask the result.": (
-            lambda r, v, mask, gamma, lam: gae(r, v, mask | ~_past_the_prompt(mask), gamma, lam)
+            lambda r, v, mask, gamma, lam: gae(r, v, mask | (mask.cumsum(1) == 0), gamma, lam)
         ),
         "This reads V from the padding. After an episode's last action, V is 0.": (
             lambda r, v, mask, gamma, lam: gae(r, v, torch.ones_like(mask), gamma, lam) * mask
@@ -161,33 +135,18 @@ KL_REWARDS = Exercise(
 
 
 def plot_clipped_objective(clip: float, advantage: float) -> Figure:
-    """The library's own loss, and its gradient, as the ratio moves away from 1."""
+    """Return a plot of the library's own objective, and its gradient, as the ratio moves away from 1."""
     ratio = torch.linspace(0.3, 1.7, 281, requires_grad=True)
     objective = -policy_loss(ratio.log(), torch.zeros(1), torch.tensor(advantage), clip)
-    (slope,), x = torch.autograd.grad(objective.sum(), ratio), ratio.detach()
+    (grad,), x = torch.autograd.grad(objective.sum(), ratio), ratio.detach()
     figure, (left, right) = panels(2, width=4.2)
     left.plot(x, x * advantage, ":", color=GREY, label="unclipped")
     left.plot(x, objective.detach(), label="PPO's objective")
     left.plot(1, advantage, "o", color=ORANGE, label="where a step starts")
     left.legend()
-    right.plot(x, slope)
-    for ax, label in ((left, "objective"), (right, "its slope, ∂ objective / ∂ρ")):
+    right.plot(x, grad)
+    for ax, label in ((left, "objective"), (right, "its gradient, ∂ objective / ∂ρ")):
         ax.axvspan(1 - clip, 1 + clip, color=GREY, alpha=0.15, linewidth=0)
         ax.set(xlabel="ratio ρ", ylabel=label)
     right.set_ylim(-2.2, 2.2)
     return figure
-
-
-def before_and_after(
-    policy: TextPolicy, reference: LanguageModel, reward: Reward, prompts: Sequence[str], **sampling: Any
-) -> Html:
-    """Both sides use the same random numbers, so they part only where the policy has changed."""
-    columns: list[Sequence[Any]] = []
-    for model in (reference, policy.model):
-        episodes = TextPolicy(model, policy.sampling).sample(prompts, **sampling)
-        texts = zip(prompts, continuations(model, episodes), strict=True)
-        columns += [
-            [(prompt + rest).replace("\n", "↵") for prompt, rest in texts],
-            score(reward, model, episodes).tolist(),
-        ]
-    return table(["Reference", "Score", "After PPO", "Score"], zip(*columns, strict=True))
