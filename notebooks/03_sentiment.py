@@ -37,7 +37,7 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 # - choose how to steer, and how hard, by weighing reward against KL divergence and diversity;
 # - compare the result with filtered cloning, on the same rewards.
 #
-# Running it all takes about 4 minutes on two cores with bf16 (longer without), and 3 GB. It downloads two models, 600
+# Running it all takes about 5 minutes on two cores with bf16 (longer without), and 4 GB. It downloads two models, 600
 # MB in all. Reading, with the exercises, takes about an hour.
 #
 # Open it in [Colab](https://colab.research.google.com/github/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/03_sentiment.ipynb) or [Kaggle](https://kaggle.com/kernels/welcome?src=https://github.com/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/03_sentiment.ipynb).
@@ -247,7 +247,7 @@ table(["β", "Sample"], [(beta, text.replace("\n", "↵")) for beta in (1.5, -1.
 
 # %% [markdown]
 # The model's weights have not changed, yet it leans whichever way we ask. But this $Q$ is blind. It likes "good" as
-# much after "not" as after "very", and goes on pushing for praise whatever has been said.
+# much after "not" as after "very", and goes on piling up praise however much has been given.
 #
 # ## ILQL, with heads for 50,000 actions
 #
@@ -293,8 +293,8 @@ with plots.live_curves(lesson.run, q_loss="Q term", v_loss="V term", **dict.from
 
 # %% [markdown]
 # Both values start at the data's mean return. The reward came only at the end of each text, yet one adjective now sets
-# them apart. Neither gets near ±8: much text is still to come, and small heads on a frozen trunk are imperfect.
-# Steering needs only the differences between tokens to be roughly right.
+# them apart. Neither gets near ±8, and "terrible" is far less bad than you would expect: small heads on a frozen trunk
+# are imperfect. Steering needs only the differences between tokens to be roughly right.
 #
 # ## Reading the policy's mind
 #
@@ -428,10 +428,15 @@ predictions = [one.predicted_scores(reviewed).tolist() for one in (steered, poli
 table(["Text", "Its last Q", "With memory"], zip(whole_texts(base, reviewed), *predictions, strict=True))
 
 # %% [markdown]
+# A dozen words later, the first heads can barely tell praise from scorn. Those with memory still can.
+#
 # ## The baseline: filtered cloning
 #
 # Lesson 1 had a simpler use for scored texts: keep the best for each prompt, and clone them. It gets the very same
 # episodes and scores. It trains a small adapter on the model's top two blocks, which lesson 4 explains.
+#
+# To save time, this is one gentle pass over the kept texts, which is not cloning at its best. For that, set `lr=4e-3`
+# and `steps=75`. In our trial, that reached a P(positive) of 0.80, for 4.1 nats.
 
 # %%
 plain = Sampling(config.steering.max_new_tokens, seed=config.seed)
@@ -478,9 +483,13 @@ plt.legend(loc="lower right")
 plt.show()
 
 # %% [markdown]
-# With memory, the saturating tilt gets the most reward for its nats. It still pays several times the floor, since heads
-# that learned from a few thousand scores are far from exact. The clone gains much less from the same scores: it throws
-# most of the texts away, and copies every word of the rest, whether or not that word earned the score.
+# The saturating tilt gets more reward for its nats than the linear one. Memory adds little to the reward, but gets it
+# for less KL, since the policy can let go sooner. That is still several times the floor: heads that learned from a few
+# thousand scores are far from exact.
+#
+# The clone has hardly moved, so its point says little by itself. Compare ILQL with the longer run that we quoted above,
+# which spends as many nats, and gets clearly less for them. A filter throws most of the texts away, and copies every
+# word of the rest, whether or not that word earned the score.
 #
 # One more test. A policy can learn a trick that suits only the shapes of its training prompts. So we also try shapes
 # that it has never met, such as forms, letters and chat messages. And numbers only hint, so read the samples.
@@ -500,15 +509,16 @@ table(["", "Sample"], [(name, text.replace("\n", "↵")) for name, (_, texts) in
 
 # %% [markdown]
 # These are not good reviews. Sampled from its whole softmax, so small a model wanders off the subject, steered or not.
-# And the classifier asks only for a cheerful tone, which a happy word about anything will supply.
+# And the classifier asks only for a cheerful tone, which a happy word about anything will supply. Even a list of
+# credits can satisfy it.
 #
 # ## Summary
 #
 # - Scored texts are enough to steer a frozen model. Embeddings let $Q$ judge tokens that the data never showed.
 # - β trades reward against KL and diversity, with no more training. Too much of it hacks the reward.
-# - The ideal policy stops pushing once a text is safe. To come near it, the tilt must saturate, and the heads must
+# - The ideal policy stops pushing once a text is safe. A saturating tilt comes nearer to that, and so do heads that
 #   remember what has been said.
-# - On the same scores, filtered cloning gains much less.
+# - On the same scores, filtered cloning gains less.
 #
 # ## Going further
 #
