@@ -16,7 +16,7 @@ import pyarrow.parquet
 from course_lib.data.cells import BYTES_PER_CELL, Table, check_size, has_all, named_columns, plain, reading
 from course_lib.data.columns import DOCUMENTED_NAMES
 from course_lib.data.grids import choose_sheet, find_separator, header_rank, read_separated, read_spreadsheet
-from course_lib.data.memory import as_table
+from course_lib.data.in_memory import as_table
 
 DATABASES = (".sqlite", ".sqlite3", ".db")
 TEXT_FILES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson")

@@ -20,7 +20,7 @@ from course_lib.data.arrays import array_pairs, read_pair
 from course_lib.data.cells import Table, is_missing, matching, plain, reading, typed_column
 from course_lib.data.files import SUFFIXES, TEXT_FILES, read_file, suffix_of
 from course_lib.data.folders import data_in
-from course_lib.data.memory import as_table
+from course_lib.data.in_memory import as_table
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(:([\w.-]+/)?\w+(\[[\d:%-]+\])?)?")  # owner/name:subset/split
 SPLITS = {

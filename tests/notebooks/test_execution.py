@@ -131,7 +131,7 @@ def test_sentiment_on_a_file_with_dense_heads_and_another_family(tiny, tmp_path)
     models = {"model": str(tiny / "llama"), "reward_model": str(tiny / "classifier")}
     results = run("03_sentiment", tmp_path / "out", data=str(tmp_path / "a.csv"), overrides=overrides, **models)
     assert results["metrics"]["kl"] > 0
-    assert {path.name for path in (tmp_path / "out" / "checkpoints").iterdir()} == {"cloning", "ilql"}
+    assert {path.name for path in (tmp_path / "out" / "checkpoints").iterdir()} == {"cloning", "ilql", "filtered"}
 
 
 @pytest.mark.slow

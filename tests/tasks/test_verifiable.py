@@ -206,7 +206,9 @@ def test_a_faulty_answer_key_is_refused(tmp_path, text, said):
 
 def test_an_answer_that_could_never_be_written_is_refused(model):
     with pytest.raises(WorkbookError, match="'Reykjavik' takes 10 tokens"):
-        kit.split_questions(kit.VerifiableLesson(), {"question": ["Where?", "And?"], "answer": ["Reykjavik", "Oslo"]}, model)
+        kit.split_questions(
+            kit.VerifiableLesson(), {"question": ["Where?", "And?"], "answer": ["Reykjavik", "Oslo"]}, model
+        )
 
 
 def test_an_accent_is_the_same_however_it_was_typed():

@@ -81,7 +81,9 @@ PROFILES = Profiles(
 )
 
 
-def split_questions(config: VerifiableLesson, source: Any, model: LanguageModel) -> tuple[list[Question], list[Question]]:
+def split_questions(
+    config: VerifiableLesson, source: Any, model: LanguageModel
+) -> tuple[list[Question], list[Question]]:
     """Return the questions to train on, and those held out. Refuse any that the model could never answer."""
     if source is None:
         questions = largest_questions(4000, config.seed)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from course_lib.classroom.checker import Exercise, between, one_of
 from course_lib.classroom.lessons.lesson3_sentiment import ON_IMDB, SentimentLesson
-from course_lib.classroom.loading import Loading, check_tuning
+from course_lib.classroom.model_settings import Loading, check_tuning
 from course_lib.classroom.parameters import LessonConfig, Profiles
 from course_lib.classroom.plots import GREY, ORANGE, panels
 from course_lib.core.episodes import score_rewards

@@ -13,7 +13,7 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from course_lib.classroom.checker import Exercise, between
-from course_lib.classroom.loading import Loading, check_tuning
+from course_lib.classroom.model_settings import Loading, check_tuning
 from course_lib.classroom.parameters import LessonConfig, Profiles
 from course_lib.classroom.plots import BLUE, GREY, ORANGE, panels
 from course_lib.core.errors import WorkbookError
