@@ -29,6 +29,7 @@ class Html:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Html:
+    """Return a table to show. Numbers are rounded, and texts stay text."""
     cells = [[_cell(value) for value in row] for row in [header, *rows]]
     style = 'style="text-align:left;white-space:pre-wrap"'
     lines = [

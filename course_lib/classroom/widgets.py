@@ -62,6 +62,8 @@ def _name(value: Any) -> str:
 
 @dataclass(frozen=True)
 class TextBox:
+    """A box for one line of text."""
+
     label: str
     value: str
 

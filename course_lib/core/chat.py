@@ -341,6 +341,7 @@ def shown(model: LanguageModel, episodes: Episodes, count: int = 3) -> list[str]
 
 
 def whole_texts(model: LanguageModel, episodes: Episodes) -> list[str]:
+    """Decode each episode, its prompt included."""
     return model.decode(unpadded(episodes))
 
 

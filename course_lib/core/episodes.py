@@ -181,6 +181,8 @@ def returns_to_go(rewards: Float[Tensor, "batch time"]) -> Float[Tensor, "batch 
 
 
 def join_episodes(pieces: Sequence[Episodes]) -> Episodes:
+    """Return several batches as one, padded to the longest."""
+
     def pad_and_cat(tensors: list[Tensor]) -> Tensor:
         return pad_sequence([row for tensor in tensors for row in tensor], batch_first=True)
 

@@ -5,7 +5,7 @@ A method knows no task: it is given episodes, or prompts and a reward.
 
 from course_lib.core.chat import continuations, shown, whole_texts
 from course_lib.core.episodes import Pairs, build_episodes, join_episodes, returns_to_go, score_rewards
-from course_lib.core.rewards import combined, score, with_dense_rewards
+from course_lib.core.rewards import score, with_dense_rewards
 from course_lib.methods.cloning import Cloning
 from course_lib.methods.dpo import DPO
 from course_lib.methods.evaluation import distinct2, standard_error
@@ -15,6 +15,6 @@ from course_lib.methods.lhts import LHTS
 from course_lib.methods.ppo import PPO
 from course_lib.methods.reward_model import BradleyTerry
 from course_lib.policies.adapters import Lora, add_adapter
-from course_lib.policies.agent import Agent, action_scores
-from course_lib.policies.steering import FactoredQ, Steering, steer, tilt_of
+from course_lib.policies.agent import Agent
+from course_lib.policies.steering import FactoredQ, Steering, tilt_of
 from course_lib.policies.text_policy import Sampling, TextPolicy

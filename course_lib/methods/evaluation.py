@@ -18,6 +18,7 @@ from course_lib.policies.text_policy import TextPolicy
 
 
 def standard_error(values: Float[Tensor, "n"]) -> float:
+    """Return the standard error of the mean, or NaN for one value."""
     return float(values.std() / len(values) ** 0.5) if len(values) > 1 else float("nan")
 
 

@@ -43,6 +43,8 @@ ONLY_PLAIN_LORA = (
 
 @dataclass(frozen=True)
 class Lora(Config):
+    """The settings of a LoRA adapter."""
+
     rank: Count = 8
     alpha: Positive = 32
     dropout: Annotated[float, Field(ge=0, le=0.99)] = 0.0  # only in supervised training

@@ -36,6 +36,8 @@ MEMORY_SCALE = 0.2  # so that the sum of a sentence's states is about as large a
 
 @dataclass(frozen=True)
 class Steering(Sampling):
+    """How an ILQL policy samples: the model's logits, tilted by β times the advantage."""
+
     beta: Annotated[float, Field(ge=-1e6, le=1e6)] = 1.0  # below 0, it steers toward low reward
     order: Order = "auto"  # "auto" is steer_first for dense heads, and top_k_first for factored ones
     min_p: Share = 0.0  # rules out tokens with less than this share of the top token's probability

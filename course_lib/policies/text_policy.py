@@ -27,6 +27,8 @@ DEFAULT: Any = ...  # "the policy's own setting"; None cannot say that, since to
 
 @dataclass(frozen=True)
 class Sampling(Config):
+    """How a policy samples. A temperature of 0 is greedy."""
+
     max_new_tokens: Count = 20
     temperature: NonNegative = 1.0
     top_k: Count | None = None

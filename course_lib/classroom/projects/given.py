@@ -61,6 +61,7 @@ def review_task(model: LanguageModel, classifier: Classifier, openings: Sequence
 
 
 def as_batch(episodes: Episodes) -> Batch:
+    """Return episodes as the dict of tensors that a project works with."""
     return {"tokens": episodes.tokens, "mask": episodes.action_mask, "rewards": episodes.rewards}
 
 
