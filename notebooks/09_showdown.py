@@ -601,7 +601,7 @@ reward, steps = Counted(classifier.log_odds), math.ceil(config.n_texts / 40)
 with plots.live_curves(lesson.run, reward="mean log-odds", kl="KL from the reference (nats)"):
     policy = lesson.train(
         "grpo", MyGRPO, base, TRAINING_OPENERS, reward,
-        kl_coef=0.08, lr=4e-3, steps=steps, batch_size=40, minibatch_size=None, max_new_tokens=length,
+        kl_coef=0.25, lr=3e-3, steps=steps, batch_size=40, minibatch_size=None, max_new_tokens=length,
     )  # fmt: skip
 text_board["grpo"] = measured(policy, reward.calls)
 
