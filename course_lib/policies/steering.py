@@ -220,7 +220,7 @@ def supported(logits: Float[Tensor, "rows vocab"], min_p: float) -> Float[Tensor
     return logits.masked_fill(logits < logits.amax(1, keepdim=True) + math.log(min_p), -torch.inf)
 
 
-class Remembering(Reader):
+class MemoryReader(Reader):
     """A reader that keeps `with_memory`'s sum as it goes. `state` is what the heads read."""
 
     def __init__(self, model: LanguageModel, heads: ValueHeads) -> None:
@@ -329,7 +329,7 @@ class ILQLPolicy(TextPolicy):
         """
         steering = self.sampling.updated(changes)
         settings = {field.name: getattr(steering, field.name) for field in fields(Sampling)}
-        reader, model = Remembering(self.model, self.heads), copy.copy(self.model)
+        reader, model = MemoryReader(self.model, self.heads), copy.copy(self.model)
         vars(model)["read"] = reader.read
 
         def reshape(step: Step, _: int | None) -> Choices:
