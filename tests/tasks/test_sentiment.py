@@ -62,7 +62,8 @@ def test_the_kl_is_from_the_whole_softmax(model, episodes, classifier, top_k):
     p = model.network(torch.tensor(model.encode_prompts(["a"]))).logits[0, -1].softmax(0)
     kl = sum(q * math.log(q / p[token]) for token, q in policy.next_tokens("a").items())
     assert metrics["kl"] == pytest.approx(kl, abs=1e-4)
-    assert metrics["perplexity"] == pytest.approx((-p[policy.sample(["a", "a"]).actions].log().mean()).exp(), rel=1e-3)
+    loss = -p[policy.sample(["a", "a"]).actions].log().mean()
+    assert metrics["perplexity"] == pytest.approx(float(loss.exp()), rel=1e-3)
 
 
 def test_samples_are_cached_by_what_they_depend_on(model, monkeypatch):
