@@ -100,7 +100,7 @@ class Lesson(Generic[C]):
 
     def arguments(self, stage: str, **written: Any) -> dict[str, Any]:
         """Return the keywords that make a `train_*` call a stage of this run, with these settings."""
-        settings = self._trained[stage] = self.settings(stage, **written)
+        settings = self.settings(stage, **written)
         defaults = type(settings)().flat()
         named = settings.resolved(written) | _within(self._fixed | self._overrides, stage)
         # The others are left to the call, which may choose them by the size of the data.
