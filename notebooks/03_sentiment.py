@@ -37,7 +37,7 @@ if not importlib.util.find_spec("course_lib"):  # as on Colab or Kaggle; otherwi
 # - choose how to steer, and how hard, by weighing reward against KL divergence and diversity;
 # - compare the result with filtered cloning, on the same rewards.
 #
-# Running it all takes about 5 minutes on two cores with bf16 (longer without), and 4 GB. It downloads two models, 600
+# Running it all takes about 6 minutes on two cores with bf16 (longer without), and 4 GB. It downloads two models, 600
 # MB in all. Reading, with the exercises, takes about an hour.
 #
 # Open it in [Colab](https://colab.research.google.com/github/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/03_sentiment.ipynb) or [Kaggle](https://kaggle.com/kernels/welcome?src=https://github.com/YOUR_ACCOUNT/rl-workbook/blob/main/notebooks/03_sentiment.ipynb).
@@ -321,7 +321,7 @@ Explorer(
     view_samples,
     prompt=TextBox("prompt", held_out[0]),
     beta=Slider("β", [-4, -2, -1, 0, 0.5, 1, 2, 4, 8, 16], 2, stored=[-2, 0, 1, 16]),
-    temperature=Slider("temperature", [0, 0.5, 0.7, 1, 1.5], 1),
+    temperature=Slider("temperature", [0, 0.5, 0.7, 1, 1.5], 1, stored=[0.5]),
     top_k=Slider("top-k", [1, 5, 20, 200, None], None),
 )
 
@@ -435,13 +435,12 @@ table(["Text", "Its last Q", "With memory"], zip(whole_texts(base, reviewed), *p
 # Lesson 1 had a simpler use for scored texts: keep the best for each prompt, and clone them. It gets the very same
 # episodes and scores. It trains a small adapter on the model's top two blocks, which lesson 4 explains.
 #
-# To save time, this is one gentle pass over the kept texts, which is not cloning at its best. For that, set `lr=4e-3`
-# and `steps=75`. In our trial, that reached a P(positive) of 0.80, for 4.1 nats.
+# Its learning rate and steps are the best of the few that we tried, on another seed.
 
 # %%
 plain = Sampling(config.steering.max_new_tokens, seed=config.seed)
 best = best_for_each_prompt(episodes, share=0.1)
-clone = lesson.train("filtered", Cloning, base, best, lr=2e-3, steps=25, top_blocks=2, sampling=plain)
+clone = lesson.train("filtered", Cloning, base, best, lr=4e-3, steps=75, top_blocks=2, sampling=plain)
 
 # %% [markdown]
 # ## Reward against cost
@@ -487,9 +486,8 @@ plt.show()
 # for less KL, since the policy can let go sooner. That is still several times the floor: heads that learned from a few
 # thousand scores are far from exact.
 #
-# The clone has hardly moved, so its point says little by itself. Compare ILQL with the longer run that we quoted above,
-# which spends as many nats, and gets clearly less for them. A filter throws most of the texts away, and copies every
-# word of the rest, whether or not that word earned the score.
+# Filtered cloning gets less reward than ILQL from the same scores. A filter throws most of the texts away, and copies
+# every word of the rest, whether or not that word earned the score.
 #
 # One more test. A policy can learn a trick that suits only the shapes of its training prompts. So we also try shapes
 # that it has never met, such as forms, letters and chat messages. And numbers only hint, so read the samples.
