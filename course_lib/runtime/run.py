@@ -293,7 +293,8 @@ class Run:
                 "resume=False trains anew."
             )
         if saved_step:
-            changed = differences(stored, fingerprint)
+            # A setting that the stage was stored without may change what its weights mean, as LHTS's `start` does.
+            changed = differences(dict.fromkeys(fingerprint) | stored, fingerprint)
             self._refuse(conflicts(changed, is_finished=saved_step >= stored["steps"]))
             if not changed:
                 return

@@ -193,3 +193,12 @@ def test_before_and_after_an_untrained_policy_ties_with_per_token_temperature(ti
 
 def test_repetition_by_hand():
     assert (repetition([1, 2, 1, 2, 1]), repetition([1])) == (0.5, 0)
+
+
+def test_a_stage_stored_without_its_start_is_not_resumed_on_another(model, tmp_path):
+    LHTS(model, steps=1, batch_size=2, context=4, start="base").fit(Run("test", {}, tmp_path))
+    record = json.loads((tmp_path / "run.json").read_text())
+    del record["stages"]["lhts"]["start"]
+    (tmp_path / "run.json").write_text(json.dumps(record))
+    with pytest.raises(WorkbookError, match="start was None, now 'per_token'"):
+        LHTS(model, steps=1, batch_size=2, context=4).fit(Run("test", {}, tmp_path, resume=True))
