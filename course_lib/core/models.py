@@ -22,11 +22,10 @@ from course_lib.core.errors import TooLongError, WorkbookError, first_line
 from course_lib.core.fast.decoding import JoinedTrunk, can_join
 from course_lib.core.fast.frozen_blocks import shared_blocks
 from course_lib.core.fast.gradients import chunked_losses, frozen_log_probs, recomputed_log_probs
-from course_lib.core.fast.halves import matrix_layers
-from course_lib.core.fast.layers import blocks_of
-from course_lib.core.fast.outputs import has_linear_output, own_logits
 from course_lib.core.fast.packing import can_pack, pack
 from course_lib.core.fast.products import rounding_once, vocabulary_product
+from course_lib.core.layers import blocks_of, matrix_layers
+from course_lib.core.outputs import has_linear_output, own_logits
 from course_lib.core.readers import CausalReader, Reader, Rereader, cache_arguments
 from course_lib.core.templates import Template, tokenizing
 

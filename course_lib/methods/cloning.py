@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from course_lib.core.episodes import Episodes
 from course_lib.core.errors import WorkbookError
-from course_lib.core.fast.layers import blocks_of
+from course_lib.core.layers import blocks_of
 from course_lib.core.models import LanguageModel
 from course_lib.methods.learner import TuningConfig
 from course_lib.methods.offline_learner import OfflineLearner, steps_for

@@ -26,7 +26,8 @@ from transformers.pytorch_utils import Conv1D
 
 from course_lib.core.devices import within_memory
 from course_lib.core.errors import WorkbookError, first_line
-from course_lib.core.fast.layers import blocks_of, factors, speed_up_adapter
+from course_lib.core.fast.layers import speed_up_adapter
+from course_lib.core.layers import blocks_of, factors
 from course_lib.core.models import LanguageModel
 from course_lib.runtime.checkpoints import fill_weights, save_weights
 from course_lib.runtime.config import Config, Count, Positive

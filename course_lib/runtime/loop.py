@@ -13,7 +13,6 @@ from course_lib.core.devices import best_device
 from course_lib.core.episodes import Episodes
 from course_lib.core.errors import WorkbookError, first_line
 from course_lib.core.fast.frozen_blocks import sharing_blocks
-from course_lib.core.fast.layers import recomputing
 from course_lib.core.models import LanguageModel
 from course_lib.core.rollouts import recording_rollouts
 from course_lib.core.seeding import seeded
@@ -22,6 +21,7 @@ from course_lib.runtime.checkpoints import Checkpoints
 from course_lib.runtime.config import TrainingConfig
 from course_lib.runtime.engine import Engine
 from course_lib.runtime.metrics import MetricLog, Recorder, best_line, recording
+from course_lib.runtime.recomputing import recomputing
 from course_lib.runtime.rollout_log import RolloutLog, with_advantages
 from course_lib.runtime.state_watch import StateWatch
 from course_lib.runtime.trainee import Trainee, transformer_blocks

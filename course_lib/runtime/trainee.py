@@ -10,9 +10,8 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from course_lib.core.errors import WorkbookError
-from course_lib.core.fast.halves import matrix_layers
-from course_lib.core.fast.layers import blocks_of
 from course_lib.core.judges import Judge
+from course_lib.core.layers import blocks_of, matrix_layers
 from course_lib.core.models import LanguageModel
 from course_lib.core.rewards import EpisodeReward
 from course_lib.runtime.metrics import Record

@@ -11,7 +11,6 @@ from torch.testing import assert_close
 from course_lib import WorkbookError, load_policy, rollout
 from course_lib.core.episodes import build_episodes
 from course_lib.core.fast import packing
-from course_lib.core.fast.layers import recomputing
 from course_lib.core.models import LanguageModel
 from course_lib.core.pretrained import load_language_model
 from course_lib.core.sampler import sample
@@ -22,6 +21,7 @@ from course_lib.methods.ppo import PPO, PPOConfig
 from course_lib.policies.adapters import Lora, add_adapter
 from course_lib.policies.reward_function import RewardModel
 from course_lib.policies.text_policy import TextPolicy
+from course_lib.runtime.recomputing import recomputing
 from course_lib.runtime.run import Run
 from course_lib.runtime.trainee import transformer_blocks
 from course_lib.tasks.small_models import DENSE_ILQL

@@ -9,8 +9,8 @@ from accelerate import Accelerator
 from torch.testing import assert_close
 
 from course_lib.core.episodes import Pairs, build_episodes
-from course_lib.core.fast.layers import blocks_of, recomputing
 from course_lib.core.fast.packing import pack
+from course_lib.core.layers import blocks_of
 from course_lib.core.pretrained import load_language_model
 from course_lib.methods.cloning import Cloning
 from course_lib.methods.dpo import DPO
@@ -20,6 +20,7 @@ from course_lib.methods.reward_model import BradleyTerry
 from course_lib.policies.adapters import Lora, adapted_layers, add_adapter
 from course_lib.runtime.engine import Engine
 from course_lib.runtime.loop import train_step
+from course_lib.runtime.recomputing import recomputing
 from course_lib.runtime.run import Run
 from course_lib.runtime.trainee import transformer_blocks
 from course_lib.runtime.updates import Updates

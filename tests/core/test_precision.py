@@ -80,7 +80,7 @@ def test_16_bits_give_the_numbers_of_rounded_weights_and_keep_no_copy(
     tiny, tmp_path, family, is_fast, episodes, monkeypatch
 ):
     monkeypatch.setenv("WORKBOOK_FAST", is_fast)
-    monkeypatch.setattr("course_lib.core.fast.halves.WEIGHTS_AT_ONCE", 100)
+    monkeypatch.setattr("course_lib.core.halves.WEIGHTS_AT_ONCE", 100)
     narrow = load_language_model(tiny / family, "fp32", 16, seq2seq=True)
     save_language_model(narrow, tmp_path)
     wide = load_language_model(tmp_path, "fp32", seq2seq=True)

@@ -1,4 +1,4 @@
-"""Faster ways to compute the same numbers: every patch, hook, cache and hand-written gradient.
+"""Shortcuts: faster ways to compute the same numbers, by a patch, a cache or a hand-written gradient.
 
 No method needs them to be read. Set the environment variable WORKBOOK_FAST=0 before loading a model
 to turn them off. `benchmarks/speed/shortcuts.py` measures what each one saves.

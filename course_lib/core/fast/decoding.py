@@ -14,7 +14,7 @@ from torch import Tensor
 
 from course_lib.core import fast
 from course_lib.core.fast import products
-from course_lib.core.fast.layers import factors
+from course_lib.core.layers import factors
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")  # the tests cover each
 MIN_TOKENS = 16  # fewer do not repay the copying

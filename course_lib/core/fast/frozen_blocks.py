@@ -15,8 +15,8 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from course_lib.core.fast.layers import blocks_of
 from course_lib.core.fast.packing import Packing, can_pack
+from course_lib.core.layers import blocks_of
 
 
 @dataclass

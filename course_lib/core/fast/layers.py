@@ -1,14 +1,11 @@
-"""Patches on a model's layers: gradient checkpointing, and the faster products."""
+"""Patches that give a model's layers the faster products."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
@@ -16,46 +13,6 @@ from course_lib.core import fast
 from course_lib.core.devices import best_device
 from course_lib.core.fast.packing import allow_packing
 from course_lib.core.fast.products import linear
-
-
-@contextmanager
-def recomputing(blocks: Iterable[nn.Module]) -> Iterator[None]:
-    """Checkpoint these blocks: they keep no activations, and run again in the backward pass.
-
-    The switch in `transformers` works only in training mode, which would also turn dropout on.
-    """
-    blocks = list(blocks)
-    for block in blocks:
-        block.forward = partial(_checkpointed, block, block.forward)
-    try:
-        yield
-    finally:
-        for block in blocks:
-            del block.forward
-
-
-def _checkpointed(block: nn.Module, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*arguments, **options)
-    modes = {layer: layer.training for layer in block.modules()}  # for the adapters' dropout
-    return checkpoint(
-        partial(forward, **options),
-        *arguments,
-        use_reentrant=False,
-        context_fn=lambda: (nullcontext(), _in_modes(modes)),
-    )
-
-
-@contextmanager
-def _in_modes(modes: dict[nn.Module, bool]) -> Iterator[None]:
-    before = {layer: layer.training for layer in modes}
-    for layer, mode in modes.items():
-        layer.training = mode
-    try:
-        yield
-    finally:
-        for layer, mode in before.items():
-            layer.training = mode
 
 
 def speed_up(network: Any) -> None:
@@ -106,19 +63,3 @@ def fused_lora(layer: Any, inputs: Float[Tensor, "*n width"]) -> Float[Tensor, "
     up = layer.lora_B["default"].weight.T.contiguous()  # this layout has a faster backward pass
     output.addmm_(low, up.to(output.dtype), alpha=layer.scaling["default"])
     return output.unflatten(0, inputs.shape[:-1])
-
-
-@torch.no_grad()
-def factors(layer: Any) -> tuple[Float[Tensor, "out rank"], Float[Tensor, "rank width"]]:
-    """Return B and A, whose product is all that the layer's adapters add to its matrix."""
-    up = layer.lora_B["default"].weight * layer.scaling["default"]
-    down = layer.lora_A["default"].weight
-    if not hasattr(layer.base_layer, "lora_A"):
-        return up, down
-    earlier_up, earlier_down = factors(layer.base_layer)
-    return torch.cat([earlier_up, up], 1), torch.cat([earlier_down, down])
-
-
-def blocks_of(stack: nn.Module) -> nn.ModuleList:
-    """Return the transformer blocks of an encoder or decoder, or an empty list."""
-    return next((part for part in stack.children() if isinstance(part, nn.ModuleList)), nn.ModuleList())

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from course_lib.core import fast
 from course_lib.core.devices import cpu_name
-from course_lib.core.fast.halves import upcast_linear, upcast_product
+from course_lib.core.halves import upcast_linear, upcast_product
 
 FEW = 16  # rows of input
 LONG = 4096  # rows of a matrix

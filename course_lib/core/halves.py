@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
+from course_lib.core.layers import matrix_layers
+
 WEIGHTS_AT_ONCE = 2**20  # so many fit in a CPU's cache once they are upcast
 
 
@@ -30,18 +32,6 @@ def keep_matrices_in_bf16(network: nn.Module) -> None:
     for tensor in (*network.parameters(), *network.buffers()):
         if tensor.is_floating_point() and tensor not in matrices:
             tensor.data = tensor.data.float()
-
-
-def matrix_layers(module: nn.Module) -> dict[str, nn.Module]:
-    """Return its linear layers, embedding tables and stacks of experts, by name."""
-    found = {}
-    for name, layer in module.named_modules():
-        is_stacked = any(weight.ndim == 3 for weight in layer.parameters(recurse=False))
-        is_experts = is_stacked and "Experts" in type(layer).__name__
-        is_called = not name.endswith("dt_proj")  # Mamba reads this layer's weight directly
-        if is_experts or (isinstance(layer, nn.Linear | Conv1D | nn.Embedding) and is_called):
-            found[name] = layer
-    return found
 
 
 def upcast_linear(

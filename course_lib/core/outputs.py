@@ -1,7 +1,7 @@
 """Run a model's own code from hidden states to logits, without the layers before it.
 
 Most models only multiply by the output matrix. Gemma 2 also caps the result, and Granite and Cohere
-scale it. This is needed for right results, so WORKBOOK_FAST leaves it on.
+scale it.
 """
 
 import copy
