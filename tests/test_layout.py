@@ -29,4 +29,5 @@ def test_a_method_knows_no_process_digest_or_device(method):
 def test_patches_hooks_and_hand_written_gradients_are_in_one_place():
     tricks = re.compile(r"autograd\.Function|register_\w*hook|\.forward = ")
     elsewhere = {path.name for path, text in SOURCES.items() if tricks.search(text) and path.parent.name != "fast"}
-    assert elsewhere == {"zero.py", "probes.py"}  # around DeepSpeed's own hooks; to watch a learner's optimiser
+    # These serve features, and are no shortcuts: DeepSpeed, checks of a learner, bits=16 and gradient checkpointing.
+    assert elsewhere == {"zero.py", "probes.py", "halves.py", "recomputing.py"}

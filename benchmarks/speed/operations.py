@@ -29,6 +29,9 @@ class Operations(TorchDispatchMode):
         self.counts = Counter()
 
     def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        if operation._can_decompose():  # under `inference_mode` it arrives whole, and would count as one
+            with self:
+                return operation.decompose(*arguments, **options or {})
         name = operation.overloadpacket.__name__
         indices = arguments[1] if name.startswith("index") and isinstance(arguments[1], list | tuple) else []
         by_mask = any(getattr(index, "dtype", None) == torch.bool for index in indices)

@@ -31,8 +31,10 @@ from workloads import CHAT_MODEL, conversations, prompts_of, reward, text_of, to
 
 from course_lib import rollout
 from course_lib.core.chat import prompt_tokens
+from course_lib.core.devices import best_device, has_native_bf16
 from course_lib.core.episodes import build_episodes
 from course_lib.core.fast.packing import AttentionCall
+from course_lib.core.fast.products import PREFERS_ONEDNN
 from course_lib.core.pretrained import load_language_model
 from course_lib.core.sampler import sample
 from course_lib.data.corpus import Corpus
@@ -65,7 +67,7 @@ def sampling(precision: str, lengths: Sequence[int], copies: int, n_tokens: int)
 
 
 def chat_sampling() -> Iterator[None]:
-    model = load_language_model(CHAT_MODEL, "bf16")
+    model = load_language_model(CHAT_MODEL, "auto")
     prompts = prompt_tokens(model, [row["prompt"] for row in conversations()[:8]])
     return repeating(lambda: sample(model, prompts, max_new_tokens=4))
 
@@ -88,16 +90,16 @@ def games() -> Iterator[None]:
 
 
 def frozen_ilql(**settings: Any) -> Iterator[None]:
-    base = load_language_model(DISTILGPT2, "bf16")
+    base = load_language_model(DISTILGPT2, "auto")
     rows = token_rows([24] * 16)
     episodes = build_episodes([row[:4] for row in rows], [row[4:] for row in rows], base.eos_id)
     episodes = episodes.with_scores(torch.linspace(-1, 1, len(rows)))
     return ours.stepping(ILQL(base, episodes, heads="factored", n_layers_unfrozen=0, batch_size=16, **settings))
 
 
-def lhts_with_lora(batch_size: int = 8) -> Iterator[None]:
-    base = load_language_model(DISTILGPT2, "bf16")
-    return ours.stepping(LHTS(base, batch_size=batch_size, context=32, corpus=Corpus(ours.lhts_corpus(300))))
+def lhts_with_lora() -> Iterator[None]:
+    base = load_language_model(DISTILGPT2, "auto")
+    return ours.stepping(LHTS(base, batch_size=8, context=32, corpus=Corpus(ours.lhts_corpus(300))))
 
 
 def log_prob_gradient(has_linear_output: bool) -> Iterator[None]:
@@ -129,10 +131,6 @@ def plain_log_probs(model, states, previous, actions):
     return -F.cross_entropy(model.logits(states, previous), actions, reduction="none")
 
 
-def plain_losses(model, states, previous, terms_of):
-    return terms_of(model.logits(states, previous), slice(None))
-
-
 @torch.no_grad()
 def fresh_states(cache, batch):
     return cache.model.states(batch)
@@ -150,14 +148,13 @@ CORE, FAST = "course_lib.core.", "course_lib.core.fast."
 SWITCHED_OFF = SimpleNamespace(is_on=lambda: False)  # in place of one module's `fast`
 MKL = {FAST + "products.PREFERS_ONEDNN": False}  # as on a processor that oneDNN does not serve
 SMALL_PPO = partial(ours.ppo, PYTHIA, "fp32", batch=4, response=4, epochs=1)
-FEW_ROWS = partial(sampling, "fp32", [2] * 8, 1, 6)
 
 TIME = {
-    "packing": Shortcut(partial(grpo, DISTILGPT2, "bf16", 60), {CORE + "models.can_pack": lambda *_: False}),
+    "packing": Shortcut(partial(grpo, DISTILGPT2, "auto", 60), {CORE + "models.can_pack": lambda *_: False}),
     "prompt_attention": Shortcut(partial(grpo, DISTILGPT2, "fp32", 256), {FAST + "packing._attention_calls": one_call}),
     "packed_prompts": Shortcut(chat_sampling, {CORE + "readers.read_prompts": unpacked_prompts}),
     "shared_blocks": Shortcut(
-        partial(grpo, CHAT_MODEL, "bf16", 60, top_blocks=6), {"course_lib.runtime.loop.sharing_blocks": nothing}
+        partial(grpo, CHAT_MODEL, "auto", 60, top_blocks=6), {"course_lib.runtime.loop.sharing_blocks": nothing}
     ),
     "sampled_log_probs": Shortcut(SMALL_PPO, {CORE + "rollouts.fast": SWITCHED_OFF}),
     "kept_caches": Shortcut(games, {CORE + "readers.can_keep": lambda _: False}),
@@ -167,33 +164,32 @@ TIME = {
     ),
     "frozen_states": Shortcut(frozen_ilql, {FAST + "caches.FrozenStates.__call__": fresh_states}),
     "scored_states": Shortcut(lhts_with_lora, {FAST + "caches.ScoredStates.__call__": fresh_states}),
-    "taken_and_total": Shortcut(frozen_ilql, {FAST + "gradients.fast": SWITCHED_OFF}),
+    "taken_and_total": Shortcut(partial(frozen_ilql, cql_scale=0.1), {FAST + "gradients.fast": SWITCHED_OFF}),
     "cloning_and_kl": Shortcut(lhts_with_lora, {FAST + "gradients.fast": SWITCHED_OFF}),
-    "chunked_losses": Shortcut(partial(lhts_with_lora, 32), {CORE + "models.chunked_losses": plain_losses}),
     "computed_once": Shortcut(
         partial(ours.steered, DISTILGPT2, ["The film was"] * 8, 4, None), {FAST + "repeats.fast": SWITCHED_OFF}
     ),
     "joined_trunk": Shortcut(partial(ours.long_sampling, 32, "fp32"), {CORE + "models.can_join": lambda *_: False}),
-    "rounding_once": Shortcut(partial(sampling, "bf16", [2] * 8, 1, 8), {CORE + "models.rounding_once": nothing}),
-    "bf16_attention": Shortcut(partial(grpo, DISTILGPT2, "bf16", 128), {FAST + "attention.SHORT": 0}),
-    "onednn": Shortcut(SMALL_PPO, MKL),
-    "few_rows": Shortcut(FEW_ROWS, {FAST + "products.FEW": 0}, MKL),
-    "long_side_first": Shortcut(FEW_ROWS, {CORE + "models.vocabulary_product": F.linear}, MKL),
-    "aligned_weights": Shortcut(FEW_ROWS, {FAST + "layers._align_weights": lambda _: None}, MKL, acts_on_loading=True),
-    "fused_lora": Shortcut(SMALL_PPO, {FAST + "layers.fused_lora": plain_forward}, acts_on_loading=True),
+    "few_rows": Shortcut(partial(sampling, "fp32", [2] * 8, 1, 6), {FAST + "products.FEW": 0}, MKL),
+    "fused_lora": Shortcut(SMALL_PPO, {FAST + "patches.fused_lora": plain_forward}, acts_on_loading=True),
     "gelu": Shortcut(
-        partial(ours.ppo, DISTILGPT2, "bf16", batch=4, response=4, epochs=1),
+        partial(ours.ppo, DISTILGPT2, "auto", batch=4, response=4, epochs=1),
         {"torch.nn.GELU.forward": NewGELUActivation.forward},
     ),
 }
+if has_native_bf16(best_device()):
+    TIME["rounding_once"] = Shortcut(partial(sampling, "bf16", [2] * 8, 1, 8), {CORE + "models.rounding_once": nothing})
+    TIME["bf16_attention"] = Shortcut(partial(grpo, DISTILGPT2, "bf16", 128), {FAST + "attention.SHORT": 0})
+if PREFERS_ONEDNN:
+    TIME["onednn"] = Shortcut(SMALL_PPO, MKL)
 MEMORY = {
     "frozen_log_probs": Shortcut(partial(log_prob_gradient, True), {CORE + "models.frozen_log_probs": plain_log_probs}),
     "recomputed_log_probs": Shortcut(
         partial(log_prob_gradient, False), {CORE + "models.recomputed_log_probs": plain_log_probs}
     ),
-    "small_caches": Shortcut(partial(sampling, "bf16", [128] * 4, 64, 4), {CORE + "sampler.MAX_CACHE_NUMBERS": 2**50}),
+    "small_caches": Shortcut(partial(sampling, "auto", [128] * 4, 64, 4), {CORE + "sampler.MAX_CACHE_NUMBERS": 2**50}),
     "trim_heap": Shortcut(
-        partial(sampling, "bf16", range(8, 72, 2), 32, 8), {CORE + "sampler.trim_heap": lambda: None}
+        partial(sampling, "auto", range(8, 72, 2), 32, 8), {CORE + "sampler.trim_heap": lambda: None}
     ),
 }
 

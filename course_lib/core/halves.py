@@ -52,14 +52,14 @@ class UpcastProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Float[Tensor, "n width"], weight: Float[Tensor, "out width"]) -> Tensor:
         ctx.save_for_backward(weight)
-        return upcast_product(inputs, weight.T)
+        return _upcast_product(inputs, weight.T)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        return upcast_product(grads[0], ctx.saved_tensors[0]), None
+        return _upcast_product(grads[0], ctx.saved_tensors[0]), None
 
 
-def upcast_product(rows: Float[Tensor, "n k"], matrix: Float[Tensor, "k out"]) -> Float[Tensor, "n out"]:
+def _upcast_product(rows: Float[Tensor, "n k"], matrix: Float[Tensor, "k out"]) -> Float[Tensor, "n out"]:
     """Return rows @ matrix in the dtype of the rows, upcasting one contiguous chunk at a time."""
     if matrix.dtype == rows.dtype:
         return rows @ matrix

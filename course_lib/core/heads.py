@@ -27,7 +27,7 @@ class Standardise(nn.Module):
         self.std.copy_(std.clamp(min=std.median() / 10) if std.median() > 1e-4 else torch.ones_like(std))
 
     def forward(self, features: Float[Tensor, "*n width"]) -> Float[Tensor, "*n width"]:
-        return (features - self.mean) / self.std
+        return (features - self.mean).div_(self.std)  # in place, since it may be a whole table of embeddings
 
     def undo(self, standard: Float[Tensor, "*n width"]) -> Float[Tensor, "*n width"]:
         return self.mean + self.std * standard

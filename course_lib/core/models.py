@@ -21,9 +21,9 @@ from course_lib.core.episodes import Episodes, Pairs, Tokens, join_episodes, per
 from course_lib.core.errors import TooLongError, WorkbookError, first_line
 from course_lib.core.fast.decoding import JoinedTrunk, can_join
 from course_lib.core.fast.frozen_blocks import shared_blocks
-from course_lib.core.fast.gradients import chunked_losses, frozen_log_probs, recomputed_log_probs
+from course_lib.core.fast.gradients import frozen_log_probs, recomputed_log_probs
 from course_lib.core.fast.packing import can_pack, pack
-from course_lib.core.fast.products import rounding_once, vocabulary_product
+from course_lib.core.fast.products import linear, rounding_once
 from course_lib.core.layers import blocks_of, matrix_layers
 from course_lib.core.outputs import has_linear_output, own_logits
 from course_lib.core.readers import CausalReader, Reader, Rereader, cache_arguments
@@ -262,7 +262,7 @@ class LanguageModel(nn.Module):
     def logits(self, hidden: Float[Tensor, "n width"], previous: Int[Tensor, "n"]) -> Float[Tensor, "n vocab"]:
         """Return the next-token logits of hidden states whose latest token is `previous`."""
         if self.has_linear_output:
-            logits = self.raw_logits(hidden, self.output_matrix()).contiguous()
+            logits = self.raw_logits(hidden, self.output_matrix())
         else:
             with self.computing_in(self.output_dtype):
                 logits = own_logits(self.network, self._trunk_name, hidden)
@@ -271,7 +271,7 @@ class LanguageModel(nn.Module):
     def raw_logits(self, hidden: Float[Tensor, "n width"], matrix: Tensor) -> Float[Tensor, "n vocab"]:
         """Return the product with `output_matrix()`, with no mask for illegal tokens."""
         with self.computing_in(self.output_dtype):
-            return vocabulary_product(hidden, matrix, self.network.get_output_embeddings().bias).float()
+            return linear(hidden, matrix, self.network.get_output_embeddings().bias).float()
 
     def mask_illegal(
         self, scores: Float[Tensor, "... n vocab"], previous: Int[Tensor, "n"]
@@ -302,20 +302,6 @@ class LanguageModel(nn.Module):
         order = (pairs.lengths.argsort(stable=True)[:, None] + torch.tensor([0, len(pairs)])).flatten()
         both = per_action(self.log_probs, join_episodes(sides), 2 * size, order).split(len(pairs))
         return [one[:, : side.action_mask.shape[1]] for one, side in zip(both, sides, strict=True)]
-
-    def losses(
-        self,
-        states: Float[Tensor, "actions width"],
-        previous: Int[Tensor, "actions"],
-        terms_of: Callable[[Float[Tensor, "some vocab"], slice], dict[str, Tensor]],
-    ) -> dict[str, Float[Tensor, "actions"]]:
-        """Return `terms_of(logits, rows)` for all actions, in chunks, so that no logits are kept.
-
-        It is fastest if the loss is the mean of the "loss" term. Any other costs a second pass.
-        """
-        if fast.is_on() and self.has_linear_output and self.temperature == 1:
-            return chunked_losses(self, states, previous, terms_of)
-        return terms_of(self.logits(states, previous), slice(None))
 
     def tempered(self, temperature: float) -> Self:
         """Return a view of this very network, whose logits are divided by `temperature`."""

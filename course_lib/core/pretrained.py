@@ -21,7 +21,7 @@ from torch import Tensor
 from course_lib.core.devices import best_device, has_native_bf16, has_tf32
 from course_lib.core.episodes import Episodes, build_episodes
 from course_lib.core.errors import WorkbookError, first_line
-from course_lib.core.fast.layers import speed_up
+from course_lib.core.fast.patches import speed_up
 from course_lib.core.halves import keep_matrices_in_bf16
 from course_lib.core.models import LanguageModel
 from course_lib.core.readers import reads_rightly

@@ -253,22 +253,18 @@ class LHTS(Learner):
     def forward(self, batch: Episodes) -> Terms:
         actions, previous, weights = batch.actions, batch.previous, batch.note("weight")
         kl_weight = self.config.kl_weight
-        scorer_states = self.scorer_states(batch) if kl_weight else None
-
-        def chunk_terms(logits: Float[Tensor, "some vocab"], rows: slice) -> Terms:
-            if scorer_states is None:
-                nll = cloning_loss(logits, actions[rows])
-                terms = {"loss": weights[rows] * nll}
-            else:
-                start_logits = self.reference.logits(scorer_states[rows], previous[rows]).div_(self.start_temperature)
-                nll, kl = cloning_and_kl(logits, start_logits, actions[rows])  # −log q(action) and KL(q ‖ start)
-                terms = {"loss": weights[rows] * nll + kl_weight * kl, "kl": kl}
-            if self.samples_start:  # q / start: its mean is always 1, and it cancels the noise where the weight is 1
-                terms["loss"] = terms["loss"] + (-nll - batch.note("log_start")[rows]).exp()
-            return terms
-
         with adapter_dropout(self.model):
-            return self.model.losses(self.model.states(batch), previous, chunk_terms) | {"weight": weights}
+            logits = self.model.logits(self.model.states(batch), previous)
+        if kl_weight:
+            start_logits = self.reference.logits(self.scorer_states(batch), previous).div_(self.start_temperature)
+            nll, kl = cloning_and_kl(logits, start_logits, actions)  # −log q(action) and KL(q ‖ start)
+            terms = {"loss": weights * nll + kl_weight * kl, "kl": kl}
+        else:
+            nll = cloning_loss(logits, actions)
+            terms = {"loss": weights * nll}
+        if self.samples_start:  # q / start: its mean is always 1, and it cancels the noise where the weight is 1
+            terms["loss"] = terms["loss"] + (-nll - batch.note("log_start")).exp()
+        return terms | {"weight": weights}
 
     def samples(self) -> dict[str, list[Any]]:
         return sample_table(self.policy, self.prompts * N_SAMPLES)

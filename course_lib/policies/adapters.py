@@ -26,7 +26,7 @@ from transformers.pytorch_utils import Conv1D
 
 from course_lib.core.devices import within_memory
 from course_lib.core.errors import WorkbookError, first_line
-from course_lib.core.fast.layers import speed_up_adapter
+from course_lib.core.fast.patches import speed_up_adapter
 from course_lib.core.layers import blocks_of, factors
 from course_lib.core.models import LanguageModel
 from course_lib.runtime.checkpoints import fill_weights, save_weights
@@ -97,6 +97,8 @@ def _inject(base: LanguageModel, config: Any) -> LanguageModel:
     model = without_adapter(base).sharing_weights().requires_grad_(False)
     with warnings.catch_warnings(action="ignore"):  # peft announces each default that it corrects
         inject_adapter_in_model(config, model.network)
+    for weight in adapter_weights(model).values():
+        weight.data = weight.data.float()  # peft gives it its base's dtype, and small updates vanish in bf16
     speed_up_adapter(model, config)
     return model.eval()
 

@@ -20,7 +20,7 @@ from course_lib.core.devices import autocast
 from course_lib.core.episodes import Episodes, Tokens, build_episodes, rows_per_pass
 from course_lib.core.errors import WorkbookError
 from course_lib.core.fast.gradients import taken_and_total
-from course_lib.core.fast.products import vocabulary_product
+from course_lib.core.fast.products import linear
 from course_lib.core.fast.repeats import computed_once
 from course_lib.core.heads import Standardise
 from course_lib.core.models import LanguageModel
@@ -66,7 +66,7 @@ class DenseQ(nn.Module):
         features = self.inner(state).relu()
         if tokens is None:
             with autocast(state.device, self.dtype):
-                return vocabulary_product(features, self.outer.weight, self.outer.bias).float()
+                return linear(features, self.outer.weight, self.outer.bias).float()
         rows = F.embedding(tokens, self.outer.weight)
         return (rows @ features[:, :, None])[..., 0] + self.outer.bias[tokens]
 
@@ -264,7 +264,10 @@ class ILQLPolicy(TextPolicy):
             q = self.heads.target_q(hidden, self.model.embeddings, tokens)
             return tilt_of(q, self.heads.value(hidden), steering)
 
-        return steer(supported(logits, steering.min_p), tilt, steering.beta, steering.top_k, steering.order)
+        logits = supported(logits, steering.min_p)
+        if steering.beta == 0:  # the heads have no say, so they are not asked
+            return top_choices(logits, steering.top_k)
+        return steer(logits, tilt, steering.beta, steering.top_k, steering.order)
 
     @torch.no_grad()
     def value(self, prompt: str) -> float:

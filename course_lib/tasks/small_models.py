@@ -12,7 +12,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 from course_lib.core.devices import best_device
 from course_lib.core.errors import WorkbookError
-from course_lib.core.fast.layers import speed_up
+from course_lib.core.fast.patches import speed_up
 from course_lib.core.models import LanguageModel
 from course_lib.core.seeding import seeded
 from course_lib.runtime.config import Config, Count

@@ -1,5 +1,7 @@
 """The sampler's joined pass, against `transformers` reading each whole text."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers
@@ -141,6 +143,21 @@ def test_a_token_with_lora_takes_fewer_operations_than_generate_without_and_an_e
     theirs = per_token(lambda n: network.generate(tokens, min_new_tokens=n, max_new_tokens=n, do_sample=True))
     assert ours["all"] <= theirs["all"] and ours["kernels"] <= theirs["kernels"]
     assert ours["waits"] == 1 / 8
+
+
+def test_inference_mode_hides_no_operation():
+    counts = []
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode(), Operations() as counted:
+            torch.nn.functional.rms_norm(torch.ones(2, 3).T.reshape(-1), [6])
+        counts.append(counted.counts["kernels"])
+    assert counts[0] == counts[1] > 4
+
+
+def test_the_norm_is_that_of_torch_also_for_states_near_zero():
+    norm = SimpleNamespace(weight=torch.randn(16), variance_epsilon=1e-5)
+    inputs = torch.randn(4, 16) * torch.tensor([[0], [1e-3], [1], [1e4]])
+    assert_close(decoding.RMSNorm(norm)(inputs), torch.nn.functional.rms_norm(inputs, [16], norm.weight, 1e-5))
 
 
 def test_waits_are_counted():

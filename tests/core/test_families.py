@@ -147,16 +147,13 @@ def test_gradients_are_those_of_transformers_also_when_blocks_are_recomputed(mod
         first = next(layer for layer in block.modules() if isinstance(layer, torch.nn.Linear))
         first.register_forward_pre_hook(lambda layer, _: calls.append(layer))
 
-    def terms_of(logits, rows):
-        return {"loss": -F.cross_entropy(logits, episodes.actions[rows], reduction="none")}
-
-    by_losses = gradient(model.losses(model.states(episodes), episodes.previous, terms_of)["loss"].sum(), model)
+    when_kept = gradient(model.log_probs(episodes).sum(), model)
     once = len(calls)
     with recomputing(blocks):
-        by_log_probs = gradient(model.log_probs(episodes).sum(), model)
+        when_recomputed = gradient(model.log_probs(episodes).sum(), model)
     assert len(blocks) == 2
     assert len(calls) == 3 * once > 0
-    assert max((by_losses - expected).norm(), (by_log_probs - expected).norm()) < 1e-4 * expected.norm()
+    assert max((when_kept - expected).norm(), (when_recomputed - expected).norm()) < 1e-4 * expected.norm()
 
 
 @every_family("gemma2", "mamba", "mixtral")

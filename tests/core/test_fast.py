@@ -14,7 +14,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.pytorch_utils import Conv1D
 
 from course_lib.core.devices import has_native_bf16
-from course_lib.core.fast import attention, gradients, key_values, packing, products
+from course_lib.core.fast import attention, gradients, key_values, packing, patches, products
 from course_lib.core.pretrained import load_language_model
 from course_lib.core.sampler import sample
 from course_lib.data.corpus import Corpus
@@ -32,7 +32,6 @@ from course_lib.tasks.small_models import DENSE_ILQL
 def shortcuts_even_for_tiny_models(monkeypatch):
     monkeypatch.setattr("course_lib.core.fast.WIDE", 0)
     monkeypatch.setattr(key_values, "SPARE_POSITIONS", 2)
-    monkeypatch.setattr(products, "LONG", 0)
 
 
 def scrambled(module):
@@ -57,19 +56,16 @@ def assert_same_gradients(ours, plain):
     assert_close(*gradients, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.skipif(not products.HAS_ONEDNN, reason="oneDNN does not serve this processor")
 @pytest.mark.parametrize("has_bias", [False, True])
-def test_the_vocabulary_product(has_bias):
-    layer, rows = torch.nn.Linear(3, 7, has_bias), torch.randn(5, 3)
-    assert_same_gradients(
-        (products.vocabulary_product(rows, layer.weight, layer.bias) ** 2, layer), (layer(rows) ** 2, layer)
-    )
-
-
-@torch.no_grad()
-@pytest.mark.parametrize("layer", [torch.nn.Linear(8, 12), torch.nn.Linear(8, 12, bias=False), Conv1D(12, 8)])
-def test_the_product_for_a_few_rows(layer):
-    inputs = torch.randn(3, 2, 8)
-    assert_close(products.linear(scrambled(layer), inputs), layer(inputs))
+def test_a_few_rows_without_a_gradient_go_to_onednn(has_bias, monkeypatch):
+    monkeypatch.setattr(products, "PREFERS_ONEDNN", False)
+    layer = torch.nn.Linear(256, 256, has_bias)
+    for n_rows, has_gradient, expected in ((6, False, True), (6, True, False), (products.FEW + 2, False, False)):
+        inputs = torch.randn(2, n_rows // 2, 256)
+        with torch.set_grad_enabled(has_gradient), torch.profiler.profile() as profile:
+            assert_close(patches.quick_forward(layer, inputs), layer(inputs))
+        assert any("mkldnn" in event.key for event in profile.key_averages()) == expected
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -80,12 +76,12 @@ def test_products_by_onednn(layer, shape, monkeypatch):
     monkeypatch.setattr(products, "LARGE", 0)
     before, inputs = torch.nn.Linear(3, 8), torch.randn(*shape[:-1], 3)
     both = scrambled(torch.nn.Sequential(before, layer))
-    ours = products.linear(layer, before(inputs))
+    ours = patches.quick_forward(layer, before(inputs))
     assert "OneDnn" in ours.grad_fn.name()
     assert_same_gradients((ours**2, both), (both(inputs) ** 2, both))
     rows, matrix = torch.randn(4, 6), torch.randn(6, 10)
     for laid_out in (matrix, matrix.T.contiguous().T, matrix[:, ::2]):
-        assert_close(products.product(rows, laid_out), rows @ laid_out)
+        assert_close(products.linear(rows, laid_out.T), rows @ laid_out)
 
 
 @pytest.mark.parametrize(("new", "has_mask"), [(5, False), (5, True), (1, False), (2, True)])

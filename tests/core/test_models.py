@@ -73,31 +73,6 @@ def test_a_classifier_is_not_given_a_random_language_head(tiny):
         load_language_model(tiny / "classifier")
 
 
-@pytest.mark.parametrize("trains_output", [False, True])
-@pytest.mark.parametrize("weighing", ["alike", "unequal", "both terms", "the other term"])
-def test_losses_have_the_plain_gradient_however_weighted(model, episodes, trains_output, weighing, monkeypatch):
-    monkeypatch.setattr("course_lib.core.fast.gradients.ROWS_AT_ONCE", 4)
-    states, actions = model.states(episodes).requires_grad_(), episodes.actions
-    sources = [states, model.embeddings.requires_grad_()] if trains_output else [states]
-    weights = torch.linspace(-1, 2, len(actions))
-
-    def terms_of(logits, rows):
-        surprise = torch.nn.functional.cross_entropy(logits, actions[rows], reduction="none")
-        return {"spread": logits.var(1), "loss": surprise}
-
-    def gradients(terms):
-        total = {
-            "alike": 3 * terms["loss"].mean(),
-            "unequal": weights @ terms["loss"],
-            "both terms": terms["loss"].sum() + weights @ terms["spread"],
-            "the other term": terms["spread"].sum(),
-        }
-        return torch.autograd.grad(total[weighing], sources)
-
-    plain = terms_of(states @ model.embeddings.T, slice(None))
-    assert_close(gradients(model.losses(states, episodes.previous, terms_of)), gradients(plain), atol=1e-4, rtol=1e-4)
-
-
 def test_a_model_with_a_very_short_context_passes_the_cache_probe(tmp_path):
     save_language_model(small_transformer(list("abcdefghijkl"), 6, TransformerConfig()), tmp_path)
     assert load_language_model(tmp_path, "fp32").uses_cache

@@ -65,8 +65,7 @@ def plain_loss(network, scorer, rows, config, is_sampled):
         {"horizon": 1, "baseline": "none"},
     ],
 )
-def test_loss_and_gradient_are_a_plain_double_loops(any_model, settings, start, is_sampled, monkeypatch, first_step):
-    monkeypatch.setattr("course_lib.core.fast.gradients.ROWS_AT_ONCE", 7)
+def test_loss_and_gradient_are_a_plain_double_loops(any_model, settings, start, is_sampled, first_step):
     config = LHTSConfig(batch_size=6, microbatch_size=4, context=16, temperature=0.8, tuning="full").updated(settings)
     any_model.network.generation_config.eos_token_id = list(range(25))  # so that samples differ in length
     learner = LHTS(any_model, config, start=start, corpus=None if is_sampled else Corpus(TEXTS))

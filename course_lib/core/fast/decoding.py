@@ -43,45 +43,60 @@ class JoinedLinear:
     """Linear layers that read the same input, as one product. Their outputs come side by side."""
 
     def __init__(self, layers: Sequence[Any], dtype: torch.dtype) -> None:
-        self.matrix = torch.cat([layer.weight.to(dtype).T for layer in layers], dim=1)
+        self.weight = torch.cat([layer.weight.to(dtype) for layer in layers])
         has_bias = layers[0].bias is not None
         self.bias = torch.cat([layer.bias for layer in layers]).to(dtype) if has_bias else None
         ups, downs = zip(*map(_factors_or_empty, layers), strict=True)
         self.down, self.up = torch.cat(downs).T.to(dtype), torch.block_diag(*ups).T.to(dtype)
         self.has_adapter = len(self.up) > 0
         if self.has_adapter and dtype == torch.float32:  # in 16 bits, the sum would round a small adapter away
-            self.matrix.addmm_(self.down, self.up)
+            self.weight.addmm_(self.up.T, self.down.T)
             self.has_adapter = False
-        self.n_outputs = self.matrix.shape[1]
-        if self.matrix.is_cpu and dtype == torch.float32 and not products.PREFERS_ONEDNN:
-            padded = F.pad(self.matrix, (0, -self.n_outputs % PANEL))
-            self.matrix = padded.unflatten(1, (-1, PANEL)).transpose(0, 1).contiguous()  # [panels, width, PANEL]
+        self.n_outputs = len(self.weight)
+        if self.weight.is_cpu and dtype == torch.float32 and not products.PREFERS_ONEDNN:
+            padded = F.pad(self.weight, (0, 0, 0, -self.n_outputs % PANEL))
+            self.weight = padded.unflatten(0, (-1, PANEL)).mT.contiguous()  # [panels, width, PANEL]
 
     def __call__(self, inputs: Float[Tensor, "rows width"]) -> Float[Tensor, "rows out"]:
-        if self.matrix.ndim == 3:
-            by_panel = torch.bmm(inputs.expand(len(self.matrix), -1, -1), self.matrix)
+        if self.weight.ndim == 3:
+            by_panel = torch.bmm(inputs.expand(self.weight.shape[0], -1, -1), self.weight)
             output = by_panel.transpose(0, 1).flatten(1)[:, : self.n_outputs]
         else:
-            output = products.product(inputs, self.matrix)
+            output = products.linear(inputs, self.weight)
         if self.has_adapter:
             output.addmm_(inputs @ self.down, self.up)
         return output if self.bias is None else output.add_(self.bias)
 
 
+class RMSNorm:
+    def __init__(self, norm: Any) -> None:
+        self.weight, self.epsilon = norm.weight, norm.variance_epsilon
+        root = len(self.weight) ** 0.5
+        self.gain, self.floor = root * self.weight, self.weight.new_tensor(root * self.epsilon**0.5)
+
+    def __call__(self, inputs: Float[Tensor, "*n width"]) -> Float[Tensor, "*n width"]:
+        if inputs.is_cpu:  # where `rms_norm` is no single kernel, and takes twice as long
+            return (inputs * self.gain).div_(torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).hypot_(self.floor))
+        return F.rms_norm(inputs, self.weight.shape, self.weight, self.epsilon)
+
+
 class JoinedBlock:
     def __init__(self, block: Any, dtype: torch.dtype) -> None:
         attention, mlp = block.self_attn, block.mlp
-        self.block, self.dtype = block, dtype
+        self.dtype, self.activation, self.scale = dtype, mlp.act_fn.forward, attention.scaling
+        self.n_heads, self.n_key_heads = attention.config.num_attention_heads, attention.config.num_key_value_heads
+        self.attention_norm, self.mlp_norm = RMSNorm(block.input_layernorm), RMSNorm(block.post_attention_layernorm)
+        self.head_norms = [RMSNorm(attention.q_norm), RMSNorm(attention.k_norm)] if hasattr(attention, "q_norm") else []
         self.query_key_value = JoinedLinear([attention.q_proj, attention.k_proj, attention.v_proj], dtype)
         self.output = JoinedLinear([attention.o_proj], dtype)
         self.gate_up = JoinedLinear([mlp.gate_proj, mlp.up_proj], dtype)
         self.down = JoinedLinear([mlp.down_proj], dtype)
 
-    def __call__(self, hidden: Float[Tensor, "rows width"], *context: Any) -> Float[Tensor, "rows width"]:
-        block = self.block
-        hidden = hidden + self.attend(rms_norm(block.input_layernorm, hidden).to(self.dtype), *context)
-        gate, up = self.gate_up(rms_norm(block.post_attention_layernorm, hidden).to(self.dtype)).chunk(2, dim=1)
-        return hidden + self.down(block.mlp.act_fn(gate).mul_(up))
+    def __call__(self, hidden: Float[Tensor, "rows width"], *context: Any) -> None:
+        """Add the block's output to `hidden`."""
+        hidden += self.attend(self.attention_norm(hidden).to(self.dtype), *context)
+        gate, up = self.gate_up(self.mlp_norm(hidden).to(self.dtype)).chunk(2, dim=1)
+        hidden += self.down(self.activation(gate).mul_(up))
 
     def attend(
         self,
@@ -90,20 +105,18 @@ class JoinedBlock:
         bias: Float[Tensor, "rows 1 1 time"],
         cache: Any,
     ) -> Float[Tensor, "rows width"]:
-        layer = self.block.self_attn
-        n_rows, size = len(inputs), layer.head_dim
-        n_heads, n_key_heads = layer.config.num_attention_heads, layer.config.num_key_value_heads
+        cos, signed_sin = rotation
+        n_rows, size = inputs.shape[0], cos.shape[3]
         heads = self.query_key_value(inputs).view(n_rows, -1, 1, size)
-        queries, keys, values = heads.split([n_heads, n_key_heads, n_key_heads], dim=1)
-        if hasattr(layer, "q_norm"):
-            queries.copy_(rms_norm(layer.q_norm, queries.float()))
-            keys.copy_(rms_norm(layer.k_norm, keys.float()))
-        both, (cos, signed_sin) = heads[:, : n_heads + n_key_heads], rotation
+        queries, keys, values = heads.split([self.n_heads, self.n_key_heads, self.n_key_heads], dim=1)
+        for norm, part in zip(self.head_norms, (queries, keys), strict=False):
+            part.copy_(norm(part.float()))
+        both = heads[:, : -self.n_key_heads]
         torch.addcmul(both * cos, both.roll(size // 2, dims=3), signed_sin, out=both)
 
         keys, values = cache.update(keys, values)
-        queries = queries.view(n_rows, n_key_heads, -1, size)  # as if a key head's queries were several tokens
-        attended = F.scaled_dot_product_attention(queries, keys, values, bias, scale=layer.scaling)
+        queries = queries.view(n_rows, self.n_key_heads, -1, size)  # as if a key head's queries were several tokens
+        attended = F.scaled_dot_product_attention(queries, keys, values, bias, scale=self.scale)
         return self.output(attended.reshape(n_rows, -1))
 
 
@@ -124,15 +137,11 @@ class JoinedTrunk:
         sin[..., : sin.shape[2] // 2] *= -1  # so that a roll does what `rotate_half` does
         rotation = cos[:, None], sin[:, None]
         bias = torch.where(mask, 0.0, -torch.inf).to(self.model.dtype)[:, None, None]
-        with self.model.computing_in(torch.float32):  # no autocast: the blocks cast what they need
+        with torch.inference_mode(), self.model.computing_in(torch.float32):  # the blocks cast what they need
             for block, layer_cache in zip(self.blocks, cache.layers, strict=True):
-                hidden = block(hidden, rotation, bias, layer_cache)
-        return rms_norm(trunk.norm, hidden)[:, None]
+                block(hidden, rotation, bias, layer_cache)
+        return trunk.norm(hidden)[:, None]
 
 
 def _factors_or_empty(layer: Any) -> tuple[Float[Tensor, "out rank"], Float[Tensor, "rank width"]]:
     return factors(layer) if hasattr(layer, "lora_A") else (layer.weight[:, :0], layer.weight[:0])
-
-
-def rms_norm(norm: Any, inputs: Float[Tensor, "*n width"]) -> Float[Tensor, "*n width"]:
-    return F.rms_norm(inputs, inputs.shape[-1:], norm.weight, norm.variance_epsilon)

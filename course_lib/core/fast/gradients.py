@@ -1,6 +1,5 @@
 """Losses and hand-written gradients that make or keep fewer tensors as wide as the vocabulary."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from course_lib.core import fast
-from course_lib.core.fast.products import product
+from course_lib.core.fast.products import linear
 
 ROWS_AT_ONCE = 192  # on a CPU, fewer rows of logits multiply slowly, and more overflow its cache
 
@@ -40,7 +39,7 @@ def frozen_log_probs(
             if not states.requires_grad:
                 return log_probs
             probs = odds.div_(total[:, None]).to(model.output_dtype)
-            grad = matrix[actions].float() - product(probs, matrix).float()
+            grad = matrix[actions].float() - linear(probs, matrix.T).float()
         return log_probs + ((states - states.detach()) * grad).sum(1)  # adds 0, with this gradient
 
     columns = (column.split(rows_at_once(states)) for column in (states, previous, actions))
@@ -58,72 +57,6 @@ def recomputed_log_probs(
     columns = (column.split(rows_at_once(states)) for column in (states, previous, actions))
     chunks = zip(*columns, strict=True)
     return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
-
-
-def chunked_losses(
-    model: Any, states: Float[Tensor, "n width"], previous: Int[Tensor, "n"], terms_of: Callable[..., dict[str, Tensor]]
-) -> dict[str, Float[Tensor, "n"]]:
-    """Return `LanguageModel.losses`. Each chunk's gradient is taken at once, and its logits freed."""
-    head = model.network.get_output_embeddings()
-    matrix = model.output_matrix().detach()
-    matrix = matrix if model.bits == 16 else matrix.to(model.output_dtype)
-    size = rows_at_once(states)
-    names = ["loss"]  # the first chunk adds the other terms' names
-
-    def compute(weights: Sequence[Tensor | None]) -> tuple[list[Tensor], list[Tensor | None]]:
-        grad_states = torch.zeros_like(states)
-        grad_matrix, grad_bias = (
-            torch.zeros_like(one) if one is not None and one.requires_grad else None for one in (head.weight, head.bias)
-        )
-        chunks = []
-        for rows in (slice(first, first + size) for first in range(0, len(states), size)):
-            logits = model.raw_logits(states[rows], matrix).contiguous().requires_grad_()
-            with torch.enable_grad():
-                terms = terms_of(model.mask_illegal(logits, previous[rows]), rows)
-                names[1:] = [name for name in terms if name != "loss"]
-                pairs = zip(names, weights, strict=False)
-                weighted = [terms[name] * one[rows] for name, one in pairs if one is not None]
-                totals = [term.sum() for term in weighted or [terms["loss"]]]
-                (grad_logits,) = torch.autograd.grad(totals, logits)
-            chunks.append([terms[name].detach() for name in names])
-            grad_states[rows] = product(grad_logits.to(model.output_dtype), matrix)
-            if grad_matrix is not None:
-                grad_matrix.addmm_(grad_logits.T, states[rows])
-            if grad_bias is not None:
-                grad_bias += grad_logits.sum(0)
-        columns = [torch.cat(column) for column in zip(*chunks, strict=True)]
-        return columns, [grad_states, grad_matrix, grad_bias]
-
-    terms = EarlyGradient.apply(compute, states, head.weight, head.bias)
-    return dict(zip(names, terms, strict=True))
-
-
-class EarlyGradient(torch.autograd.Function):
-    """Per-row terms whose gradient is taken in the forward pass, as if the loss were the first's sum.
-
-    `compute(weights)` returns the terms, and the gradient of their weighted sum for each input. With
-    no weights, that is the sum of the first term. The first input has a row for each row of the
-    terms, and the others are parameters. If the loss is something else, `compute` runs again.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, compute: Callable[..., tuple[list[Tensor], list[Any]]], *inputs: Tensor | None) -> Any:
-        terms, ctx.grads = compute(())
-        ctx.compute = compute
-        ctx.set_materialize_grads(False)
-        return tuple(terms)
-
-    @staticmethod
-    def backward(ctx: Any, *weights: Any) -> tuple[Tensor | None, ...]:
-        grad_rows, *grad_parameters = ctx.grads
-        first, *others = weights
-        uses_only_first = first is not None and all(other is None for other in others)
-        # A parameter's gradient is summed over the rows, so it can be rescaled only if all weigh alike.
-        is_frozen = all(grad is None for grad in grad_parameters)
-        if not (uses_only_first and (is_frozen or (first == first[0]).all())):
-            return None, *ctx.compute(weights)[1]
-        rescaled = (None if grad is None else grad * first[0] for grad in grad_parameters)
-        return None, grad_rows * first[:, None], *rescaled
 
 
 def taken_and_total(

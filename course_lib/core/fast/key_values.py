@@ -21,7 +21,7 @@ from transformers.cache_utils import DynamicLayer
 
 from course_lib.core import fast
 
-SPARE_POSITIONS = 32
+SPARE_POSITIONS = 64
 KeysAndValues = Float[Tensor, "time 2*layers heads size"]  # of one row
 
 

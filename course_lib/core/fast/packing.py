@@ -139,7 +139,7 @@ AttentionMaskInterface.register(ATTENTION, sdpa_mask)
 def unpack(
     packed: Float[Tensor, "1 heads packed size"], places: Int[Tensor, "batch time"]
 ) -> Float[Tensor, "batch heads time size"]:
-    tokens = packed[0].transpose(0, 1).index_select(0, places.flatten())
+    tokens = packed.squeeze(0).transpose(0, 1).index_select(0, places.flatten())
     return tokens.unflatten(0, places.shape).transpose(1, 2)
 
 

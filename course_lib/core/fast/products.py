@@ -9,19 +9,17 @@ import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
-from transformers.pytorch_utils import Conv1D
 
 from course_lib.core import fast
 from course_lib.core.devices import cpu_name
-from course_lib.core.halves import upcast_linear, upcast_product
+from course_lib.core.halves import upcast_linear
 
-FEW = 16  # rows of input
-LONG = 4096  # rows of a matrix
+FEW = 256  # rows of input
 LARGE = 2**16  # weights of a matrix
+VECTOR_UNIT = torch.backends.cpu.get_cpu_capability()
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and VECTOR_UNIT in ("AVX2", "AVX512")
 # torch multiplies in fp32 with Intel's MKL, which leaves AMD's AVX-512 unused. oneDNN uses it.
-PREFERS_ONEDNN = (
-    "AMD" in cpu_name() and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
-)
+PREFERS_ONEDNN = HAS_ONEDNN and VECTOR_UNIT == "AVX512" and "AMD" in cpu_name()
 
 _rounded: ContextVar[dict[Tensor, Tensor] | None] = ContextVar("rounded", default=None)
 
@@ -45,61 +43,31 @@ def rounded(weight: Tensor) -> Tensor:
     """Return the weight's 16-bit copy inside `rounding_once`, and otherwise the weight."""
     copies = _rounded.get()
     kind = weight.device.type
-    if copies is None or torch.is_grad_enabled() or not torch.is_autocast_enabled(kind):
+    if copies is None or weight.itemsize == 2 or torch.is_grad_enabled() or not torch.is_autocast_enabled(kind):
         return weight
     if weight not in copies:
         copies[weight] = weight.to(torch.get_autocast_dtype(kind))
     return copies[weight]
 
 
-def linear(layer: Any, inputs: Float[Tensor, "*n width"]) -> Float[Tensor, "*n out"]:
-    """Return the output of an `nn.Linear`, or of a `Conv1D`, which stores its weight transposed."""
-    is_transposed = isinstance(layer, Conv1D)
-    if layer.weight.itemsize == 2:
-        return upcast_linear(inputs, layer.weight.T if is_transposed else layer.weight, layer.bias)
-    weight = rounded(layer.weight)
-    matrix = weight.T if is_transposed else weight
-    if suits_onednn(inputs, matrix):
-        return OneDnnLinear.apply(inputs, matrix, layer.bias)
-    is_fp32_on_cpu = inputs.is_cpu and not torch.is_autocast_enabled("cpu")
-    is_sampling = inputs.shape[:-1].numel() <= FEW and not torch.is_grad_enabled()
-    if not (is_fp32_on_cpu and is_sampling) or weight.numel() < LONG * 64 or len(weight) % 4:
-        return F.linear(inputs, matrix, layer.bias)
-
-    # For a few rows, MKL's usual product reads the weights slowly.
-    rows = inputs.reshape(-1, inputs.shape[-1])
-    if is_transposed:  # four products, each with a quarter of the weights, which the threads share
-        quarters = rows.unflatten(1, (4, -1)).transpose(0, 1)
-        output = torch.bmm(quarters, weight.unflatten(0, (4, -1))).sum(0)
-    else:
-        output = (weight @ rows.T).T.contiguous()
-    if layer.bias is not None:
-        output += layer.bias
-    return output.view(*inputs.shape[:-1], output.shape[1])
+def linear(
+    inputs: Float[Tensor, "*n width"], weight: Float[Tensor, "out width"], bias: Float[Tensor, "out"] | None = None
+) -> Float[Tensor, "*n out"]:
+    """Return `F.linear`, by the quickest route."""
+    if weight.itemsize == 2 and weight.dtype != inputs.dtype:
+        return upcast_linear(inputs, weight, bias)
+    if suits_onednn(inputs, weight):
+        return OneDnnLinear.apply(inputs, weight, bias)
+    return F.linear(inputs, weight, bias)
 
 
-def vocabulary_product(
-    rows: Float[Tensor, "n width"], matrix: Float[Tensor, "vocab width"], bias: Float[Tensor, "vocab"] | None = None
-) -> Float[Tensor, "n vocab"]:
-    """Return `F.linear`, perhaps not contiguous: MKL is faster with the long side first."""
-    if matrix.dtype != rows.dtype:
-        return upcast_linear(rows, matrix, bias)
-    if suits_onednn(rows, matrix):
-        return OneDnnLinear.apply(rows, matrix, bias)
-    if not rows.is_cpu or torch.is_autocast_enabled("cpu") or len(matrix) < LONG or not fast.is_on():
-        return F.linear(rows, matrix, bias)
-    return (matrix @ rows.T if bias is None else torch.addmm(bias[:, None], matrix, rows.T)).T
-
-
-def product(rows: Float[Tensor, "n k"], matrix: Float[Tensor, "k out"]) -> Float[Tensor, "n out"]:
-    """Return rows @ matrix in the dtype of the rows, with no gradient."""
-    return _by_onednn(rows, matrix.T) if suits_onednn(rows, matrix) else upcast_product(rows, matrix)
-
-
-def suits_onednn(rows: Tensor, matrix: Tensor) -> bool:
-    is_fp32 = rows.dtype == matrix.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    is_large = matrix.numel() >= LARGE and rows.numel() > 0
-    return PREFERS_ONEDNN and rows.is_cpu and is_fp32 and is_large and fast.is_on()
+def suits_onednn(inputs: Float[Tensor, "*n width"], weight: Float[Tensor, "out width"]) -> bool:
+    is_fp32 = inputs.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    is_large = weight.numel() >= LARGE and inputs.numel() > 0
+    # For few rows, MKL reads a weight of this layout slowly on any processor. Its backward pass is the quicker, though.
+    has_few_rows = inputs.shape[:-1].numel() <= FEW and weight.is_contiguous() and not torch.is_grad_enabled()
+    is_quicker = PREFERS_ONEDNN or (HAS_ONEDNN and has_few_rows)
+    return is_quicker and inputs.is_cpu and is_fp32 and is_large and fast.is_on()
 
 
 class OneDnnLinear(torch.autograd.Function):

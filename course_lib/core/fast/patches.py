@@ -10,9 +10,8 @@ from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from course_lib.core import fast
-from course_lib.core.devices import best_device
 from course_lib.core.fast.packing import allow_packing
-from course_lib.core.fast.products import linear
+from course_lib.core.fast.products import linear, rounded
 
 
 def speed_up(network: Any) -> None:
@@ -21,30 +20,22 @@ def speed_up(network: Any) -> None:
         return
     if network.can_generate():
         allow_packing(network)
-    if best_device().type == "cpu":
-        _align_weights(network)
     for module in network.modules():
         if type(module) in (nn.Linear, Conv1D):
-            module.forward = partial(linear, module)
+            module.forward = partial(quick_forward, module)
         # GPT-2 and T5 write their activation as eight operations. This is the same in one.
         if isinstance(getattr(module, "act", None), NewGELUActivation):
             module.act = nn.GELU("tanh")
 
 
-def _align_weights(network: nn.Module) -> None:
-    """Copy fp32 weights out of their memory-mapped file, whose odd addresses slow sampling down."""
-    for weight in network.parameters():
-        is_fp32 = weight.is_cpu and type(weight) is nn.Parameter and weight.itemsize == 4
-        # One that was upcast from 16 bits is a copy already, and the allocator would keep both.
-        if is_fp32 and not (weight.untyped_storage().resizable() and weight.data_ptr() % 64 == 0):
-            weight.data = weight.data.clone()
+def quick_forward(layer: Any, inputs: Float[Tensor, "*n width"]) -> Float[Tensor, "*n out"]:
+    """Return the output of an `nn.Linear`, or of a `Conv1D`, which stores its weight transposed."""
+    weight = rounded(layer.weight)
+    return linear(inputs, weight.T if isinstance(layer, Conv1D) else weight, layer.bias)
 
 
 def speed_up_adapter(model: nn.Module, config: Any) -> None:
     """Patch a model that has just been given an adapter."""
-    for name, weight in model.named_parameters():
-        if ".lora_" in name:  # peft gives it its base's dtype, and small updates vanish in bf16
-            weight.data = weight.data.float()
     for layer in model.modules():
         if fast.is_on() and hasattr(layer, "lora_B") and not layer.lora_variant and not config.lora_bias:
             layer.forward = partial(fused_lora, layer)
@@ -58,7 +49,7 @@ def fused_lora(layer: Any, inputs: Float[Tensor, "*n width"]) -> Float[Tensor, "
     rows = inputs.flatten(0, -2)
     if torch.is_autocast_enabled(rows.device.type):  # one cast serves both products
         rows = rows.to(torch.get_autocast_dtype(rows.device.type))
-    output = linear(base, rows)
+    output = quick_forward(base, rows)
     low = layer.lora_A["default"](layer.lora_dropout["default"](rows).to(output.dtype))
     up = layer.lora_B["default"].weight.T.contiguous()  # this layout has a faster backward pass
     output.addmm_(low, up.to(output.dtype), alpha=layer.scaling["default"])
