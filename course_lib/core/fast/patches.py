@@ -21,7 +21,7 @@ def speed_up(network: Any) -> None:
     if network.can_generate():
         allow_packing(network)
     for module in network.modules():
-        if type(module) in (nn.Linear, Conv1D):
+        if type(module) in (nn.Linear, Conv1D) and module.weight.itemsize == 4:  # `halves` serves 16 bits
             module.forward = partial(quick_forward, module)
         # GPT-2 and T5 write their activation as eight operations. This is the same in one.
         if isinstance(getattr(module, "act", None), NewGELUActivation):
@@ -49,7 +49,7 @@ def fused_lora(layer: Any, inputs: Float[Tensor, "*n width"]) -> Float[Tensor, "
     rows = inputs.flatten(0, -2)
     if torch.is_autocast_enabled(rows.device.type):  # one cast serves both products
         rows = rows.to(torch.get_autocast_dtype(rows.device.type))
-    output = quick_forward(base, rows)
+    output = base.forward(rows)
     low = layer.lora_A["default"](layer.lora_dropout["default"](rows).to(output.dtype))
     up = layer.lora_B["default"].weight.T.contiguous()  # this layout has a faster backward pass
     output.addmm_(low, up.to(output.dtype), alpha=layer.scaling["default"])

@@ -43,7 +43,7 @@ def rounded(weight: Tensor) -> Tensor:
     """Return the weight's 16-bit copy inside `rounding_once`, and otherwise the weight."""
     copies = _rounded.get()
     kind = weight.device.type
-    if copies is None or weight.itemsize == 2 or torch.is_grad_enabled() or not torch.is_autocast_enabled(kind):
+    if copies is None or torch.is_grad_enabled() or not torch.is_autocast_enabled(kind):
         return weight
     if weight not in copies:
         copies[weight] = weight.to(torch.get_autocast_dtype(kind))
