@@ -628,7 +628,8 @@ print(f"Best-of-8 spent {spent} calls on {len(pool) // 8} answers. The reference
 
 p = pool.reward.mean()
 q = np.linspace(p, 1 - 1e-6, 100)
-kit.plot_board(text_board, q * np.log(q / p) + (1 - q) * np.log((1 - q) / (1 - p)), q, "mean P(positive)")
+least_kl = q * np.log(q / p) + (1 - q) * np.log((1 - q) / (1 - p))
+kit.plot_board(text_board, least_kl, q, "mean P(positive)", line="an upper bound")
 
 # %% [markdown]
 # The first column of numbers below is the comparison. A method that went past the limit is read on the line from the

@@ -347,11 +347,11 @@ untrained = given.Actor(base).next_logits
 before = grading.reviewed(rollout, base, held_out, config.n_samples, untrained, untrained)
 after = grading.reviewed(rollout, base, held_out, config.n_samples, writer.next_logits, untrained)
 rows = zip(before.texts, before.positive.tolist(), after.texts, after.positive.tolist(), strict=True)
-table(["Before", "P(positive)", "After", "P(positive)"], list(rows)[:6])
+table(["Before", "P(positive)", "After", "P(positive)"], list(rows)[:4])
 
 # %% [markdown]
 # Read the samples, and not only their scores: the classifier is easy to please, even with nonsense. After so short a
-# run, some texts score lower than before, and six are too few to show the gain. The last cell's metrics give it, as
+# run, some texts score lower than before, and four are too few to show the gain. The last cell's metrics give it, as
 # `positive`, and also its price. `kl` is the KL from the reference, in nats a text, and `distinct2`, the share of word
 # pairs that are different, falls a little.
 #

@@ -98,7 +98,7 @@ FACTS = {
     "thing": "phone laptop wallet watch camera bike jacket ring guitar bag hat book",
     "place": "station park beach gym library airport museum hotel market cinema pool zoo",
     "day": "Monday Tuesday Wednesday Thursday Friday Saturday Sunday",
-    "colour": "red blue green black white yellow pink purple brown orange",
+    "colour": "red blue green black white yellow pink purple brown silver",
 }
 FACT_WORDS = set(" ".join(FACTS.values()).lower().split())
 

@@ -144,7 +144,7 @@ def plot_whole_walks(walks: AllWalks, start: int, temperature: float, trained: P
     figure, (ax,) = panels(1, 9, 3.8)
     places, height = np.arange(len(rows)), 0.84 / len(policies)
     for index, (name, (policy, colour)) in enumerate(policies.items()):
-        label = f"{name}: {walks.kl_from_target(policy, temperature):.3f} nats from the marks"
+        label = f"{name}: {walks.kl_from_target(policy, temperature):z.3f} nats from the marks"
         centres = places - 0.42 + (index + 0.5) * height
         ax.barh(centres, walks.probabilities(policy)[rows], height, color=colour, label=label)
     target = walks.probabilities(tempered_policy(walks.graph.histories, walks.scorer, temperature))[rows]

@@ -161,10 +161,17 @@ def draw(ax: Axes, board: Mapping[str, DataFrame], column: str) -> None:
         ax.errorbar(mean.kl, mean[column], error[column], error.kl, label=label, c=colour, marker=marker, lw=1, ms=5)
 
 
-def plot_board(board: Mapping[str, DataFrame], kls: Any, rewards: Any, ylabel: str, has_gaps: bool = False) -> Figure:
-    """Return a chart of reward against KL, under a dashed frontier. `has_gaps` adds a panel of the gaps to it."""
+def plot_board(
+    board: Mapping[str, DataFrame],
+    kls: Any,
+    rewards: Any,
+    ylabel: str,
+    has_gaps: bool = False,
+    line: str = "the frontier",
+) -> Figure:
+    """Return a chart of reward against KL, under a dashed `line`. `has_gaps` adds a panel of the gaps to it."""
     figure, axes = plots.panels(1 + has_gaps, width=5.2 if has_gaps else 7.5, height=3.9)
-    axes[0].plot(kls, rewards, label="the frontier", **plots.EXACT)
+    axes[0].plot(kls, rewards, label=line, **plots.EXACT)
     draw(axes[0], board, "reward")
     axes[0].set(xlabel="KL from the reference (nats)", ylabel=ylabel)
     figure.legend(loc="outside right center")
