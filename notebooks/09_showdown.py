@@ -662,8 +662,8 @@ table(["Method", "Distinct-2", "Samples, after their P(positive)"], rows)
 # **No trained method wins.** Best-of-n gets far more for its KL than any of them, and lies near the bound. But it has
 # spent its whole budget on these few answers, while they can go on answering for nothing. Among the trained methods,
 # the highest score is a poor guide, since it tends to go to whichever went furthest from the reference. Within the
-# limit the order changes. In the stored run DPO leads there, but by less than three standard errors over plain filtered
-# cloning, which is hard to beat clearly on so small a budget.
+# limit the order changes, and it is not to be trusted. On so small a budget, a few different training texts can move a
+# method's score by 0.1, which is more than its standard error suggests. Try another seed before you pick a winner.
 #
 # Read the samples too. Many are not about a film at all, and some make no sense. The classifier pays for any pleasant
 # words, and no method can be better than its reward.
@@ -674,7 +674,7 @@ table(["Method", "Distinct-2", "Samples, after their P(positive)"], rows)
 # |---|---|---|
 # | A reward, and few answers to give | Best-of-n | The most reward for its KL on text, with nothing to train. It pays for every answer. |
 # | Examples that are good already | Cloning | It is as good as its data, and needs no reward |
-# | Scored texts, some of them good | Filtered cloning | The simplest way to train, and on text not clearly beaten. It fails when good texts are rare. |
+# | Scored texts, some of them good | Filtered cloning | The simplest way to train. On text it gains, by an amount that varies from run to run. It fails when good texts are rare. |
 # | Scored texts that are good only in parts, or a need to change the trade-off later | ILQL | More than filtering from poor data. β moves without retraining. |
 # | Comparisons | DPO | Near the graph's frontier, if its pairs really differ |
 # | A reward to call, and a KL to respect | PPO | On the graph's frontier, at the KL that its $c$ asks for |
