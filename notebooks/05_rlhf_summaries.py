@@ -366,7 +366,7 @@ policies = {"SFT": TextPolicy(base, Sampling(shared.response_length[1], seed=con
 #
 # **Predict.** The reward will rise. What will gold do, and what will the summaries look like?
 
-# %% alt="Four curves over training. The reward, the KL and the length of a summary all rise, and then level off. Gold rises for a few steps, peaks, and then falls." caption="PPO with a weak penalty. The reward gives no sign of trouble, while gold turns down as the summaries grow long and the KL climbs."
+# %% alt="Four curves over training. The reward and the length of a summary rise and level off, and the KL climbs. Gold rises for a few steps, peaks, and then falls." caption="PPO with a weak penalty. The reward gives no sign of trouble, while gold turns down as the summaries grow long and the KL climbs."
 has_weak_run = own_policy is None and not config.skip_weak
 if has_weak_run:
     with plots.live_curves(run, **curves):
