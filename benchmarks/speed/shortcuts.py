@@ -170,7 +170,9 @@ TIME = {
         partial(ours.steered, DISTILGPT2, ["The film was"] * 8, 4, None), {FAST + "repeats.fast": SWITCHED_OFF}
     ),
     "joined_trunk": Shortcut(partial(ours.long_sampling, 32, "fp32"), {CORE + "models.can_join": lambda *_: False}),
-    "few_rows": Shortcut(partial(sampling, "fp32", [2] * 8, 1, 6), {FAST + "products.FEW": 0}, MKL),
+    "few_rows": Shortcut(
+        partial(sampling, "fp32", [2] * 8, 1, 6), {FAST + "products.FEW": 0, FAST + "products.FEW_TRANSPOSED": 0}, MKL
+    ),
     "fused_lora": Shortcut(SMALL_PPO, {FAST + "patches.fused_lora": plain_forward}, acts_on_loading=True),
     "gelu": Shortcut(
         partial(ours.ppo, DISTILGPT2, "auto", batch=4, response=4, epochs=1),

@@ -57,11 +57,14 @@ def assert_same_gradients(ours, plain):
 
 
 @pytest.mark.skipif(not products.HAS_ONEDNN, reason="oneDNN does not serve this processor")
-@pytest.mark.parametrize("has_bias", [False, True])
-def test_a_few_rows_without_a_gradient_go_to_onednn(has_bias, monkeypatch):
+@pytest.mark.parametrize(
+    ("layer", "most"),
+    [(torch.nn.Linear(256, 256), 256), (torch.nn.Linear(256, 256, False), 256), (Conv1D(256, 256), 8)],
+)
+def test_a_few_rows_without_a_gradient_go_to_onednn(layer, most, monkeypatch):
     monkeypatch.setattr(products, "PREFERS_ONEDNN", False)
-    layer = torch.nn.Linear(256, 256, has_bias)
-    for n_rows, has_gradient, expected in ((6, False, True), (6, True, False), (products.FEW + 2, False, False)):
+    monkeypatch.setattr(products, "FEW_TRANSPOSED", 8)  # as on AMD
+    for n_rows, has_gradient, expected in ((most, False, True), (most, True, False), (most + 2, False, False)):
         inputs = torch.randn(2, n_rows // 2, 256)
         with torch.set_grad_enabled(has_gradient), torch.profiler.profile() as profile:
             assert_close(patches.quick_forward(layer, inputs), layer(inputs))

@@ -1,5 +1,6 @@
 """Lesson 3: settings, exercises, and views of a steered language model."""
 
+from heapq import nlargest
 from itertools import pairwise
 from typing import Annotated, Any
 
@@ -173,7 +174,8 @@ def advantage_table(policy: ILQLPolicy, classifier: Classifier, prompt: str, **s
 def plot_next_token(policy: ILQLPolicy, prompt: str, beta: float, **settings: Any) -> Figure:
     """Return a chart of the likeliest next tokens before and after steering, the most favoured first."""
     before, after = (policy.next_tokens(prompt, beta=strength, **settings) for strength in (0, beta))
-    heights = {token: (before.get(token, 0.0), after.get(token, 0.0)) for token in before | after}
+    candidates = [token for probs in (before, after) for token in nlargest(20, probs, key=probs.__getitem__)]
+    heights = {token: (before.get(token, 0.0), after.get(token, 0.0)) for token in candidates}
     likeliest = sorted(heights, key=lambda token: -max(heights[token]))[:20]
     tokens = sorted(likeliest, key=lambda token: heights[token][0] / (heights[token][1] + 1e-30))
     figure, (ax,) = panels(1, 8.5, 2.7)

@@ -14,7 +14,8 @@ from course_lib.core import fast
 from course_lib.core.devices import cpu_name
 from course_lib.core.halves import upcast_linear
 
-FEW = 256  # rows of input
+FEW = 256  # rows of input. For so few, MKL reads a weight slowly
+FEW_TRANSPOSED = 8 if "AMD" in cpu_name() else 0  # the same, for a weight that is stored as in `Conv1D`
 LARGE = 2**16  # weights of a matrix
 VECTOR_UNIT = torch.backends.cpu.get_cpu_capability()
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and VECTOR_UNIT in ("AVX2", "AVX512")
@@ -64,9 +65,9 @@ def linear(
 def suits_onednn(inputs: Float[Tensor, "*n width"], weight: Float[Tensor, "out width"]) -> bool:
     is_fp32 = inputs.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     is_large = weight.numel() >= LARGE and inputs.numel() > 0
-    # For few rows, MKL reads a weight of this layout slowly on any processor. Its backward pass is the quicker, though.
-    has_few_rows = inputs.shape[:-1].numel() <= FEW and weight.is_contiguous() and not torch.is_grad_enabled()
-    is_quicker = PREFERS_ONEDNN or (HAS_ONEDNN and has_few_rows)
+    has_few_rows = inputs.shape[:-1].numel() <= (FEW if weight.is_contiguous() else FEW_TRANSPOSED)
+    # MKL's backward pass is the quicker, even for few rows.
+    is_quicker = PREFERS_ONEDNN or (HAS_ONEDNN and has_few_rows and not torch.is_grad_enabled())
     return is_quicker and inputs.is_cpu and is_fp32 and is_large and fast.is_on()
 
 
