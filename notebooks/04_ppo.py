@@ -520,7 +520,7 @@ labs.GAMED_REWARD.show(lesson.profile)
 # %% alt="Four noisy curves over training. The score climbs toward one, the KL rises to a peak and falls back to a few nats, the entropy dips and partly recovers, and the clip fraction stays small." caption="The dashboard of PPO on film reviews. The score rises as the policy moves away from the reference."
 with plots.live_curves(lesson.run, **plots.DASHBOARD):
     policy = lesson.train(
-        "ppo", MyPPO, base, training, classifier.probability, kl_coef=0.02, lr=2e-3, steps=26, epochs=1, top_blocks=2
+        "ppo", MyPPO, base, training, classifier.probability, kl_coef=0.02, lr=2e-3, steps=36, epochs=1, top_blocks=2
     )
 
 # %% [markdown]
@@ -591,7 +591,7 @@ table(["Policy", "Score", "KL (nats)", "J"], [(name, score, kl, score - price * 
 # The last row's KL is a floor: prompts differ in how often they succeed, and that adds a little. Even so, it beats PPO
 # on score and on KL at once. So the extra nats are no price of success, but a measure of what PPO has yet to learn. On
 # the walks it had ten thousand episodes for under two hundred states, and reached the optimum. Here a small adapter has
-# had under two thousand, and almost every state is new to it.
+# had about two thousand, and almost every state is new to it.
 #
 # PPO has its own prices. It needs the reward model throughout training, where ILQL needs only scored texts. And $c$ is
 # baked into the weights: another trade-off means another run, where ILQL only moves β.
